@@ -1,0 +1,49 @@
+"""Every error that Shardwell raises."""
+
+
+class Error(Exception):
+    """The base of all of Shardwell's errors."""
+
+
+class InvalidError(Error, ValueError):
+    """Bad input. Nothing was changed."""
+
+
+class NotFoundError(InvalidError):
+    """No parameter, table or checkpoint has that name."""
+
+
+class ConflictError(InvalidError):
+    """The request contradicts what already exists."""
+
+
+class AuthError(Error):
+    """The token or a certificate is missing or wrong."""
+
+
+class LimitError(Error):
+    """A stated limit, the memory or the disk would be exceeded."""
+
+
+class UnavailableError(Error):
+    """A shard, the coordinator or another worker did not answer in time."""
+
+
+class StorageError(Error):
+    """Stored state is damaged, missing, unreadable or of a newer format."""
+
+
+class DeviceError(Error):
+    """The requested device or its library is missing."""
+
+
+class LaunchError(Error):
+    """A cluster or its workers could not be started."""
+
+
+class FencedError(UnavailableError):
+    """This shard has been replaced and may acknowledge nothing."""
+
+
+class LostPushWarning(RuntimeWarning):
+    """A shard came back without pushes that its durability level does not cover."""

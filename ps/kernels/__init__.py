@@ -1,0 +1,1 @@
+"""Arithmetic on arrays: the backends, and the compiled loops of clients and shards."""

@@ -1,0 +1,50 @@
+"""Raw memory access for numba kernels.
+
+A kernel that serves many tables at once cannot take each table's arrays as arguments, so it takes
+their addresses. `floats_at(address)[i]` and its siblings index memory with no bounds check.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+
+def _pointer_to(scalar: Any) -> Any:
+    def typer(_context: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(scalar)(types.int64), generate
+
+    return intrinsic(typer)
+
+
+def _prefetch(_context: Any, address: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # For reading, into every level of the data cache.
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return types.void(types.int64), generate
+
+
+def _address_of(_context: Any, array: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        return builder.ptrtoint(data, ir.IntType(64))
+
+    return types.int64(array), generate
+
+
+floats_at = _pointer_to(types.float32)
+ints_at = _pointer_to(types.int64)
+uint32s_at = _pointer_to(types.uint32)
+uint16s_at = _pointer_to(types.uint16)
+bytes_at = _pointer_to(types.uint8)
+prefetch: Any = intrinsic(_prefetch)  # never faults, whatever the address
+address_of: Any = intrinsic(_address_of)

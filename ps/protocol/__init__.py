@@ -1,0 +1,1 @@
+"""Specs, messages and their bytes, and the interface of a transport."""

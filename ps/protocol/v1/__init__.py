@@ -1,0 +1,1 @@
+"""Message classes generated from protos/ps/v1 by `make stubs`."""

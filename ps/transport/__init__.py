@@ -1,0 +1,1 @@
+"""Moves messages between processes: gRPC, and the direct lane over TCP or shared memory."""
