@@ -1,0 +1,24 @@
+"""The `shardwell` command. Each command imports what is slow to load only when it runs."""
+
+import sys
+
+import typer
+
+from ps.cli.common import printable
+from ps.errors import Error, InvalidError
+
+app = typer.Typer(
+    help="A parameter server for embedding-heavy recommender models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, the token among them
+)
+
+
+def main() -> None:
+    """Exits with 2 for bad input, 1 for any other of our errors and 130 after Ctrl-C."""
+    try:
+        app(prog_name="shardwell")
+    except Error as error:
+        print(f"shardwell: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InvalidError) else 1)

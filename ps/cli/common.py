@@ -1,0 +1,53 @@
+"""Options and output that the commands share.
+
+A command lets `ps.Error` escape: `ps.cli.main` turns it into one line and an exit code.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ps.cluster import record
+from ps.errors import InvalidError
+
+if TYPE_CHECKING:
+    from ps import Client
+
+Address = Annotated[
+    str | None,
+    typer.Option("--address", help="The cluster's HOST:PORT; by default SHARDWELL_ADDRESS."),
+]
+StateDir = Annotated[
+    Path | None,
+    typer.Option("--state-dir", help="The folder given to `shardwell up`, in place of --address."),
+]
+Json = Annotated[
+    bool, typer.Option("--json", help="Make the last line of standard output one JSON object.")
+]
+
+
+def connect(address: str | None, state_dir: Path | None, *, timeout: float = 60.0) -> "Client":
+    """A client of the cluster that the options name. It joins no group of workers."""
+    from ps import connect as connect_to
+
+    if address is not None and state_dir is not None:
+        raise InvalidError("give --address or --state-dir, not both")
+    if state_dir is None:
+        if not (address or os.environ.get("SHARDWELL_ADDRESS")):
+            raise InvalidError("name the cluster with --address, --state-dir or SHARDWELL_ADDRESS")
+        return connect_to(address, mode="async", timeout=timeout)
+    found = record.read(state_dir)
+    token = record.read_token(state_dir)
+    return connect_to(found.address, mode="async", token=token, tls=found.tls, timeout=timeout)
+
+
+def print_json(data: dict[str, Any]) -> None:
+    print(json.dumps(data), flush=True)
+
+
+def printable(text: object) -> str:
+    """The text with everything that a terminal would act on written as an escape."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

@@ -1,0 +1,1 @@
+"""Places, starts and restarts the coordinator and the shards on Ray."""
