@@ -1,0 +1,198 @@
+"""What all optimizers share, and what a shard asks of one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias
+
+from ps.arrays import Floats, Ints
+from ps.optim.ema import Ema
+from ps.optim.fields import (
+    FLOAT_MAX,
+    Hyperparameters,
+    NonNegative,
+    Period,
+    Unfit,
+    instance,
+    optional,
+    single,
+)
+from ps.optim.lars import Lars
+from ps.optim.schedules import Schedule
+from ps.optim.step import Rule, Step
+
+_SQUARE_LIMIT = single(math.sqrt(FLOAT_MAX) * (1 - 2**-23))
+
+ScheduleOption: TypeAlias = Annotated[
+    Schedule | None, optional(instance(Schedule, "one of ps.schedules"))
+]
+
+
+def _dedup(value: Any) -> str | None:
+    if value is None:
+        return None
+    if not (isinstance(value, str) and value.lower() in ("sum", "mean")):
+        raise Unfit('"sum", "mean" or None')
+    return value.lower()
+
+
+class Push(NamedTuple):
+    """What the coefficients of one update may depend on."""
+
+    t: int  # `first_step` on the first push
+    rate: float  # the base rate under the schedule
+    lars: float  # the LARS factor of the whole parameter, or 1
+    sparse: bool
+    ndim: int
+    total: float  # the running sum of squared gradients, for an optimizer with an `initial_sum`
+
+
+@dataclass(frozen=True)
+class Optimizer(Hyperparameters):
+    """The base of all optimizers. It holds settings only; the state lives on the shards.
+
+    lr: the base rate. 0 switches the optimizer off: no update, no state, no average.
+    dedup: what happens to an index that a slice repeats. "sum" and "mean" merge its values and
+        update once; None updates once per occurrence, in order.
+    ema: averages of the weights to keep.
+    first_step: the t that schedules, bias corrections and averages see on the first push.
+    """
+
+    lr: NonNegative = 0.01
+    _: KW_ONLY
+    dedup: Annotated[str | None, _dedup] = "sum"
+    ema: Annotated[Ema | None, optional(instance(Ema, "a ps.Ema, such as ps.Ema(0.999)"))] = None
+    first_step: Period = 1
+
+    # Whether `_step` reads `t` or `total`, so that its result cannot be reused.
+    _varies: ClassVar[bool] = False
+    # Whether the state holds squares of the gradient.
+    _squares: ClassVar[bool] = True
+    # Whether one parameter may get dense gradients and slices in turn.
+    mixes: ClassVar[bool] = True
+
+    def _rule(self, sparse: bool) -> Rule:
+        """The rule for that kind of gradient; its arguments name the state."""
+        raise NotImplementedError
+
+    def _step(self, push: Push) -> Step | None:
+        """The rule and its coefficients. Real fields of `self` are rounded to float32 here."""
+        raise NotImplementedError
+
+    def _check(self) -> None:
+        if type(self) is Optimizer:
+            raise self._invalid("this is only a base class; use ps.Sgd, ps.Adagrad or another")
+
+    @property
+    def enabled(self) -> bool:
+        return self._rounded.lr > 0
+
+    @property
+    def slice_dedup(self) -> str | None:
+        """What really happens to duplicates in a slice."""
+        return self.dedup
+
+    @property
+    def gradient_limit(self) -> float:
+        """The largest magnitude of a gradient that the state can hold."""
+        return _SQUARE_LIMIT if self._squares or self._lars else FLOAT_MAX
+
+    def refusal(self, sparse: bool) -> str | None:
+        """Why that kind of gradient is not allowed, if it is not."""
+        if not sparse and self._rule(sparse).per_row:
+            return (
+                f"{type(self).__name__} with rowwise=True takes only slices; "
+                "push a GradientSlice, or give this parameter an optimizer with rowwise=False"
+            )
+        return None
+
+    def state(self, width: int, table: bool) -> dict[str, int]:
+        """The width of each state column. All start at 0."""
+        rules = [self._rule(sparse) for sparse in ([True] if table else [False, True])]
+        columns = {name: 1 if name in r.per_row else width for r in rules for name in r.state}
+        return columns if self.enabled else {}
+
+    def symbols(self, sparse: bool) -> dict[str, str]:
+        """The column behind each symbol of the formula."""
+        return {name: name for name in self._rule(sparse).state if self.enabled}
+
+    def needs_norms(self, sparse: bool) -> bool:
+        return not sparse and self._lars is not None and self.enabled
+
+    @property
+    def initial_sum(self) -> float | None:
+        """Where the running sum of squared gradients starts, if one is kept."""
+        return None
+
+    def add_sum(self, total: float, gradient_square_sum: float) -> float:
+        return single(total + gradient_square_sum)
+
+    def step(
+        self,
+        t: int,
+        *,
+        sparse: bool,
+        ndim: int,
+        lr: float | None = None,
+        norms: tuple[float, float] | None = None,
+        total: float | None = None,
+    ) -> Step | None:
+        """The update for a parameter's `t`-th push, or None if there is nothing to do.
+
+        `lr` replaces the base rate, `norms` are the sums of w² and of g², and `total` is the
+        running sum with this push in it.
+        """
+        steady = self._steady_steps
+        if steady is None or norms is not None:
+            return self._new_step(t, sparse, ndim, lr, norms, total)
+        known = steady.get((sparse, ndim))
+        if known is None or known[0] != lr:
+            known = steady[sparse, ndim] = lr, self._new_step(t, sparse, ndim, lr, None, None)
+        return known[1]
+
+    def _new_step(
+        self,
+        t: int,
+        sparse: bool,
+        ndim: int,
+        lr: float | None,
+        norms: tuple[float, float] | None,
+        total: float | None,
+    ) -> Step | None:
+        rounded, lars, schedule = self._rounded, self._lars, self._schedule
+        if rounded.lr == 0:
+            return None
+        t += self.first_step - 1
+        rate = rounded.lr if lr is None else single(lr)
+        if schedule is not None:
+            rate = schedule.rate(rate, t)
+        factor = lars.factor(*norms) if lars and norms and not sparse else 1.0
+        step = rounded._step(Push(t, rate, factor, sparse, ndim, total or 0.0))
+        return lars.by_row(step) if step and sparse and lars and lars.sparse else step
+
+    def averages(self, sparse: bool) -> tuple[str, ...]:
+        """The columns of the averages that this kind of push maintains."""
+        if self.ema is None or not self.enabled or (sparse and not self.ema.sparse):
+            return ()
+        return tuple(self.ema.alphas)
+
+    def keep(self, column: str, first: Ints | int, last: int) -> Floats | float:
+        """The k for which `e = k * e + (1 - k) * w` covers pushes `first` to `last`, inclusive."""
+        assert self.ema is not None
+        offset = self.first_step - 1
+        return self.ema.keep(column, first + offset, last + offset)
+
+    @functools.cached_property
+    def _lars(self) -> Lars | None:
+        return getattr(self, "lars", None)
+
+    @functools.cached_property
+    def _schedule(self) -> Schedule | None:
+        return getattr(self, "schedule", None)
+
+    @functools.cached_property
+    def _steady_steps(self) -> dict[tuple[bool, int], tuple[float | None, Step | None]] | None:
+        """The last rate and step for each kind of push, or None if no two steps are alike."""
+        return None if self._varies or self._schedule else {}
