@@ -1,0 +1,124 @@
+"""Messages as runs of protobuf `Frame`s, coded by hand: the library would copy every tensor twice."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ps.arrays import Bytes
+from ps.transport.admission import MalformedError, check_sizes
+
+REQUEST, REPLY, _SIZE, _DATA = 1, 2, 3, 4  # field numbers
+CHUNK_BYTES = 1 << 20
+
+_VARINT, _FIXED64, _DELIMITED, _GROUP, _GROUP_END, _FIXED32 = range(6)  # wire types
+_DEEPEST_GROUP = 100
+_NOTHING = memoryview(b"")
+
+
+class Frame(NamedTuple):
+    role: int  # REQUEST or REPLY if there is a head, else 0
+    head: bytes
+    size: int
+    data: memoryview
+
+
+def split(role: int, head: bytes, payload: Bytes) -> Iterator[bytes]:
+    """The frames of one message, none over 4 MiB. Each is built when it is asked for."""
+    data, size = payload.data, len(payload)
+    opening = [_opener(role, len(head)), head, bytes([_SIZE << 3 | _VARINT]), _varint(size)]
+    if size == 0 or len(head) > CHUNK_BYTES:
+        yield b"".join(opening)
+        opening = []
+    for start in range(0, size, CHUNK_BYTES):
+        chunk = data[start : start + CHUNK_BYTES]
+        yield b"".join([*opening, _opener(_DATA, len(chunk)), chunk])
+        opening = []
+
+
+def parse_first(raw: bytes, role: int) -> Frame:
+    frame = parse(raw)
+    if frame.role != role:
+        name = "request" if role == REQUEST else "reply"
+        raise MalformedError(f"the first frame of a message must have a {name}")
+    check_sizes(len(frame.head), frame.size)
+    return frame
+
+
+def join(first: Frame, rest: Iterator[bytes], payload: Bytes) -> None:
+    """Fill `payload`, of `first.size` bytes, taking no more frames from `rest` than needed."""
+    room, data = payload.data, first.data
+    while True:
+        if len(data) > len(room):
+            raise MalformedError(f"the frames hold more data than their size of {first.size:,}")
+        room[: len(data)] = data
+        if not (room := room[len(data) :]):
+            return
+        if (raw := next(rest, None)) is None:
+            raise MalformedError(f"the stream ended {len(room):,} bytes short of a message")
+        role, _, _, data = parse(raw)
+        if role:
+            raise MalformedError(f"a message began with the last {len(room):,} bytes short")
+
+
+def parse(raw: bytes) -> Frame:
+    """Any valid encoding: fields in any order, repeated, or unknown."""
+    role, size, data = 0, 0, _NOTHING
+    head = bytearray()
+    for field, value in _fields(memoryview(raw)):
+        if isinstance(value, int):
+            size = value if field == _SIZE else size
+        elif field == _DATA:
+            data = value
+        elif field in (REQUEST, REPLY):
+            if field != role:  # a oneof keeps its last member
+                role, head = field, bytearray()
+            head += value  # repeats of a message merge, as their concatenation does
+    return Frame(role, bytes(head), size, data)
+
+
+def _fields(view: memoryview) -> Iterator[tuple[int, int | memoryview]]:
+    """The varints and delimited fields outside any group."""
+    at, end = 0, len(view)
+    groups: list[int] = []
+    while at < end:
+        tag, at = _read_varint(view, at)
+        field, kind = tag >> 3, tag & 7
+        if not 0 < field < 1 << 29:
+            raise MalformedError("a frame has a bad field number")
+        value: int | memoryview | None = None
+        if kind == _VARINT:
+            value, at = _read_varint(view, at)
+        elif kind == _DELIMITED:
+            length, at = _read_varint(view, at)
+            value, at = view[at : min(at + length, end)], at + length
+        elif kind in (_FIXED64, _FIXED32):
+            at += 8 if kind == _FIXED64 else 4
+        elif kind == _GROUP and len(groups) < _DEEPEST_GROUP:
+            groups.append(field)
+        elif kind != _GROUP_END or not groups or groups.pop() != field:
+            raise MalformedError("a frame has a bad wire type")
+        if value is not None and not groups:
+            yield field, value
+    if at > end or groups:
+        raise MalformedError("a frame is cut short")
+
+
+def _read_varint(view: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(view[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value & (1 << 64) - 1, at + count + 1
+    raise MalformedError("a frame has a number that does not end")
+
+
+def _varint(value: int) -> bytes:
+    out = bytearray()
+    while value > 0x7F:
+        out.append(value & 0x7F | 0x80)
+        value >>= 7
+    out.append(value)
+    return bytes(out)
+
+
+def _opener(field: int, length: int) -> bytes:
+    return bytes([field << 3 | _DELIMITED]) + _varint(length)

@@ -1,0 +1,80 @@
+"""Connects to a server over the fastest transport that reaches it."""
+
+import logging
+import math
+import time
+
+from ps.errors import InvalidError, UnavailableError
+from ps.protocol.transport import Endpoint, Link
+from ps.tls import Tls
+from ps.transport import shared
+from ps.transport.grpc_link import GrpcLink
+from ps.transport.lane_link import dial_local, dial_tcp
+from ps.transport.tokens import check_token
+
+TRANSPORTS = ("auto", "grpc", "tcp", "shm")
+_DIAL_SECONDS = 2.0  # allows for one lost SYN
+_GREET_SECONDS = 10.0  # a server that is merely busy must not be taken for a blocked one
+_BLOCKED_SECONDS = 300.0
+
+_log = logging.getLogger(__name__)
+
+
+class Network:
+    """The real `Transport`. With no token, every server refuses it."""
+
+    def __init__(
+        self, token: str | None, *, transport: str = "auto", tls: Tls | None = None
+    ) -> None:
+        if transport not in TRANSPORTS:
+            raise InvalidError(f"transport must be one of {', '.join(TRANSPORTS)}: {transport!r}")
+        if tls is not None and not isinstance(tls, Tls):
+            raise InvalidError(f"tls must be a ps.Tls or None, not {type(tls).__name__}")
+        if tls is not None and transport in ("tcp", "shm"):
+            raise InvalidError(
+                f'transport="{transport}" is not encrypted; with TLS use "auto" or "grpc"'
+            )
+        self._token = check_token(token) if token else ""
+        self._transport = transport if tls is None else "grpc"
+        self._tls = tls
+        self._blocked_until: dict[str, float] = {}  # by the lane's address
+
+    def connect(self, endpoint: Endpoint, timeout: float) -> Link:
+        if self._transport == "grpc" or not (endpoint.tcp or endpoint.local):
+            return GrpcLink(endpoint.address, self._token, self._tls, timeout)
+        deadline = time.monotonic() + timeout
+        if self._transport == "tcp":
+            return dial_tcp(endpoint.tcp, timeout).greet(self._token, _left(deadline))
+        if shared.is_on_this_host(endpoint.local):
+            try:
+                link = dial_local(endpoint.local, endpoint.address, timeout)
+            except UnavailableError:
+                if self._transport == "shm":
+                    raise
+            else:
+                return link.greet(self._token, _left(deadline))
+        if self._transport == "shm":
+            raise InvalidError(
+                f'transport="shm" needs a server on this host, and {endpoint.address} is not;'
+                ' use "auto"'
+            )
+        return self._connect_remote(endpoint, deadline)
+
+    def _connect_remote(self, endpoint: Endpoint, deadline: float) -> Link:
+        failure = None
+        if endpoint.tcp and time.monotonic() > self._blocked_until.get(endpoint.tcp, -math.inf):
+            share = _left(deadline) / 3
+            try:
+                lane = dial_tcp(endpoint.tcp, min(share, _DIAL_SECONDS))
+                return lane.greet(self._token, min(share, _GREET_SECONDS))
+            except UnavailableError as error:
+                failure = str(error)
+        link = GrpcLink(endpoint.address, self._token, None, _left(deadline))
+        if failure:  # only now is it known that the lane failed, and not the server
+            _log.info("using gRPC, as the direct lane is blocked: %s", failure)
+            self._blocked_until[endpoint.tcp] = time.monotonic() + _BLOCKED_SECONDS
+        return link
+
+
+def _left(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 0.0)

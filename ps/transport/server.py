@@ -1,0 +1,75 @@
+"""One handler, served on every transport."""
+
+import contextlib
+import ipaddress
+import socket
+
+from ps.errors import LaunchError
+from ps.protocol.transport import Endpoint, Handler
+from ps.tls import Tls
+from ps.transport import shared
+from ps.transport.addresses import join_address
+from ps.transport.grpc_server import GrpcServer
+from ps.transport.lane_server import LaneServer
+from ps.transport.tokens import check_token
+from ps.transport.wire import Wire
+
+
+class Server:
+    """Listens on `host` from the moment it is made, and starts out healthy.
+
+    `port` is gRPC's. With `lanes`, and no TLS, the direct lane gets a free port of its own. A
+    server on all interfaces gives this machine's name in its `endpoint`.
+    """
+
+    def __init__(
+        self,
+        handler: Handler,
+        *,
+        host: str,
+        port: int = 0,
+        token: str,
+        tls: Tls | None = None,
+        lanes: bool,
+    ) -> None:
+        check_token(token)
+        with _bind(host, port) as trial:  # gRPC would not say why it cannot listen
+            ip = trial.getsockname()[0]
+        name = socket.gethostname() if ipaddress.ip_address(ip).is_unspecified else host
+        tcp = local = ""
+        with contextlib.ExitStack() as parts:
+            self._grpc = GrpcServer(handler, join_address(ip, port), token, tls)
+            parts.callback(self._grpc.close)
+            if lanes and tls is None:
+                listener = _bind(ip, 0)
+                lane_port = listener.getsockname()[1]
+                parts.callback(LaneServer(listener, Wire, str(lane_port), handler, token).close)
+                tcp = join_address(name, lane_port)
+            if tcp and shared.SUPPORTED:
+                local, listener = shared.new_socket_name(), socket.socket(socket.AF_UNIX)
+                listener.bind("\0" + local)
+                parts.callback(LaneServer(listener, shared.SharedWire, local, handler, token).close)
+            self._parts = parts.pop_all()
+        self.endpoint = Endpoint(join_address(name, self._grpc.port), tcp, local)
+
+    def set_healthy(self, healthy: bool) -> None:
+        self._grpc.health.set(healthy)
+
+    def close(self) -> None:
+        """Ends every connection. A handler that is running finishes, and its reply is dropped."""
+        self._parts.close()
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        if not 0 <= port < 65536:
+            raise ValueError("a port must be from 0 to 65535")
+        choices = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(choices, key=lambda choice: choice[0])  # IPv4 first
+        everywhere = family == socket.AF_INET6 and address[0] == "::"
+        return socket.create_server(address, family=family, dualstack_ipv6=everywhere)
+    except (OSError, ValueError) as error:
+        raise LaunchError(
+            f"cannot listen on {join_address(host, port)}: {error};"
+            " choose a free port and one of this machine's addresses"
+        ) from None

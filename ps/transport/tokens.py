@@ -1,0 +1,82 @@
+"""Cluster tokens, and the files through which the same user's processes find them."""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import secrets
+import stat
+import tempfile
+from pathlib import Path
+from urllib.parse import quote
+
+from ps.errors import InvalidError, LaunchError
+from ps.transport.addresses import split_address
+
+# Fixed, because HOME and TMPDIR differ between a user's shell, Ray's processes and batch jobs.
+ROOT = Path("/tmp")
+_LONGEST = 1024
+
+_log = logging.getLogger(__name__)
+
+
+def new_token() -> str:
+    return secrets.token_hex(32)
+
+
+def check_token(token: str) -> str:
+    """A token travels in an HTTP header, which limits its characters."""
+    if not isinstance(token, str) or not 0 < len(token) <= _LONGEST:
+        raise InvalidError(f"a token must be text of 1 to {_LONGEST} characters")
+    if not all("!" <= character <= "~" for character in token):
+        raise InvalidError("a token must be printable ASCII, with no spaces or line breaks")
+    return token
+
+
+def publish(address: str, token: str) -> None:
+    path = _path(address)
+    try:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        _check_private(path.parent)
+        descriptor, draft = tempfile.mkstemp(dir=path.parent)
+        with open(descriptor, "w") as file:
+            file.write(token)
+        os.replace(draft, path)
+    except OSError as error:
+        raise LaunchError(f"cannot store the cluster's token: {error}") from error
+
+
+def withdraw(address: str) -> None:
+    path = _path(address)
+    with contextlib.suppress(OSError):
+        _check_private(path.parent)
+        path.unlink()
+
+
+def find_token(address: str) -> str | None:
+    path = _path(address)
+    try:
+        _check_private(path.parent)
+        _check_private(path)
+        return path.read_text("ascii", "replace").strip() or None
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        _log.warning("ignoring the token file for %s: %s", address, error)
+        return None
+
+
+def _path(address: str) -> Path:
+    host, port = split_address(address)
+    host = "127.0.0.1" if host.lower() == "localhost" else host.lower()
+    with contextlib.suppress(ValueError):
+        host = ipaddress.ip_address(host).compressed
+    return ROOT / f"shardwell-tokens-{os.geteuid()}" / f"{quote(host)}_{port}"
+
+
+def _check_private(path: Path) -> None:
+    info = path.lstat()
+    if stat.S_ISLNK(info.st_mode) or info.st_uid != os.geteuid() or info.st_mode & 0o077:
+        raise PermissionError(
+            f"{path} must belong to this user, be closed to others and be no link; remove it"
+        )
