@@ -10,4 +10,4 @@ NAME_LENGTH = 255  # in bytes of UTF-8
 PARAMETERS = 10_000  # tables included
 SHARDS = 1024
 WORKERS = 2048  # in a synchronous or bounded-staleness group
-TABLE_ROWS = 2**32 - 2  # per shard
+TABLE_ROWS = 2**31  # per shard

@@ -1,0 +1,27 @@
+"""The layout's mixer, for kernels."""
+
+import numpy as np
+
+from ps import layout
+from ps.kernels.jit import inline
+
+USES = ("hashing.py", "../layout.py")
+
+_mix = inline(layout.mix)
+
+
+@inline
+def hash_id(id_: int) -> np.uint64:
+    return np.uint64(_mix(np.uint64(id_)))
+
+
+@inline
+def bucket(hashed: np.uint64) -> int:
+    return np.int64(hashed >> layout.BUCKET_SHIFT)  # type: ignore[return-value]
+
+
+@inline
+def position(hashed: np.uint64, size: int) -> int:
+    """A place below `size`, from bits that the bucket does not use."""
+    scaled = (hashed & np.uint64(0xFFFFFFFF)) * np.uint64(size)
+    return np.int64(scaled >> np.uint64(32))  # type: ignore[return-value]

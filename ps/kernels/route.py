@@ -1,0 +1,221 @@
+"""The client's loops: find duplicates and shards, merge gradients, and spread pulled rows out.
+
+All the parts of a call are laid end to end. `route` gives each id a *cell*: the shard that it goes
+to, its row among that shard's ids of the same part, and how often it occurs (0 for a repeat).
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from ps.arrays import Ints
+from ps.kernels.hashing import USES, bucket, hash_id, position
+from ps.kernels.jit import F32, I64, VOID, inline, kernel, reads, writes
+from ps.kernels.pointers import address_of, floats_at, prefetch
+
+Words = NDArray[np.int32]
+I32 = types.int32
+
+# The columns of `rules`, which has a row per part. ROWS is 0 for a table.
+WIDTH, ROWS, HOME, MERGE = range(4)
+KEEP, SUM, MEAN = range(3)  # values of MERGE
+SHARD, ROW, OCCURRENCES = range(3)  # the columns of `cells`
+
+_AHEAD = 8
+
+
+def _vector_move(lanes: int, add: bool) -> Any:
+    """Rows are too short for the loops that the compiler vectorises by itself."""
+
+    def typer(_context: Any, _target: Any, _source: Any) -> Any:
+        def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+            vector = ir.VectorType(ir.FloatType(), lanes)
+            target, source = (builder.inttoptr(a, vector.as_pointer()) for a in arguments)
+            value = builder.load(source, align=4, typ=vector)
+            if add:
+                value = builder.fadd(builder.load(target, align=4, typ=vector), value)
+            builder.store(value, target, align=4)
+
+        return types.void(I64, I64), generate
+
+    return intrinsic(typer)
+
+
+def _row_move(add: bool) -> Any:
+    line, quarter, one = (_vector_move(lanes, add) for lanes in (16, 4, 1))
+
+    def move(target: int, source: int, size: int) -> None:
+        done = 0
+        while done + 64 <= size:
+            line(target + done, source + done)
+            done += 64
+        while done + 16 <= size:
+            quarter(target + done, source + done)
+            done += 16
+        while done < size:
+            one(target + done, source + done)
+            done += 4
+
+    move.__qualname__ = "add_row" if add else "copy_row"  # numba names the code after it
+    return inline(move)
+
+
+_copy_row, _add_row = _row_move(add=False), _row_move(add=True)
+
+
+@kernel([I64(reads(F32)), I64(reads(types.uint8))])
+def address(array: NDArray[Any]) -> int:
+    """Several times quicker than `array.ctypes.data`."""
+    return address_of(array)  # type: ignore[no-any-return]
+
+
+def table_size(ids: int) -> int:
+    """The length of the scratch table for parts of up to this many ids."""
+    return 4 * ids + 1
+
+
+@inline
+def _first_occurrence(ids: Ints, i: int, hashed: np.uint64, table: Words, size: int) -> int:
+    place = position(hashed, size)
+    while table[place]:
+        if ids[table[place] - 1] == ids[i]:
+            return table[place] - 1  # type: ignore[no-any-return]
+        place = place + 1 if place + 1 < size else 0
+    table[place] = i + 1
+    return i
+
+
+@kernel(I64(reads(I64), reads(I64), writes(I32)), uses=USES)
+def first_repeat(ids: Ints, counts: Ints, table: Words) -> int:
+    """The position of the first id that its part has twice, or -1."""
+    start = 0
+    for count in counts:
+        size = 4 * count + 1
+        table[:size] = 0
+        for i in range(start, start + count):
+            if _first_occurrence(ids, i, hash_id(ids[i]), table, size) != i:
+                return i
+        start += count
+    return -1
+
+
+@kernel(
+    I64(
+        reads(I64), reads(I64), reads(I64, 2), reads(I32),
+        writes(I32), writes(I32, 2), writes(I64, 2), writes(I64, 2), writes(I64),
+    ),
+    uses=USES,
+)  # fmt: skip
+def route(
+    ids: Ints,
+    counts: Ints,
+    rules: Ints,
+    owners: Words,
+    table: Words,
+    cells: Words,
+    sent: Ints,
+    starts: Ints,
+    ordered: Ints,
+) -> int:
+    """Fill `cells`, and `ordered` with the ids to send, by shard and then by part.
+
+    `sent[shard, part]` of them begin at `starts[shard, part]`. Returns the position of an id that
+    is out of range, or -1.
+    """
+    shards, start = len(sent), 0
+    sent[:] = 0
+    for part in range(len(counts)):
+        rows, home, merging = rules[part, ROWS], rules[part, HOME], rules[part, MERGE] != KEEP
+        size = 4 * counts[part] + 1
+        table[:size] = 0
+        for i in range(start, start + counts[part]):
+            hashed = hash_id(ids[i])
+            first = _first_occurrence(ids, i, hashed, table, size) if merging else i
+            if first != i:
+                cells[i, SHARD], cells[i, ROW] = cells[first, SHARD], cells[first, ROW]
+                cells[i, OCCURRENCES] = 0
+                cells[first, OCCURRENCES] += 1
+                continue
+            if rows == 0:
+                shard = owners[bucket(hashed)]
+            elif 0 <= ids[i] < rows:
+                shard = home if home >= 0 else ((ids[i] + 1) * shards - 1) // rows
+            else:
+                return i
+            cells[i, SHARD], cells[i, ROW], cells[i, OCCURRENCES] = shard, sent[shard, part], 1
+            sent[shard, part] += 1
+        start += counts[part]
+    start = 0
+    for shard in range(shards):
+        for part in range(len(counts)):
+            starts[shard, part] = start
+            start += sent[shard, part]
+    start = 0
+    for part in range(len(counts)):
+        for i in range(start, start + counts[part]):
+            ordered[starts[cells[i, SHARD], part] + cells[i, ROW]] = ids[i]
+        start += counts[part]
+    return -1
+
+
+@inline
+def _cell_address(cells: Words, i: int, bases: Ints, size: int) -> int:
+    shard = np.uint32(cells[i, SHARD])
+    return bases[shard] + cells[i, ROW] * size  # type: ignore[no-any-return]
+
+
+@inline
+def _next_part(bases: Ints, sent: Ints, part: int, size: int) -> None:
+    for shard in range(len(bases)):
+        bases[shard] += sent[shard, part] * size
+
+
+_MOVE = VOID(reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2), reads(I64), writes(I64))
+
+
+@kernel(_MOVE)
+def merge(counts: Ints, rules: Ints, cells: Words, sent: Ints, sources: Ints, bases: Ints) -> None:
+    """Add the rows at each part's address in `sources` into the shards' buffers at `bases`."""
+    start = 0
+    for part in range(len(counts)):
+        size, stop = 4 * rules[part, WIDTH], start + counts[part]
+        source = sources[part]
+        for i in range(start, stop):
+            if i + _AHEAD < stop:
+                ahead = _cell_address(cells, i + _AHEAD, bases, size)
+                for line in range(0, min(size, 512), 64):
+                    prefetch(ahead + line)
+            if cells[i, OCCURRENCES]:
+                _copy_row(_cell_address(cells, i, bases, size), source, size)
+            else:
+                _add_row(_cell_address(cells, i, bases, size), source, size)
+            source += size
+        if rules[part, MERGE] == MEAN:
+            for i in range(start, stop):
+                if cells[i, OCCURRENCES] > 1:
+                    row = floats_at(_cell_address(cells, i, bases, size))
+                    for j in range(rules[part, WIDTH]):
+                        row[j] /= np.float32(cells[i, OCCURRENCES])
+        _next_part(bases, sent, part, size)
+        start = stop
+
+
+@kernel(VOID(reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2), I64, writes(I64)))
+def expand(counts: Ints, rules: Ints, cells: Words, sent: Ints, target: int, bases: Ints) -> None:
+    """Copy a row per id from the shards' replies at `bases` to the address `target`."""
+    start = 0
+    for part in range(len(counts)):
+        size, stop = 4 * rules[part, WIDTH], start + counts[part]
+        for i in range(start, stop):
+            if i + _AHEAD < stop:
+                ahead = _cell_address(cells, i + _AHEAD, bases, size)
+                for line in range(0, min(size, 512), 64):
+                    prefetch(ahead + line)
+            _copy_row(target, _cell_address(cells, i, bases, size), size)
+            target += size
+        _next_part(bases, sent, part, size)
+        start = stop

@@ -1,0 +1,189 @@
+"""What a table or parameter is, as declared when it was created."""
+
+import math
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import xxhash
+
+from ps import limits
+from ps.errors import InvalidError
+from ps.kernels.backend import WEIGHTS
+from ps.optim import Optimizer
+from ps.optim.data import optimizer_from_json, to_json
+from ps.optim.initializers import Initializer, Normal, initializer_from_json
+from ps.slices import as_choice, as_integer
+
+DEFAULT_INIT = Normal(std=0.01)
+DEFAULT_COUNTERS = 1 << 24
+_TABLE_OPTIONS = ("seed", "dtype", "min_count", "max_age", "max_rows", "evict", "counters")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    name: str
+    is_table: bool
+    shape: tuple[int, ...]  # of a table, that of one row
+    optimizer: Optimizer | None
+    # For tables alone; `Client.create_table` documents them.
+    init: Initializer = DEFAULT_INIT
+    seed: int = 0
+    dtype: str = "float32"
+    min_count: int = 1
+    max_age: int | None = None
+    max_rows: int | None = None
+    evict: str = "lru"
+    counters: int = DEFAULT_COUNTERS
+
+    def __post_init__(self) -> None:
+        _check_name(self.name)
+        if not (self.optimizer is None or isinstance(self.optimizer, Optimizer)):
+            raise InvalidError(
+                f"the optimizer of {self.name!r} must be one such as ps.Adagrad(lr=0.05), "
+                f"not {self.optimizer!r}"
+            )
+        if self.is_table:
+            self._check_table()
+            return
+        if len(self.shape) > 32 or 0 in self.shape:
+            raise InvalidError(f"{self.name!r} cannot have the shape {self.shape}")
+        for size in self.shape:
+            as_integer(size, f"each dimension of {self.name!r}", 1, 2**40)
+
+    def _check_table(self) -> None:
+        if len(self.shape) != 1:
+            raise InvalidError(f"the shape of table {self.name!r} must be [dim]")
+        dim = as_integer(self.shape[0], f"dim of {self.name!r}", 1, limits.ROW_WIDTH)
+        object.__setattr__(self, "shape", (dim,))
+        if not isinstance(self.init, Initializer):
+            raise InvalidError(
+                f"init of {self.name!r} must be one such as ps.Normal(std=0.01), not {self.init!r}"
+            )
+        as_choice(self.dtype, f"dtype of {self.name!r}", ("float32", "bfloat16"))
+        as_choice(self.evict, f"evict of {self.name!r}", ("lru", "lfu"))
+        for option, low, high in (
+            ("seed", -(2**63), 2**64 - 1),
+            ("min_count", 1, 255),
+            ("counters", 1 << 18, 1 << 36),
+            ("max_age", 1, 2**36),
+            ("max_rows", 1, 2**62),
+        ):
+            value = getattr(self, option)
+            if value is not None or not option.startswith("max_"):
+                what = f"{option} of {self.name!r}"
+                object.__setattr__(self, option, as_integer(value, what, low, high))
+        if self.optimizer and (reason := self.optimizer.refusal(True)):
+            raise InvalidError(f"table {self.name!r} takes only sparse gradients, but {reason}")
+
+    @cached_property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.shape if self.is_table else self.shape[1:]
+
+    @cached_property
+    def width(self) -> int:
+        return math.prod(self.row_shape)
+
+    @cached_property
+    def rows(self) -> int:
+        """Of a fixed-shape parameter; 0 for a table."""
+        return 0 if self.is_table else math.prod(self.shape[:1])
+
+    @cached_property
+    def ndim(self) -> int:
+        return 2 if self.is_table else len(self.shape)
+
+    @cached_property
+    def key(self) -> int:
+        """Seeds the initial rows and stochastic rounding."""
+        digest = xxhash.xxh3_64_digest(self.name.encode(), seed=self.seed % 2**64)
+        return int.from_bytes(digest, signed=True)
+
+    @cached_property
+    def averages(self) -> tuple[str, ...]:
+        if self.optimizer is None:
+            return ()
+        dense = () if self.is_table else self.optimizer.averages(False)
+        return tuple(dict.fromkeys(dense + self.optimizer.averages(True)))
+
+    @cached_property
+    def columns(self) -> dict[str, int]:
+        """The width of everything that is stored per row."""
+        state = self.optimizer.state(self.width, self.is_table) if self.optimizer else {}
+        return {WEIGHTS: self.width, **state, **dict.fromkeys(self.averages, self.width)}
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return 4 * sum(self.columns.values()) - 2 * self.width * (self.dtype == "bfloat16")
+
+    @cached_property
+    def initial_sum(self) -> float | None:
+        """Set for STORM alone, which keeps a sum over the whole parameter."""
+        return self.optimizer.initial_sum if self.optimizer else None
+
+    @property
+    def may_split(self) -> bool:
+        """Norms, sums and averages of a fixed-shape parameter need it on one shard."""
+        norms = self.optimizer is not None and self.optimizer.needs_norms(False)
+        return not (norms or self.averages or self.initial_sum is not None)
+
+    def check_gradient(self, sparse: bool) -> Optimizer:
+        """The optimizer, if it takes this kind of gradient."""
+        if self.optimizer is None:
+            raise InvalidError(f"{self.name!r} has no optimizer, so it takes no gradients")
+        if self.is_table and not sparse:
+            raise InvalidError(f"{self.name!r} is a table: push a ps.GradientSlice(ids, values)")
+        if reason := self.optimizer.refusal(sparse):
+            kind = "sparse" if sparse else "dense"
+            raise InvalidError(f"{self.name!r} cannot take a {kind} gradient: {reason}")
+        return self.optimizer
+
+    def differences(self, other: "Spec") -> str:
+        return "; ".join(
+            f"{field.name} {mine!r}, not {theirs!r}"
+            for field in fields(self)
+            if (mine := getattr(self, field.name)) != (theirs := getattr(other, field.name))
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        data = {
+            "name": self.name,
+            "kind": "table" if self.is_table else "parameter",
+            "shape": list(self.shape),
+            "optimizer": self.optimizer and to_json(self.optimizer),
+        }
+        if self.is_table:
+            data["init"] = self.init.to_json()
+            data.update({option: getattr(self, option) for option in _TABLE_OPTIONS})
+        return data
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Spec":
+        if not isinstance(data, dict) or not isinstance(data.get("shape"), list):
+            raise InvalidError('a spec must be an object with "name", "kind" and a list "shape"')
+        is_table = as_choice(data.get("kind"), "kind", ("table", "parameter")) == "table"
+        known = {"name", "kind", "shape", "optimizer"}
+        if unknown := data.keys() - known - ({"init", *_TABLE_OPTIONS} if is_table else set()):
+            raise InvalidError(f"a {data['kind']} has no option {sorted(unknown)[0]!r}")
+        optimizer = data.get("optimizer")
+        return cls(
+            name=data.get("name", ""),
+            is_table=is_table,
+            shape=tuple(data["shape"]),
+            optimizer=None if optimizer is None else optimizer_from_json(optimizer),
+            init=initializer_from_json(data["init"]) if "init" in data else DEFAULT_INIT,
+            **{option: data[option] for option in _TABLE_OPTIONS if option in data},
+        )
+
+
+def _check_name(name: Any) -> None:
+    if not isinstance(name, str) or not name:
+        raise InvalidError(f"a name must be a string that is not empty, not {name!r}")
+    try:
+        length = len(name.encode())
+    except UnicodeEncodeError as error:
+        raise InvalidError(f"the name {name!r} is not valid Unicode") from error
+    if length > limits.NAME_LENGTH:
+        raise InvalidError(
+            f"the name {name[:40]!r}... has {length} bytes; the limit is {limits.NAME_LENGTH}"
+        )

@@ -1,0 +1,372 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Encoding(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FLOAT32: _ClassVar[Encoding]
+    BFLOAT16: _ClassVar[Encoding]
+    FLOAT16: _ClassVar[Encoding]
+FLOAT32: Encoding
+BFLOAT16: Encoding
+FLOAT16: Encoding
+
+class Frame(_message.Message):
+    __slots__ = ("request", "reply", "size", "data")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    REPLY_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    request: Request
+    reply: Reply
+    size: int
+    data: bytes
+    def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("cluster", "shard", "epoch", "map_version", "wait_seconds", "describe", "create", "inspect", "save", "scale", "pull", "push", "attend", "apply", "control")
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    MAP_VERSION_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBE_FIELD_NUMBER: _ClassVar[int]
+    CREATE_FIELD_NUMBER: _ClassVar[int]
+    INSPECT_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    PULL_FIELD_NUMBER: _ClassVar[int]
+    PUSH_FIELD_NUMBER: _ClassVar[int]
+    ATTEND_FIELD_NUMBER: _ClassVar[int]
+    APPLY_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_FIELD_NUMBER: _ClassVar[int]
+    cluster: str
+    shard: int
+    epoch: int
+    map_version: int
+    wait_seconds: float
+    describe: Describe
+    create: Create
+    inspect: Inspect
+    save: Save
+    scale: Scale
+    pull: Pull
+    push: Push
+    attend: Attend
+    apply: Apply
+    control: Control
+    def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("status", "message", "progress", "view", "state", "headroom", "lost", "decision", "counted", "worker_timeout", "square_sums")
+    class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        OK: _ClassVar[Reply.Status]
+        WAIT: _ClassVar[Reply.Status]
+        RETRY: _ClassVar[Reply.Status]
+        INVALID: _ClassVar[Reply.Status]
+        NOT_FOUND: _ClassVar[Reply.Status]
+        CONFLICT: _ClassVar[Reply.Status]
+        LIMIT: _ClassVar[Reply.Status]
+        STORAGE: _ClassVar[Reply.Status]
+        DEVICE: _ClassVar[Reply.Status]
+        LAUNCH: _ClassVar[Reply.Status]
+        UNAVAILABLE: _ClassVar[Reply.Status]
+        INTERNAL: _ClassVar[Reply.Status]
+    OK: Reply.Status
+    WAIT: Reply.Status
+    RETRY: Reply.Status
+    INVALID: Reply.Status
+    NOT_FOUND: Reply.Status
+    CONFLICT: Reply.Status
+    LIMIT: Reply.Status
+    STORAGE: Reply.Status
+    DEVICE: Reply.Status
+    LAUNCH: Reply.Status
+    UNAVAILABLE: Reply.Status
+    INTERNAL: Reply.Status
+    class SquareSumsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Sum
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Sum, _Mapping]] = ...) -> None: ...
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    HEADROOM_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    DECISION_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
+    WORKER_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    SQUARE_SUMS_FIELD_NUMBER: _ClassVar[int]
+    status: Reply.Status
+    message: str
+    progress: int
+    view: View
+    state: State
+    headroom: int
+    lost: int
+    decision: Decision
+    counted: bool
+    worker_timeout: float
+    square_sums: _containers.MessageMap[str, Sum]
+    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., headroom: _Optional[int] = ..., lost: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., worker_timeout: _Optional[float] = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
+
+class Describe(_message.Message):
+    __slots__ = ("known_version", "known_parameters", "client", "number")
+    KNOWN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    known_version: int
+    known_parameters: int
+    client: str
+    number: int
+    def __init__(self, known_version: _Optional[int] = ..., known_parameters: _Optional[int] = ..., client: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
+
+class View(_message.Message):
+    __slots__ = ("cluster", "map_version", "shards", "owners", "parameters", "first_parameter", "parameter_count", "applied", "ready")
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    MAP_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    cluster: str
+    map_version: int
+    shards: _containers.RepeatedCompositeFieldContainer[Shard]
+    owners: _containers.RepeatedScalarFieldContainer[int]
+    parameters: _containers.RepeatedCompositeFieldContainer[Parameter]
+    first_parameter: int
+    parameter_count: int
+    applied: _containers.RepeatedScalarFieldContainer[int]
+    ready: bool
+    def __init__(self, cluster: _Optional[str] = ..., map_version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., first_parameter: _Optional[int] = ..., parameter_count: _Optional[int] = ..., applied: _Optional[_Iterable[int]] = ..., ready: bool = ...) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("address", "epoch", "tcp", "local", "failure", "message")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    TCP_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    epoch: int
+    tcp: str
+    local: str
+    failure: Reply.Status
+    message: str
+    def __init__(self, address: _Optional[str] = ..., epoch: _Optional[int] = ..., tcp: _Optional[str] = ..., local: _Optional[str] = ..., failure: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class Parameter(_message.Message):
+    __slots__ = ("spec", "home")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    HOME_FIELD_NUMBER: _ClassVar[int]
+    spec: str
+    home: int
+    def __init__(self, spec: _Optional[str] = ..., home: _Optional[int] = ...) -> None: ...
+
+class Create(_message.Message):
+    __slots__ = ("spec", "rows", "split_bytes")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    spec: str
+    rows: int
+    split_bytes: int
+    def __init__(self, spec: _Optional[str] = ..., rows: _Optional[int] = ..., split_bytes: _Optional[int] = ...) -> None: ...
+
+class Inspect(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Save(_message.Message):
+    __slots__ = ("id", "path", "base")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    path: str
+    base: str
+    def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., base: _Optional[str] = ...) -> None: ...
+
+class Scale(_message.Message):
+    __slots__ = ("id", "shards")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    shards: int
+    def __init__(self, id: _Optional[str] = ..., shards: _Optional[int] = ...) -> None: ...
+
+class Parts(_message.Message):
+    __slots__ = ("names", "counts", "whole")
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    whole: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., counts: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Pull(_message.Message):
+    __slots__ = ("parts", "encoding", "column")
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    parts: Parts
+    encoding: Encoding
+    column: str
+    def __init__(self, parts: _Optional[_Union[Parts, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., column: _Optional[str] = ...) -> None: ...
+
+class State(_message.Message):
+    __slots__ = ("step", "sum", "sparse")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    sum: float
+    sparse: bool
+    def __init__(self, step: _Optional[int] = ..., sum: _Optional[float] = ..., sparse: bool = ...) -> None: ...
+
+class Push(_message.Message):
+    __slots__ = ("action", "client", "number", "parts", "encoding", "lr", "square_sums", "acknowledged", "checked", "resumed", "dense_rows", "round", "then_pull", "assigning")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        APPLY: _ClassVar[Push.Action]
+        ASSIGN: _ClassVar[Push.Action]
+        STAGE: _ClassVar[Push.Action]
+        CHECK: _ClassVar[Push.Action]
+    APPLY: Push.Action
+    ASSIGN: Push.Action
+    STAGE: Push.Action
+    CHECK: Push.Action
+    class LrEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class SquareSumsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    SQUARE_SUMS_FIELD_NUMBER: _ClassVar[int]
+    ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
+    CHECKED_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
+    DENSE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    THEN_PULL_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNING_FIELD_NUMBER: _ClassVar[int]
+    action: Push.Action
+    client: str
+    number: int
+    parts: Parts
+    encoding: Encoding
+    lr: _containers.ScalarMap[str, float]
+    square_sums: _containers.ScalarMap[str, float]
+    acknowledged: int
+    checked: bool
+    resumed: _containers.RepeatedScalarFieldContainer[str]
+    dense_rows: _containers.RepeatedScalarFieldContainer[str]
+    round: int
+    then_pull: Pull
+    assigning: bool
+    def __init__(self, action: _Optional[_Union[Push.Action, str]] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., parts: _Optional[_Union[Parts, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., lr: _Optional[_Mapping[str, float]] = ..., square_sums: _Optional[_Mapping[str, float]] = ..., acknowledged: _Optional[int] = ..., checked: bool = ..., resumed: _Optional[_Iterable[str]] = ..., dense_rows: _Optional[_Iterable[str]] = ..., round: _Optional[int] = ..., then_pull: _Optional[_Union[Pull, _Mapping]] = ..., assigning: bool = ...) -> None: ...
+
+class Attend(_message.Message):
+    __slots__ = ("action", "client", "rank", "workers", "max_staleness", "pushes", "number", "round")
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        BEAT: _ClassVar[Attend.Action]
+        LEAVE: _ClassVar[Attend.Action]
+        READY: _ClassVar[Attend.Action]
+        ADVANCE: _ClassVar[Attend.Action]
+    BEAT: Attend.Action
+    LEAVE: Attend.Action
+    READY: Attend.Action
+    ADVANCE: Attend.Action
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_STALENESS_FIELD_NUMBER: _ClassVar[int]
+    PUSHES_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    action: Attend.Action
+    client: str
+    rank: int
+    workers: int
+    max_staleness: int
+    pushes: int
+    number: int
+    round: int
+    def __init__(self, action: _Optional[_Union[Attend.Action, str]] = ..., client: _Optional[str] = ..., rank: _Optional[int] = ..., workers: _Optional[int] = ..., max_staleness: _Optional[int] = ..., pushes: _Optional[int] = ..., number: _Optional[int] = ..., round: _Optional[int] = ...) -> None: ...
+
+class Decision(_message.Message):
+    __slots__ = ("round", "clients", "numbers")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    clients: _containers.RepeatedScalarFieldContainer[str]
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Apply(_message.Message):
+    __slots__ = ("decision", "measure", "square_sums", "then_pull")
+    class SquareSumsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    DECISION_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_FIELD_NUMBER: _ClassVar[int]
+    SQUARE_SUMS_FIELD_NUMBER: _ClassVar[int]
+    THEN_PULL_FIELD_NUMBER: _ClassVar[int]
+    decision: Decision
+    measure: bool
+    square_sums: _containers.ScalarMap[str, float]
+    then_pull: Pull
+    def __init__(self, decision: _Optional[_Union[Decision, _Mapping]] = ..., measure: bool = ..., square_sums: _Optional[_Mapping[str, float]] = ..., then_pull: _Optional[_Union[Pull, _Mapping]] = ...) -> None: ...
+
+class Sum(_message.Message):
+    __slots__ = ("terms",)
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    terms: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, terms: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Control(_message.Message):
+    __slots__ = ("key", "action", "arguments")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    action: str
+    arguments: str
+    def __init__(self, key: _Optional[str] = ..., action: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,83 @@
+"""Sparse gradients, and the conversion of what users pass into checked arrays."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ps.arrays import Floats, Ints
+from ps.errors import InvalidError
+
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class GradientSlice:
+    """The gradient of some rows: `values[i]` belongs to row `indices[i]`.
+
+    Indices may repeat and have any shape; `values` has that shape followed by the shape of a row.
+    """
+
+    indices: ArrayLike
+    values: ArrayLike
+
+
+def as_ids(ids: Any, name: str) -> Ints:
+    """A contiguous int64 array of the same shape; `ids` itself if it is one already."""
+    if type(ids) is np.ndarray and ids.dtype == _INT64 and ids.flags.carray:
+        return ids
+    array = _as_array(ids, f"the ids for {name!r}")
+    if array.size and array.dtype.kind not in "iu":
+        raise InvalidError(
+            f"the ids for {name!r} must be integers that fit in int64, but they are {array.dtype}"
+        )
+    if array.size and array.dtype.kind == "u" and int(array.max()) >= 2**63:
+        raise InvalidError(
+            f"id {array.max()} for {name!r} does not fit in int64; "
+            "reinterpret unsigned hashes with ids.view(np.int64)"
+        )
+    return np.require(array, _INT64, "CA")
+
+
+def as_values(values: Any, name: str, shape: tuple[int, ...] | None = None) -> Floats:
+    """A contiguous float32 array. What does not fit becomes infinite, for the caller to refuse."""
+    if not (type(values) is np.ndarray and values.dtype == _FLOAT32 and values.flags.carray):
+        array = _as_array(values, f"the values for {name!r}")
+        if array.dtype.kind not in "fiu":
+            raise InvalidError(
+                f"the values for {name!r} must be real numbers, but they are {array.dtype}"
+            )
+        with np.errstate(over="ignore"):
+            values = np.require(array, _FLOAT32, "CA")
+    result: Floats = values
+    if shape is None or result.shape == shape:
+        return result
+    if result.shape == (0,) and math.prod(shape) == 0:
+        return result.reshape(shape)
+    raise InvalidError(f"the values for {name!r} must have shape {shape}, not {result.shape}")
+
+
+def as_integer(value: Any, what: str, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InvalidError(f"{what} must be an integer, not {value!r}")
+    if not low <= int(value) <= high:
+        raise InvalidError(f"{what} must be from {low:,} to {high:,}, not {value}")
+    return int(value)
+
+
+def as_choice(value: Any, what: str, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def _as_array(data: Any, what: str) -> NDArray[Any]:
+    if isinstance(data, np.ma.MaskedArray) and data.mask.any():
+        raise InvalidError(f"{what} have masked elements; fill or remove them first")
+    try:
+        return np.asarray(data)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidError(f"{what} do not form an array: {error}") from error
