@@ -1,0 +1,1 @@
+"""The files: each shard's log and snapshots, checkpoints, and exports."""

@@ -1,0 +1,137 @@
+"""Rows on disk: one safetensors file per chunk, with its checksum kept by whoever lists it."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import safetensors.numpy
+import xxhash
+from numpy.typing import NDArray
+
+from ps.errors import Error
+from ps.storage import tensors
+from ps.storage.documents import VERSION, field
+from ps.storage.failures import damaged, missing
+from ps.storage.folder import Folder
+
+_FILE = re.compile(r"chunk-(?P<prefix>[\w.-]+)-\d{4}-\d{6,}\.safetensors", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    name: str  # the parameter's
+    kind: str  # "rows", "range", "deleted", or one that only the server understands
+    tensors: dict[str, NDArray[Any]]
+
+    @property
+    def rows(self) -> int:
+        counted = self.tensors.get("ids", self.tensors.get("w"))
+        return 0 if counted is None else len(counted)
+
+
+@dataclass(frozen=True)
+class ChunkEntry:
+    file: str
+    name: str
+    kind: str
+    shard: int
+    rows: int
+    bytes: int
+    checksum: str  # XXH3 (64 bits) of the whole file
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        kinds: dict[str, Any] = {item.name: item.type for item in dataclasses.fields(cls)}
+        entry = cls(**{key: field(data, key, kind) for key, kind in kinds.items()})
+        if prefix_of(entry.file) is None:  # which also keeps it inside its folder
+            raise ValueError(f"{entry.file!r:.80} is not the name of a chunk")
+        return entry
+
+
+def prefix_of(file: str) -> str | None:
+    """The prefix that a chunk's file was written with, or None for any other file."""
+    match = _FILE.fullmatch(file)
+    return match["prefix"] if match else None
+
+
+class ChunkWriter:
+    """Writes one shard's chunks. `recycle` may move an old file to the name that it is given."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        prefix: str,
+        shard: int,
+        sync: bool,
+        recycle: Callable[[str], None] | None = None,
+    ) -> None:
+        self._folder = folder
+        self._stem = f"chunk-{prefix}-{shard:04}"
+        self._shard = shard
+        self._sync = sync
+        self._recycle = recycle
+        self._entries: list[ChunkEntry] = []
+        if prefix_of(self._next_file()) != prefix:
+            raise ValueError(f"{prefix!r} cannot be part of a file name")
+
+    def write(self, chunk: Chunk) -> None:
+        # Widest type first, so that every tensor is aligned.
+        ordered = sorted(chunk.tensors.items(), key=lambda item: -item[1].itemsize)
+        header = tensors.header(
+            {key: (array.dtype, array.shape) for key, array in ordered},
+            {"version": str(VERSION), "name": chunk.name, "kind": chunk.kind},
+        )
+        body = [tensors.raw(array) for _, array in ordered]
+        digest = xxhash.xxh3_64(header)
+        for part in body:
+            digest.update(part.data)
+        file = self._next_file()
+        if self._recycle:
+            self._recycle(file)
+        self._folder.write(file, [header, *body], flush=self._sync)
+        size = len(header) + sum(map(len, body))
+        self._entries.append(
+            ChunkEntry(
+                file, chunk.name, chunk.kind, self._shard, chunk.rows, size, digest.hexdigest()
+            )
+        )
+
+    def finish(self) -> list[ChunkEntry]:
+        if self._sync and self._entries:
+            self._folder.sync([entry.file for entry in self._entries])
+        return list(self._entries)
+
+    def abort(self) -> None:
+        """Removes what was written, as far as that is possible. Never raises."""
+        for file in [self._next_file(), *(entry.file for entry in self._entries)]:
+            with suppress(Error):
+                self._folder.remove(file)
+        self._entries = []
+
+    def _next_file(self) -> str:
+        return f"{self._stem}-{len(self._entries):06}.safetensors"
+
+
+def read_chunk(folder: Folder, entry: ChunkEntry) -> Chunk:
+    path = f"{folder.path}/{entry.file}"
+    data = folder.read(entry.file)
+    if data is None:
+        raise missing(path)
+    if len(data) != entry.bytes:
+        raise damaged(path, f"it has {len(data)} bytes instead of {entry.bytes}")
+    if xxhash.xxh3_64_hexdigest(data) != entry.checksum:
+        raise damaged(path, "its checksum does not match")
+    try:
+        chunk = Chunk(entry.name, entry.kind, safetensors.numpy.load(data))
+        rows = chunk.rows
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise damaged(path, f"it is not a chunk in safetensors format ({error})") from error
+    if rows != entry.rows:
+        raise damaged(path, f"it has {rows} rows instead of {entry.rows}")
+    return chunk

@@ -1,0 +1,48 @@
+"""How failures of the file system and damaged files are reported."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ps.errors import Error, LimitError, StorageError
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def failure(error: BaseException, verb: str, path: str) -> Error:
+    reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+    if getattr(error, "errno", None) in _FULL:
+        return LimitError(f"cannot {verb} {path}: {reason}; free some disk space and try again")
+    return StorageError(f"cannot {verb} {path}: {reason}")
+
+
+@contextmanager
+def reporting(verb: str, path: str, kind: type[Exception] = OSError) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise failure(error, verb, path) from error
+
+
+def damaged(path: str, reason: str) -> StorageError:
+    return StorageError(f"{path} is damaged: {reason}; put back a good copy, or use a checkpoint")
+
+
+def missing(path: str) -> StorageError:
+    return StorageError(f"{path} is missing; put it back, or use a checkpoint that is whole")
+
+
+def too_new(path: str, version: int, known: int) -> StorageError:
+    return StorageError(
+        f"{path} has format version {version}, newer than the version {known} that this "
+        "Shardwell reads; upgrade Shardwell"
+    )
+
+
+@contextmanager
+def parsing(path: str) -> Iterator[None]:
+    """Around code that takes apart data from `path`: any surprise in its shape is damage."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        raise damaged(path, f"unexpected contents ({type(error).__name__}: {error})") from error
