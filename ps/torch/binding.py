@@ -1,0 +1,115 @@
+"""Attaching a model to a client or a saved model."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ps.arrays import Floats
+from ps.errors import ConflictError, InvalidError, NotFoundError
+from ps.protocol.spec import Spec
+from ps.torch.gradient import drop_gradient
+from ps.torch.link import Link, Source
+from ps.torch.table import Table
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def bind(client: Source, model: Model, *, source: str = "weights") -> Model:
+    """Makes `model` read a client's, or a `ps.load(path)`'s, values. It changes nothing there.
+
+    The dense parameters are copied now, so call it again to refresh them; those that the servers
+    do not hold stay as they are. `source` may be "ema" or "teacher".
+    """
+    specs = specs_of(client)
+    tables = tables_of(model)
+    for table in tables:
+        check_table(table, specs)
+    dense = dense_of(model)
+    held = {name: p for name, p in dense.items() if name in specs}
+    absent = [name for name in dense if name not in specs]
+    unread = [name for name, spec in specs.items() if not spec.is_table and name not in dense]
+    if absent and unread:
+        raise NotFoundError(
+            f"the model's parameter {absent[0]!r} was never trained there, while {unread[0]!r}"
+            " was: bind the model that the optimizer had, under the same attribute names"
+        )
+    for name, parameter in held.items():
+        if specs[name].is_table or tuple(specs[name].shape) != tuple(parameter.shape):
+            raise ConflictError(
+                f"parameter {name!r} has shape {tuple(parameter.shape)} in the model and"
+                f" {tuple(specs[name].shape)} where it was trained: build the same model"
+            )
+    values = client.pull_many(dict.fromkeys(held), source=source) if held else {}
+    load_dense(attach(client, tables, source), held, values)
+    return model
+
+
+def attach(client: Source, tables: list[Table], source: str = "weights") -> Link:
+    """Gives all the tables one link. Those already on it keep their optimizer."""
+    links = (table._link for table in tables if table._link is not None)
+    same = (link for link in links if link.client is client and link.source == source)
+    link = next(same, None) or Link(client, source)
+    for table in tables:
+        if table._link is not link:
+            table._link = link
+            drop_gradient(table.handle)
+    return link
+
+
+def specs_of(client: Source) -> dict[str, Spec]:
+    if not hasattr(client, "pull_many"):
+        raise InvalidError(f"the first argument must be a client, not {type(client).__name__}")
+    return {name: Spec.from_json(spec) for name, spec in client.parameters().items()}
+
+
+def check_table(table: Table, specs: Mapping[str, Spec]) -> None:
+    spec = specs.get(table.name)
+    if spec is None:
+        raise NotFoundError(
+            f"there is no table {table.name!r}: ps.torch.Optimizer creates a model's tables"
+        )
+    if not spec.is_table or spec.width != table.dim:
+        kind = f"a table of dim {spec.width}" if spec.is_table else "a fixed-shape parameter"
+        raise ConflictError(
+            f"{table.name!r} is {kind}, but the module wants a table of dim {table.dim}:"
+            " change its dim or its name"
+        )
+
+
+def tables_of(model: nn.Module) -> list[Table]:
+    if not isinstance(model, nn.Module):
+        raise InvalidError(f"give the model itself, an nn.Module, not {type(model).__name__}")
+    return [module for module in model.modules() if isinstance(module, Table)]
+
+
+def named_parameters(model: nn.Module, prefix: str = "") -> dict[str, nn.Parameter]:
+    """Like the method, but wrapping a module in DDP or `torch.compile` renames nothing."""
+    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        model = model.module
+    named = {prefix + name: p for name, p in model.named_parameters(recurse=False)}
+    for name, child in model.named_children():
+        named |= named_parameters(child, prefix if name == "_orig_mod" else f"{prefix}{name}.")
+    return named
+
+
+def dense_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that servers can hold. A tied one comes once, under its first name."""
+    first: dict[nn.Parameter, str] = {}
+    for name, parameter in named_parameters(model).items():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise InvalidError(f"parameter {name!r} is lazy and has no shape yet: give it one")
+        if parameter.is_complex():
+            raise InvalidError(f"parameter {name!r} is complex: store it as two real ones")
+        if parameter.numel() and parameter.is_floating_point():
+            first.setdefault(parameter, name)
+    return {name: parameter for parameter, name in first.items()}
+
+
+def load_dense(link: Link, dense: Mapping[str, Any], values: Mapping[str, Floats]) -> None:
+    with torch.no_grad():
+        for name, parameter in dense.items():
+            value = values[name]
+            parameter.copy_(torch.from_numpy(value if value.flags.writeable else value.copy()))
+            link.versions[name] = parameter._version

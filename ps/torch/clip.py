@@ -1,0 +1,54 @@
+"""Clipping by the norm of all gradients, the tables' included."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ps.arrays import Floats, Ints
+from ps.errors import InvalidError
+from ps.torch.gradient import by_table, gradient_of
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: nn.Module | Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """As `torch.nn.utils.clip_grad_norm_`, which cannot see a table's gradient.
+
+    It takes `model.parameters()` or the model. A row that was read several times counts once,
+    with the sum of its gradients. Returns this worker's norm before clipping.
+    """
+    if not max_norm >= 0:
+        raise InvalidError(f"max_norm must not be negative, and is {max_norm!r}")
+    if isinstance(parameters, nn.Module):
+        parameters = parameters.parameters()
+    given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    tables = [gradient for gradient in map(gradient_of, given) if gradient is not None]
+    dense = [p.grad for p in given if p.grad is not None and p.numel()]
+    pieces = [grad.coalesce().values() if grad.is_sparse else grad for grad in dense]
+    pieces += [_summed(*part) for part in by_table(tables).values()]
+    order = float(norm_type)
+    norms = [torch.linalg.vector_norm(p.float(), order).cpu() for p in pieces if p.numel()]
+    total = torch.linalg.vector_norm(torch.stack(norms), order) if norms else torch.tensor(0.0)
+    if error_if_nonfinite and not math.isfinite(total):
+        raise InvalidError(f"the gradients' norm is {float(total)}, so they cannot be clipped")
+    factor = float(max_norm / (total + 1e-6))
+    if factor < 1:
+        for grad in dense:
+            grad.mul_(factor)
+        for table in tables:
+            for _, values in table.parts():
+                torch.from_numpy(values).mul_(factor)
+    return total
+
+
+def _summed(ids: Ints, values: Floats) -> Tensor:
+    unique, places = np.unique(ids, return_inverse=True)
+    sums = torch.zeros(len(unique), values.shape[1], dtype=torch.float32, device="cpu")
+    return sums.index_add_(0, torch.from_numpy(places), torch.from_numpy(values))

@@ -1,0 +1,162 @@
+"""The modules that read a table."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ps.errors import InvalidError
+from ps.torch.inputs import MODES, integers, read_bags
+from ps.torch.table import Lookup, Table, TableOptions, run, run_ahead
+
+
+class Embedding(Table):
+    """Like `nn.Embedding`, over the table `name`, which has a row for every int64 id.
+
+    `padding_idx` is a literal id that reads as zeros and makes no row. `freeze=True` makes a table
+    with no optimizer. The other options are those of `Client.create_table`.
+    """
+
+    @torch.compiler.disable
+    def forward(self, input: Tensor) -> Tensor:
+        return run([self._lookup(input)])[0]
+
+    def prefetch(self, input: Tensor, *, with_step: bool = False) -> None:
+        """Fetches rows for a later forward pass on the same ids.
+
+        They are requested at once, and miss at most one of this worker's steps. With
+        `with_step=True` they come back on the next step's own trip, and miss none.
+        """
+        run_ahead([self._lookup(input)], with_step=with_step)
+
+    def _lookup(self, input: object) -> Lookup:
+        ids = integers(input, self.name)
+        shape, flat = (*ids.shape, self.dim), ids.reshape(-1)
+        if self.padding_idx is None:
+            return Lookup(self, flat, lambda rows: rows.view(shape))
+        real = np.flatnonzero(flat != self.padding_idx)
+
+        def spread(rows: Tensor) -> Tensor:
+            places = torch.from_numpy(real).to(rows.device)
+            return rows.new_zeros(len(flat), self.dim).index_copy(0, places, rows).view(shape)
+
+        return Lookup(self, flat[real], spread)
+
+
+class EmbeddingBag(Table):
+    """Like `nn.EmbeddingBag`, over the table `name`. An empty bag gives zeros.
+
+    `padding_idx` is a literal id that makes no row and does not count in a mean. The other
+    options are those of `Embedding`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dim: int,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        freeze: bool = False,
+        **options: Unpack[TableOptions],
+    ) -> None:
+        super().__init__(name, dim, padding_idx=padding_idx, freeze=freeze, **options)
+        if mode not in MODES:
+            raise InvalidError(f"table {name!r}: mode must be sum, mean or max, not {mode!r}")
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    @torch.compiler.disable
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return run([self._lookup(input, offsets, per_sample_weights)])[0]
+
+    def prefetch(
+        self, input: Tensor, offsets: Tensor | None = None, *, with_step: bool = False
+    ) -> None:
+        """As `Embedding.prefetch`."""
+        run_ahead([self._lookup(input, offsets)], with_step=with_step)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+    @classmethod
+    def _inherited(cls, module: nn.Embedding | nn.EmbeddingBag) -> dict[str, Any]:
+        names = ("mode", "include_last_offset") if isinstance(module, nn.EmbeddingBag) else ()
+        return super()._inherited(module) | {name: getattr(module, name) for name in names}
+
+    def _lookup(
+        self, input: object, offsets: object | None = None, weights: Tensor | None = None
+    ) -> Lookup:
+        if weights is not None and self.mode != "sum":
+            raise InvalidError(f"table {self.name!r}: per_sample_weights needs mode='sum'")
+        bags = read_bags(
+            self.name,
+            input,
+            offsets,
+            weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
+        )
+        return Lookup(self, bags.ids, lambda rows: bags.pool(rows, self.mode))
+
+
+class EmbeddingBagCollection(nn.Module):
+    """Looks up any number of tables in one request per shard.
+
+    `tables` maps each feature to an `EmbeddingBag` or `Embedding`, and features may share one.
+    Given a list, each feature is named after its table. The forward pass takes, for any of the
+    features, that module's ids or a tuple of its arguments, and returns each one's output.
+    """
+
+    def __init__(
+        self, tables: Mapping[str, Embedding | EmbeddingBag] | Iterable[Embedding | EmbeddingBag]
+    ) -> None:
+        super().__init__()
+        modules = list(tables.values() if isinstance(tables, Mapping) else tables)
+        for module in modules:
+            if not isinstance(module, Embedding | EmbeddingBag):
+                raise InvalidError(
+                    f"a collection holds ps.torch.EmbeddingBag and Embedding, not {module!r}"
+                )
+        features = list(tables) if isinstance(tables, Mapping) else [m.name for m in modules]
+        self._features = dict(zip(features, modules, strict=True))
+        if len(self._features) < len(modules):
+            raise InvalidError("a table is in the list twice: give a dict that names the features")
+        # A list, because nn.ModuleDict refuses keys such as "items" and "user.id".
+        self.tables = nn.ModuleList(modules)
+
+    def __getitem__(self, feature: str) -> Embedding | EmbeddingBag:
+        if feature not in self._features:
+            known = ", ".join(map(repr, self._features))
+            raise InvalidError(f"the collection has no feature {feature!r}; it has {known}")
+        return self._features[feature]
+
+    @torch.compiler.disable
+    def forward(self, features: Mapping[str, Any]) -> dict[str, Tensor]:
+        return dict(zip(features, run(self._lookups(features)), strict=True))
+
+    def prefetch(self, features: Mapping[str, Any], *, with_step: bool = False) -> None:
+        """As `Embedding.prefetch`."""
+        run_ahead(self._lookups(features), with_step=with_step)
+
+    def _lookups(self, features: Mapping[str, Any]) -> list[Lookup]:
+        lookups = []
+        for feature, given in features.items():
+            module = self[feature]
+            # A DataLoader's collation turns tuples into lists.
+            several = isinstance(given, tuple) or (
+                isinstance(given, list) and given and isinstance(given[0], Tensor)
+            )
+            arguments = given if several else (given,)
+            if not 1 <= len(arguments) <= (3 if isinstance(module, EmbeddingBag) else 1):
+                raise InvalidError(
+                    f"feature {feature!r} has {len(arguments)} arguments: give ids, or for a bag"
+                    " (ids, offsets) or (ids, offsets, per_sample_weights)"
+                )
+            lookups.append(module._lookup(*arguments))
+        return lookups

@@ -1,0 +1,176 @@
+"""The optimizer that binds a model to the servers."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from ps.arrays import Floats
+from ps.errors import InvalidError
+from ps.optim import Optimizer as Rule
+from ps.slices import GradientSlice
+from ps.torch.binding import attach, check_table, dense_of, load_dense, specs_of, tables_of
+from ps.torch.gradient import TableGradient, by_table, gradient_of
+from ps.torch.plan import Key, plan
+from ps.torch.table import Table, host_floats
+
+if TYPE_CHECKING:
+    from ps.client import Client
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Creates a model's tables and dense parameters on the servers, and trains them there.
+
+    Args:
+        client: from `ps.connect`.
+        model: any module. Its dense parameters take the servers' values now and after each step.
+        optimizer: the update rule, such as `ps.Adagrad(lr=0.05)`.
+        overrides: other rules for some parameters. A key is a table's name, a parameter's or
+            module's dotted name, a glob over those, or the module or parameter itself. Where keys
+            overlap, the one that selects less wins.
+        dense: False leaves the dense parameters to a stock optimizer or DDP.
+        parameters: train only these, given as the keys of `overrides` are.
+
+    There is one entry in `param_groups` for each rule, and its "lr" is sent with every push.
+    """
+
+    _pushes_tables = True
+    _step_supports_amp_scaling = True  # so that a GradScaler shows itself to step()
+
+    def __init__(
+        self,
+        client: "Client",
+        model: nn.Module,
+        optimizer: Rule,
+        overrides: Mapping[Any, Rule] | None = None,
+        dense: bool = True,
+        parameters: Iterable[Key] | None = None,
+    ) -> None:
+        if not hasattr(client, "push_pull"):
+            raise InvalidError(
+                f"training needs a client from ps.connect, not {type(client).__name__}"
+            )
+        rules = plan(model, optimizer, overrides or {}, dense, parameters)
+        tables = tables_of(model)
+        self._client = client
+        self._tables = [table for table in tables if table.handle in rules and not table.freeze]
+        self._dense = {n: p for n, p in dense_of(model).items() if p in rules} if dense else {}
+        missing = self._create(tables, rules)
+        self._link = attach(client, tables)
+        self._link.missing = missing
+        self._gradients = [
+            gradient_of(table.handle) or TableGradient(table.name, table.handle)
+            for table in self._tables
+        ]
+        if self._dense:
+            load_dense(self._link, self._dense, client.pull_many(dict.fromkeys(self._dense)))
+
+        used = [r for r in [optimizer, *(overrides or {}).values()] if r in rules.values()]
+        self._rules = [rule for index, rule in enumerate(used) if rule not in used[:index]]
+        named = {table.name: table.handle for table in self._tables} | self._dense
+        self._group = {name: self._rules.index(rules[p]) for name, p in named.items()}
+        groups = [
+            {"params": [p for p in rules if rules[p] == rule], "lr": rule.lr}
+            for rule in self._rules
+        ]
+        super().__init__(groups, {"lr": optimizer.lr})
+
+    def _create(
+        self, tables: list[Table], rules: Mapping[Tensor, Rule]
+    ) -> dict[str, Callable[[], None]]:
+        """Returns how to create the tables that another optimizer may yet claim."""
+        for table in self._tables:
+            self._create_table(table, rules[table.handle])
+        for name, parameter in self._dense.items():
+            self._client.create_parameter(name, host_floats(parameter), optimizer=rules[parameter])
+        specs = specs_of(self._client)
+        missing: dict[str, Callable[[], None]] = {}
+        for table in tables:
+            if table.name in specs:
+                check_table(table, specs)
+            elif table.freeze:
+                self._create_table(table, None)
+            else:
+                missing[table.name] = partial(self._create_table, table, None)
+        return missing
+
+    def _create_table(self, table: Table, rule: Rule | None) -> None:
+        options: Mapping[str, Any] = table._options
+        self._client.create_table(table.name, table.dim, optimizer=rule, **options)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Pushes every gradient and pulls the dense parameters, in one trip.
+
+        With no gradient at all it still takes part in a synchronous round.
+        """
+        self._check_usable()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        gradients: dict[str, Any] = {
+            name: GradientSlice(*part) for name, part in by_table(self._gradients).items()
+        }
+        live = {name: p for name, p in self._dense.items() if p.requires_grad}
+        for name, parameter in live.items():
+            if (grad := parameter.grad) is not None:
+                gradients[name] = _outgoing(grad)
+        rates = self._rates(gradients)
+        reply = self._link.step(
+            gradients,
+            lambda rows: self._client.push_pull(gradients, rows | dict.fromkeys(live), lr=rates),
+        )
+        for gradient in self._gradients:
+            gradient.mark_pushed()
+        changed = [name for name, p in live.items() if p._version != self._link.versions[name]]
+        load_dense(self._link, live, reply)
+        if changed:
+            warnings.warn(
+                f"a change made to {changed[0]!r} in this process was replaced by the servers'"
+                " value: make it before creating the optimizer, or with client.assign",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for gradient in self._gradients:
+            gradient.clear()
+        super().zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if len(self.param_groups) == len(self._rules):
+            raise InvalidError(
+                "groups cannot be added later: give the parameters a rule with overrides=,"
+                " or make a second ps.torch.Optimizer with parameters="
+            )
+        super().add_param_group(param_group)
+
+    def _rates(self, names: Iterable[str]) -> dict[str, float] | None:
+        """The rates that a scheduler has moved from their rule's own."""
+        rates = [float(group["lr"]) for group in self.param_groups]
+        groups = ((name, self._group[name]) for name in names)
+        return {name: rates[g] for name, g in groups if rates[g] != self._rules[g].lr} or None
+
+    def _check_usable(self) -> None:
+        if hasattr(self, "found_inf"):
+            raise InvalidError(
+                "a GradScaler cannot unscale the tables' gradients: autocast to bfloat16,"
+                " which needs no scaler"
+            )
+        for table, gradient in zip(self._tables, self._gradients, strict=True):
+            if gradient_of(table.handle) is not gradient:
+                raise InvalidError(
+                    f"table {table.name!r} was bound elsewhere, or its parameters replaced, after"
+                    " this optimizer was made: bind a copy.deepcopy of the model instead"
+                )
+
+
+def _outgoing(grad: Tensor) -> Floats | GradientSlice:
+    if grad.is_sparse and grad.sparse_dim() == 1:
+        grad = grad.coalesce()
+        return GradientSlice(grad.indices()[0].cpu().numpy(), host_floats(grad.values()))
+    return grad.to_dense().float().numpy(force=True)

@@ -1,0 +1,183 @@
+"""The base of the table modules, and the one lookup that all of them go through."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict, Unpack
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from ps.arrays import Floats, Ints
+from ps.errors import InvalidError
+from ps.torch.gradient import TableGradient, gradient_of
+from ps.torch.inputs import integers
+from ps.torch.link import Link
+
+if TYPE_CHECKING:
+    from ps.optim import Initializer
+
+
+class TableOptions(TypedDict, total=False):
+    """The options of `Client.create_table`."""
+
+    init: "Initializer"
+    seed: int
+    dtype: str
+    rows: tuple[Any, Any] | None
+    min_count: int
+    max_age: int | None
+    max_rows: int | None
+    evict: str
+    counters: int
+
+
+class Lookup(NamedTuple):
+    table: "Table"
+    ids: Ints
+    finish: Callable[[Tensor], Tensor]  # from the ids' rows to the module's output
+
+
+class Table(nn.Module):
+    def __init__(
+        self,
+        name: str,
+        dim: int,
+        *,
+        padding_idx: int | None = None,
+        freeze: bool = False,
+        **options: Unpack[TableOptions],
+    ) -> None:
+        super().__init__()
+        if not isinstance(name, str):
+            raise InvalidError(
+                f"the first argument is the table's name, not {name!r}:"
+                " a table has a row for every id, so it needs no size"
+            )
+        if not isinstance(dim, numbers.Integral) or dim < 1:
+            raise InvalidError(f"table {name!r}: dim must be a positive integer, not {dim!r}")
+        if padding_idx is not None:
+            padding_idx = int(integers(padding_idx, name, "padding_idx values"))
+        if unknown := sorted(options.keys() - TableOptions.__optional_keys__):
+            known = ", ".join(sorted(TableOptions.__optional_keys__))
+            raise InvalidError(f"table {name!r} has no option {unknown[0]!r}; there are {known}")
+        self.name = name
+        self.dim = int(dim)
+        self.padding_idx = padding_idx
+        self.freeze = freeze
+        self.handle = nn.Parameter(torch.empty(0), requires_grad=not freeze)
+        self._options = options
+        self._link: Link | None = None
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.dim
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str,
+        embeddings: Any,
+        *,
+        ids: Any = None,
+        freeze: bool = True,
+        **options: Any,
+    ) -> Self:
+        """Starts a new table from a matrix, an `nn.Embedding` or an `nn.EmbeddingBag`.
+
+        Row `i` goes to `ids[i]`, or to id `i`. As in PyTorch, the table is frozen unless
+        `freeze=False`. A table that already exists keeps its rows.
+        """
+        if isinstance(embeddings, nn.Embedding | nn.EmbeddingBag):
+            if embeddings.max_norm is not None or embeddings.scale_grad_by_freq:
+                raise InvalidError(
+                    f"table {name!r}: max_norm and scale_grad_by_freq are not supported;"
+                    " pass the module's .weight to go without them"
+                )
+            options = cls._inherited(embeddings) | options
+            if ids is not None and options["padding_idx"] == embeddings.padding_idx is not None:
+                options["padding_idx"] = int(ids[embeddings.padding_idx])
+            embeddings = embeddings.weight
+        values = host_floats(torch.as_tensor(embeddings))
+        ids = np.arange(len(values)) if ids is None else integers(ids, name)
+        if values.ndim != 2 or ids.shape != values.shape[:1]:
+            raise InvalidError(
+                f"table {name!r}: give a 2-D matrix and one id for each of its rows,"
+                f" not shapes {values.shape} and {ids.shape}"
+            )
+        if options.get("padding_idx") is not None:
+            real = ids != options["padding_idx"]
+            ids, values = ids[real], values[real]
+        return cls(name, values.shape[1], freeze=freeze, rows=(ids, values), **options)
+
+    @classmethod
+    def _inherited(cls, module: nn.Embedding | nn.EmbeddingBag) -> dict[str, Any]:
+        return {"padding_idx": module.padding_idx}
+
+    def extra_repr(self) -> str:
+        shown = {"padding_idx": self.padding_idx, "freeze": self.freeze or None, **self._options}
+        shown.pop("rows", None)
+        extras = "".join(f", {key}={value!r}" for key, value in shown.items() if value is not None)
+        return f"{self.name!r}, {self.dim}{extras}"
+
+
+def host_floats(tensor: Tensor) -> Floats:
+    """A float32 copy in main memory."""
+    layout = torch.contiguous_format
+    return tensor.detach().to("cpu", torch.float32, copy=True, memory_format=layout).numpy()
+
+
+def run(lookups: Sequence[Lookup]) -> list[Tensor]:
+    """The outputs of the lookups, whose rows come in one request per shard."""
+    if not lookups:
+        return []
+    fetched = _link_of(lookups).fetch([(lookup.table.name, lookup.ids) for lookup in lookups])
+    outputs = []
+    for (table, ids, finish), rows in zip(lookups, fetched, strict=True):
+        handle = table.handle
+        gradient = gradient_of(handle)
+        if gradient is not None and handle.requires_grad and torch.is_grad_enabled():
+            tensor = _Rows.apply(handle, gradient, ids, rows)
+        else:
+            tensor = _tensor(rows, handle)
+        outputs.append(finish(tensor).to(handle.dtype))
+    return outputs
+
+
+def run_ahead(lookups: Sequence[Lookup], *, with_step: bool) -> None:
+    if lookups:
+        named = [(lookup.table.name, lookup.ids) for lookup in lookups]
+        _link_of(lookups).prefetch(named, with_step=with_step)
+
+
+def _link_of(lookups: Sequence[Lookup]) -> Link:
+    link = lookups[0].table._link
+    for table, _, _ in lookups:
+        if link is None or table._link is not link:
+            raise InvalidError(
+                f"table {table.name!r} is not bound to its model's client: call"
+                " ps.torch.Optimizer(client, model, ...) to train, or"
+                " ps.torch.bind(client, model) to evaluate"
+            )
+    assert link is not None
+    return link
+
+
+def _tensor(rows: Floats, handle: Tensor) -> Tensor:
+    return torch.from_numpy(rows if rows.flags.writeable else rows.copy()).to(handle.device)
+
+
+class _Rows(torch.autograd.Function):
+    """Records at backward time, so a forward pass that is thrown away leaves nothing behind."""
+
+    @staticmethod
+    def forward(ctx: Any, handle: Tensor, gradient: TableGradient, ids: Ints, rows: Floats) -> Any:
+        ctx.gradient, ctx.ids = gradient, ids
+        return _tensor(rows, handle)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, values: Tensor) -> Any:
+        ctx.gradient.add(ctx.ids, host_floats(values))
+        return None, None, None, None
