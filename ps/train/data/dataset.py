@@ -1,0 +1,237 @@
+"""A set of files, read as batches."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from ps.arrays import NO_INTS
+from ps.errors import InvalidError
+from ps.train.data.advice import advise
+from ps.train.data.batch import Batch, join, regroup, take
+from ps.train.data.blocks import Index, Spool, concatenate, piece_starts, read_pieces
+from ps.train.data.files import find_files
+from ps.train.data.header import no_such_column
+from ps.train.data.numbers import Notation, label_of, shown_decimal
+from ps.train.data.opening import check_columns, infer_schema, open_source
+from ps.train.data.options import DEFAULT_LABEL, ReadOptions, column_name
+from ps.train.data.records import LINE, OFFSET, Rows
+from ps.train.data.schema import Schema
+from ps.train.data.shuffle import Share, Window, rows_per_block, windows
+from ps.train.data.source import Request, Source
+from ps.train.data.text import CHUNK_BYTES, counted
+
+_SAMPLE_ROWS = 5000
+
+
+class Dataset:
+    """Make one with `open`. It can be pickled; call `count` first, so that workers need not."""
+
+    def __init__(self, sources: list[Source], request: Request, shuffle_rows: int) -> None:
+        self.schema = request.schema
+        self._sources, self._request, self._shuffle_rows = sources, request, shuffle_rows
+        self._indexes: list[Index] = []
+        self._spool = Spool()
+
+    @classmethod
+    def open(
+        cls,
+        patterns: Sequence[str | os.PathLike[str]],
+        options: ReadOptions | None = None,
+        schema: Schema | None = None,
+        *,
+        need_label: bool = True,
+    ) -> "Dataset":
+        """Look at the start of each file that these paths, globs or folders name.
+
+        With a `schema`, columns are read as it says. Without `need_label`, labels are read only
+        if every file starts with good ones.
+        """
+        options = options or ReadOptions()
+        label = schema.label if schema and options.label == DEFAULT_LABEL else options.label
+        first, *others = find_files([patterns] if isinstance(patterns, str) else patterns)
+        features = schema.features if schema else ()
+        sources = [open_source(first, options, label, features)]
+        origin = None if schema else first.name
+        features = features or tuple(name for name in sources[0].columns if name not in ("", label))
+        sources += [open_source(file, options, label, features) for file in others]
+        for source in sources:
+            if need_label and label not in source.columns:
+                raise source.file.error(
+                    f"{no_such_column(label, source.columns)}. Name the label with --label or, "
+                    "if there is no header, all columns with --columns"
+                )
+        schema = schema or infer_schema(sources, options)
+        for source in sources:
+            check_columns(source, schema, label, origin)
+        request = Request(schema, label if all(label in s.columns for s in sources) else None)
+        labelled = [
+            _sample(source, request, options, training=bool(origin) and source is sources[0])
+            for source in sources
+        ]
+        if not need_label and not all(labelled):
+            request = replace(request, label=None)
+        return cls(sources, request, options.shuffle_rows)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The named columns that all files have, in the first file's order; `keep` takes them."""
+        names = dict.fromkeys(filter(None, self._sources[0].columns))
+        return tuple(name for name in names if all(name in s.columns for s in self._sources))
+
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know about how the files are read. `count` may add to it."""
+        files: dict[str, list[str]] = {}
+        for source in self._sources:
+            for note in source.notes.topics.values():
+                files.setdefault(note, []).append(source.file.name)
+        return [
+            f"{name}{' and ' + counted(len(more), 'more file') if more else ''}: {note}"
+            for note, (name, *more) in files.items()
+        ]
+
+    def count(self) -> int:
+        """The number of rows. The first call reads them all, and raises on a bad one."""
+        if not self._indexes:
+            indexes, total = [], 0
+            for source in self._sources:
+                indexes.append(self._check(source, total))
+                total += indexes[-1].rows
+            if not total:
+                raise self._sources[0].file.error("there are no rows below the header")
+            self._indexes = indexes
+        return sum(index.rows for index in self._indexes)
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        rank: int = 0,
+        workers: int = 1,
+        seed: int | None = None,
+        skip: int = 0,
+        keep: Sequence[str] = (),
+    ) -> Iterator[Batch]:
+        """One worker's batches of one epoch, after the first `skip`; in file order with no seed.
+
+        The workers' n-th batches together are the n-th batch of one worker with `workers` times
+        the batch size. No batch is empty, so some workers may have one batch fewer than others.
+        `keep` names columns to return as text too.
+        """
+        if batch_size < 1 or skip < 0 or not 0 <= rank < workers:
+            raise InvalidError(
+                "batches need batch_size >= 1, skip >= 0 and 0 <= rank < workers, not "
+                f"{batch_size=}, {skip=}, {rank=} and {workers=}"
+            )
+        for source in self._sources:
+            for name in keep:
+                if column_name(name) not in filter(None, source.columns):
+                    raise source.file.error(no_such_column(name, source.columns))
+        request = replace(self._request, keep=tuple(keep))
+        share = Share(skip * batch_size * workers + rank, workers)
+        if seed is None:
+            parts = self._in_order(request, share)
+        else:
+            order = windows(self.count(), self._shuffle_rows, seed, share)
+            parts = (self._shuffled(window, request) for window in order)
+        return regroup(_one_ahead(parts), batch_size)
+
+    def _check(self, source: Source, first: int) -> Index:
+        block_rows, count = rows_per_block(self._shuffle_rows), 0
+        offsets, lines = [], [NO_INTS]
+        for rows in source.rows(self._request):
+            source.convert(rows, self._request)
+            if source.seekable:
+                starts = piece_starts(first, count, len(rows), block_rows)
+                offsets.append(rows[OFFSET].to_numpy()[starts])
+                lines.append(rows[LINE].to_numpy()[starts])
+            count += len(rows)
+        if not count:
+            source.notes.add("empty", "has no rows")
+        ends = np.concatenate([*offsets, [source.file.size]])
+        return Index(first, count, block_rows, ends, np.concatenate(lines))
+
+    def _in_order(self, request: Request, share: Share) -> Iterator[Batch]:
+        start = 0
+        for source, rows in self._all_rows(request):
+            if len(own := share.within(start, len(rows))):
+                yield source.convert(rows if len(own) == len(rows) else rows.take(own), request)
+            start += len(rows)
+
+    def _shuffled(self, window: Window, request: Request) -> Batch:
+        is_own = np.zeros(window.size, bool)
+        is_own[window.rows] = True
+        parts, start = [], 0
+        for source, rows in self._window_rows(window, request):
+            own = is_own[start : start + len(rows)]
+            if len(own) < len(rows):
+                raise source.file.changed()
+            if own.any():
+                parts.append(source.convert(rows if own.all() else rows.filter(own), request))
+            start += len(rows)
+        if start < window.size:
+            raise self._sources[-1].file.changed()
+        joined = join(parts)
+        parts.clear()
+        return take(joined, np.cumsum(is_own)[window.rows] - 1)
+
+    def _all_rows(self, request: Request) -> Iterator[tuple[Source, Rows]]:
+        return ((source, rows) for source in self._sources for rows in source.rows(request))
+
+    def _window_rows(self, window: Window, request: Request) -> Iterator[tuple[Source, Rows]]:
+        if window.blocks is None:
+            yield from self._all_rows(request)
+            return
+        for source, index in zip(self._sources, self._indexes, strict=True):
+            if not len(pieces := index.pieces(window.blocks)):
+                continue
+            if source.seekable:
+                parts = read_pieces(source, index, pieces)
+            else:
+                parts = self._spool.read_pieces(source, index, pieces, request)
+            yield from ((source, rows) for rows in _gathered(parts))
+
+
+def _sample(source: Source, request: Request, options: ReadOptions, training: bool) -> bool:
+    """Settle how a file writes numbers, from its first rows. Returns whether they have labels."""
+    if options.decimal:
+        source.notation = Notation(options.decimal, certain=True)
+    if (rows := next(source.rows(request), None)) is None:
+        return True
+    cells = source.cells(rows[:_SAMPLE_ROWS], request.columns)
+    numeric = [cells[name] for name in request.schema.numeric]
+    texts = (v for c in numeric if c.type == pa.string() for v in c.unique().to_pylist())
+    if not source.notation.certain and (decimal := shown_decimal(texts)):
+        source.notation = Notation(decimal, certain=True)
+        if decimal == ",":
+            source.notes.add("decimal", "numbers have a decimal comma")
+    for topic, note in advise(cells, request.schema, training):
+        source.notes.add(topic, note)
+    labels = cells[request.label].unique().to_pylist() if request.label else []
+    return all(label_of(label) is not None for label in labels)
+
+
+def _gathered(parts: Iterable[Rows]) -> Iterator[Rows]:
+    """Small parts joined, to spread the cost of a conversion over more rows."""
+    held, size = [], 0
+    for rows in parts:
+        held.append(rows)
+        size += rows.get_total_buffer_size()
+        if size >= CHUNK_BYTES:
+            yield concatenate(held)
+            held, size = [], 0
+    if held:
+        yield concatenate(held)
+
+
+def _one_ahead(parts: Iterator[Batch]) -> Iterator[Batch]:
+    """Prepare the next part on a thread while the caller trains on this one."""
+    with ThreadPoolExecutor(1, "shardwell-reader") as pool:
+        coming = pool.submit(next, parts, None)
+        while (part := coming.result()) is not None:
+            coming = pool.submit(next, parts, None)
+            yield part

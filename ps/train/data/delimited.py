@@ -1,0 +1,59 @@
+"""CSV, TSV and raw Criteo."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.csv
+
+from ps.train.data.cells import Cells, buffers, quoted
+from ps.train.data.header import DELIMITERS, Header
+from ps.train.data.numbers import Notation
+from ps.train.data.records import RECORD, Dialect, Rows, decode_any
+from ps.train.data.text import Text, TextSource, counted
+
+
+class DelimitedSource(TextSource):
+    def __init__(self, text: Text, head: list[bytes], header: Header, quotes: bool) -> None:
+        dialect = Dialect(header.delimiter, len(header.names), quotes)
+        super().__init__(text, dialect, head[: header.lines])
+        self.columns = header.names
+        if header.delimiter == ";":  # chosen by spreadsheets where the comma is taken
+            self.notation = Notation(None)
+        if header.delimiter != ",":
+            spelled = DELIMITERS.get(header.delimiter, repr(header.delimiter))
+            self.notes.add("delimiter", f"fields are separated by {spelled}")
+        if header.title_lines:
+            start = quoted(decode_any(b"".join(head[: header.title_lines])).strip())
+            lines = counted(header.title_lines, "line")
+            self.notes.add("title", f"skipped {lines} above the table: {start}")
+        if header.lines == header.title_lines:
+            self.notes.add("header", "there is no header, so columns go by their place")
+
+    def cells(self, rows: Rows, columns: Sequence[str]) -> dict[str, Cells]:
+        data, _ = buffers(rows[RECORD])
+        places = [str(self.columns.index(name)) for name in columns]
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(pa.py_buffer(data)),
+            pyarrow.csv.ReadOptions(
+                column_names=[str(place) for place in range(len(self.columns))],
+                use_threads=False,
+                block_size=len(data) + 1,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.dialect.delimiter,
+                quote_char='"' if self.dialect.quotes else False,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(places, pa.binary()), include_columns=places
+            ),
+        )
+        return {
+            name: self.decode(rows, _whole(table[place]), name)
+            for name, place in zip(columns, places, strict=True)
+        }
+
+
+def _whole(column: Cells) -> Cells:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

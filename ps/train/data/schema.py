@@ -1,0 +1,66 @@
+"""Which columns a model reads, and how."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ps.errors import StorageError
+
+# Covers the fields below, the hash of ids and the transform of numbers.
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Names are normalised and sorted, so the order of a file's columns does not matter."""
+
+    label: str
+    categorical: tuple[str, ...]
+    numeric: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    multi: tuple[str, ...] = ()
+    """The categorical columns that `multi_separator` splits, besides `|`."""
+    multi_separator: str = ","
+    weighted: bool = False
+    """The columns are made of libSVM's index:value pairs."""
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        return self.categorical + self.numeric
+
+    def separator(self, column: str) -> str:
+        return self.multi_separator if column in self.multi else "|"
+
+    def describe(self) -> list[tuple[str, str]]:
+        """Each column's name and how it is read."""
+        return [
+            (self.label, "label"),
+            *((name, self._describe_ids(name)) for name in self.categorical),
+            *((name, "numeric, on a log scale") for name in self.numeric),
+            *((name, "ignored") for name in self.ignored),
+        ]
+
+    def _describe_ids(self, column: str) -> str:
+        if self.weighted:
+            return "categorical, weighted by its values"
+        if column in self.multi:
+            return f"categorical, several values split at '|' and {self.multi_separator!r}"
+        return "categorical"
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        return {"version": VERSION, **fields}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Schema":
+        try:
+            fields: dict[str, Any] = {
+                k: tuple(v) if isinstance(v, list) else v for k, v in data.items()
+            }
+            if (version := fields.pop("version")) != VERSION:
+                raise StorageError(
+                    f"the model's columns are stored in version {version}, and this Shardwell "
+                    f"reads version {VERSION}; upgrade Shardwell"
+                )
+            return cls(**fields)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise StorageError(f"the model's list of columns is damaged: {error!r}") from None

@@ -1,0 +1,59 @@
+"""The order of an epoch, as arithmetic on row numbers.
+
+Rows form blocks, and blocks form windows that fit in memory. Each window draws one block from each
+of up to 256 equal stretches of the data, so it is a fair sample even of a sorted file. Then its
+rows are permuted. The row at place p of the whole order goes to worker p % workers.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ps.arrays import Ints
+
+_STRETCHES = 256
+
+
+def rows_per_block(shuffle_rows: int) -> int:
+    return max(1, shuffle_rows // _STRETCHES)
+
+
+@dataclass(frozen=True)
+class Share:
+    """A worker's part of the order: every `workers`-th place from `first` on."""
+
+    first: int
+    workers: int
+
+    def within(self, start: int, count: int) -> Ints:
+        """Which of the `count` places from `start` on are this worker's."""
+        ahead = self.first - start
+        return np.arange(ahead if ahead >= 0 else ahead % self.workers, count, self.workers)
+
+
+@dataclass(frozen=True)
+class Window:
+    blocks: Ints | None
+    """Ascending; None if the window is all of the data."""
+    rows: Ints
+    """The worker's rows in their order, numbered through the window's blocks."""
+    size: int
+
+
+def windows(rows: int, shuffle_rows: int, seed: int, share: Share) -> Iterator[Window]:
+    seed %= 2**64
+    block_rows = rows_per_block(shuffle_rows)
+    blocks = -(-rows // block_rows)
+    count = 1 if rows <= shuffle_rows else -(-blocks // min(_STRETCHES, shuffle_rows))
+    stretches = np.tile(np.arange(count, dtype=np.int32), (-(-blocks // count), 1))
+    np.random.default_rng([seed, 0]).permuted(stretches, axis=1, out=stretches)
+    places = np.argsort(stretches, axis=1) + count * np.arange(len(stretches))[:, None]
+    start = 0
+    for number in range(count):
+        chosen = places[:, number][places[:, number] < blocks]
+        size = int(np.minimum(block_rows, rows - chosen * block_rows).sum())
+        if len(own := share.within(start, size)):
+            order = np.random.default_rng([seed, number + 1]).permutation(size)
+            yield Window(chosen if count > 1 else None, order[own], size)
+        start += size

@@ -1,0 +1,134 @@
+"""What the readers of all formats share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from ps.arrays import Floats
+from ps.errors import InvalidError
+from ps.train.data.batch import Batch
+from ps.train.data.cells import BadCellError, Cells, each_distinct, quoted
+from ps.train.data.files import File
+from ps.train.data.ids import hash_cells
+from ps.train.data.numbers import Notation, label_of, log_scale, read_numbers
+from ps.train.data.options import column_name
+from ps.train.data.records import LINE, Rows
+from ps.train.data.schema import Schema
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to take from each row."""
+
+    schema: Schema
+    label: str | None
+    keep: tuple[str, ...] = ()
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        names = (self.label, *self.schema.features, *map(column_name, self.keep))
+        return tuple(name for name in dict.fromkeys(names) if name)
+
+
+@dataclass
+class Notes:
+    """Things to tell the user about one file: the first word on each topic."""
+
+    topics: dict[str, str] = field(default_factory=dict)
+
+    def add(self, topic: str, text: str) -> None:
+        self.topics.setdefault(topic, text)
+
+
+class Source(ABC):
+    """One file. Reading has two steps, so that a worker converts only its own rows."""
+
+    unit = "line"
+    seekable = False
+    """Whether `rows_between` works. Otherwise shuffling needs a copy that can be read anywhere."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.columns: tuple[str, ...] = ()
+        """Normalised names; empty for a column that has none."""
+        self.notes = Notes()
+        self.notation = Notation()
+        self._negatives: dict[float, int] = {}
+
+    @abstractmethod
+    def rows(self, request: Request) -> Iterator[Rows]:
+        """All rows in order, each with its LINE, a few megabytes at a time."""
+
+    @abstractmethod
+    def cells(self, rows: Rows, columns: Sequence[str]) -> dict[str, Cells]:
+        """These columns as strings, or as doubles where a numeric column is stored so."""
+
+    def rows_between(self, start: int, stop: int, line: int) -> Rows:
+        """The rows from one OFFSET up to another."""
+        raise NotImplementedError
+
+    def error(self, line: int, cause: str) -> InvalidError:
+        return self.file.error(cause, f"{self.unit} {line}")
+
+    @contextmanager
+    def reading(self, rows: Rows, column: str) -> Iterator[None]:
+        try:
+            yield
+        except BadCellError as error:
+            line = rows[LINE][error.row].as_py()
+            raise self.error(line, f"in column {column!r}, {error}") from None
+
+    def convert(self, rows: Rows, request: Request) -> Batch:
+        schema, cells = request.schema, self.cells(rows, request.columns)
+        numeric = np.empty((len(schema.numeric), len(rows)), np.float32)
+        for values, name in zip(numeric, schema.numeric, strict=True):
+            with self.reading(rows, name):
+                values[:] = log_scale(read_numbers(cells[name], self.notation))
+        hashed = [hash_cells(cells[c], c, schema.separator(c)) for c in schema.categorical]
+        return Batch(
+            self._labels(rows, cells, request.label),
+            np.ascontiguousarray(numeric.T),
+            [ids for ids, _ in hashed],
+            [offsets for _, offsets in hashed],
+            [None] * len(hashed),
+            kept_text(cells, request),
+        )
+
+    def _labels(self, rows: Rows, cells: Mapping[str, Cells], column: str | None) -> Floats | None:
+        if column is None:
+            return None
+        with self.reading(rows, column):
+            signs = each_distinct(cells[column], lambda c: _label(c, column), pa.float32())
+        signs = signs.to_numpy()
+        for negative in (0, -1):
+            if negative not in self._negatives and (found := signs == negative).any():
+                self._negatives[negative] = rows[LINE][int(found.argmax())].as_py()
+        if len(self._negatives) == 2:
+            (other, before), (value, line) = sorted(self._negatives.items(), key=lambda x: x[1])
+            raise self.error(
+                line,
+                f"the label is {value}, but {self.unit} {before} has {other}, which makes three "
+                "classes; use 0/1 or -1/1 throughout",
+            )
+        return np.asarray(signs > 0, np.float32)
+
+
+def kept_text(cells: Mapping[str, Cells], request: Request) -> dict[str, list[str]]:
+    return {name: cells[column_name(name)].to_pylist() for name in request.keep}
+
+
+def _label(cell: str, column: str) -> float:
+    if (label := label_of(cell)) is not None:
+        return label
+    if not cell.strip():
+        raise ValueError("the label is missing; fill it in or delete the row")
+    if column_name(cell) == column:
+        raise ValueError("the header appears again; delete it, or pass the joined files one by one")
+    raise ValueError(
+        f"{quoted(cell)} is not a label. Labels are 0/1, -1/1, true/false or yes/no; "
+        "mend the row, or choose another column with --label"
+    )
