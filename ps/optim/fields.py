@@ -120,7 +120,8 @@ class Hyperparameters:
         cls._kinds.setdefault(cls.__name__, cls)
 
     def __post_init__(self) -> None:
-        for name, check in _checks(type(self)).items():
+        kind: Any = type(self)
+        for name, check in _checks(kind).items():
             value = getattr(self, name)
             try:
                 object.__setattr__(self, name, check(value))

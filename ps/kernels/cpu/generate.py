@@ -1,0 +1,238 @@
+"""Compiles a loop over rows for one rule and one width, in milliseconds, when it is first needed.
+
+With the width known, a row is a fixed run of vector instructions with no remainder loop. Every
+loop is `void (table, slots, values, noise, count)`: four addresses and a number. `table` points at
+a descriptor, which `describe` lays out, followed by the step's coefficients.
+"""
+
+import functools
+import itertools
+import struct
+import threading
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import binding, ir
+
+from ps.kernels.cpu.vectors import FLOAT, HALF, LONG, Builder, Value
+from ps.kernels.trace import Node, Pass, Trace, trace
+from ps.optim.step import MAX_STATE, SUM_LANES, Rule
+
+_DESCRIPTOR = struct.Struct(f"={4 + MAX_STATE}q")
+_CAPACITY, _COLUMNS = 2, 3  # positions in it
+
+_LANES = 16
+_UNROLLED = 8  # vectors; a wider row gets a loop
+_LINE = 64
+_LINES_AHEAD = 128  # about how many cache lines are prefetched ahead of their use
+_LINES_A_ROW = 8  # the CPU's own prefetcher takes over in a longer row
+
+_names = itertools.count()
+_compiling = threading.Lock()
+
+
+def describe(loop: int, width: int, capacity: int, columns: Sequence[int]) -> bytes:
+    unused = [0] * (1 + MAX_STATE - len(columns))
+    return _DESCRIPTOR.pack(loop, width, capacity, *columns, *unused)
+
+
+@functools.cache
+def gather_loop(width: int, halved: bool) -> int:
+    loop = _Loop(width, halved, [True])
+    loop.each_row(loop.copy_row)
+    return loop.compile()
+
+
+@functools.cache
+def update_loop(rule: Rule, width: int, halved: bool) -> int:
+    traced = trace(rule)
+    loop = _Loop(width, halved, traced.wide, len(rule.coefficients))
+    loop.each_row(lambda: loop.update_row(traced))
+    return loop.compile()
+
+
+@functools.cache
+def dense_loop(rule: Rule) -> int:
+    """Takes no slots but, in their place, the index of the first of `count` weights."""
+    traced = trace(rule)
+    loop = _Loop(1, False, traced.wide, len(rule.coefficients))
+    loop.update_run(traced)
+    return loop.compile()
+
+
+@functools.cache
+def _engine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        cpu=binding.get_host_cpu_name(),
+        features=binding.get_host_cpu_features().flatten(),
+        opt=3,
+        jit=True,
+    )
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
+
+
+class _Loop(Builder):
+    def __init__(self, width: int, halved: bool, wide: list[bool], coefficients: int = 0) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [LONG] * 5)
+        self.function = ir.Function(ir.Module(), kind, f"shardwell_loop_{next(_names)}")
+        super().__init__(self.function)
+        table, self.slots, self.values, self.noise, self.count = self.function.args
+        self.width, self.halved = width, halved
+        self.sizes = [2 if halved else 4, *[4] * (len(wide) - 1)]
+        self.row_bytes = [
+            size * (width if w else 1) for size, w in zip(self.sizes, wide, strict=True)
+        ]
+        self.capacity = self.long_at(table, LONG(_CAPACITY))
+        self.columns = [self.long_at(table, LONG(_COLUMNS + i)) for i in range(len(wide))]
+        self.coefficients = [
+            self.load(ir.VectorType(FLOAT, 1), self.code.add(table, LONG(_DESCRIPTOR.size + 4 * i)))
+            for i in range(coefficients)
+        ]
+        # Of the row at hand: where it is in each column and in the values, and its random word.
+        self.row: list[Value] = []
+        self.row_values: Value = self.values
+        self.row_noise: Value = None
+
+    def compile(self) -> int:
+        self.code.ret_void()
+        with _compiling:
+            module = binding.parse_assembly(str(self.function.module))
+            module.verify()
+            engine = _engine()
+            engine.add_module(module)
+            engine.finalize_object()
+            return int(engine.get_function_address(self.function.name))
+
+    def long_at(self, address: Value, index: Value) -> Value:
+        return self.load(LONG, self.offset(address, index, 8))
+
+    def locate(self, slot: Value) -> list[Value]:
+        pairs = zip(self.columns, self.row_bytes, strict=True)
+        return [self.offset(column, slot, size) for column, size in pairs]
+
+    def each_row(self, visit: Callable[[], None]) -> None:
+        code = self.code
+        offsets = [_line_offsets(size) for size in self.row_bytes]
+        ahead = LONG(max(4, min(32, _LINES_AHEAD // sum(map(len, offsets)))))
+
+        def prefetch(index: Value, _: Value = None) -> None:
+            with code.if_then(code.icmp_signed("<", index, self.count), likely=True):
+                row = self.locate(self.long_at(self.slots, index))
+                for address, lines in zip(row, offsets, strict=True):
+                    for line in lines:
+                        self.prefetch(code.add(address, LONG(line)))
+
+        def body(index: Value, _: Value) -> None:
+            prefetch(code.add(index, ahead))
+            slot = self.long_at(self.slots, index)
+            # Unsigned, so that one test skips negative slots and keeps within the arenas.
+            with code.if_then(code.icmp_unsigned("<", slot, self.capacity), likely=True):
+                self.row = self.locate(slot)
+                self.row_values = self.offset(self.values, index, 4 * self.width)
+                self.row_noise = self.offset(self.noise, index, 8)
+                visit()
+
+        self.loop(LONG(0), ahead, prefetch)
+        self.loop(LONG(0), self.count, body)
+
+    def sweep(
+        self, lanes: int, visit: Callable[[Value, int, Value], Value], carried: Value = None
+    ) -> Value:
+        """`carried = visit(column, lanes, carried)` along the row; the last part may be short."""
+        whole = self.width - self.width % lanes
+        start = 0
+        if whole > _UNROLLED * lanes:
+            start = whole
+            carried = self.loop(
+                LONG(0),
+                LONG(whole),
+                lambda at, x: visit(at, lanes, x),
+                stride=lanes,
+                carried=carried,
+            )
+        for at in range(start, self.width, lanes):
+            carried = visit(LONG(at), min(lanes, self.width - at), carried)
+        return carried
+
+    def read(self, column: int, at: Value, count: int) -> Value:
+        address = self.offset(self.row[column], at, self.sizes[column])
+        if self.halved and column == 0:
+            return self.widen(self.load(ir.VectorType(HALF, count), address))
+        return self.load(ir.VectorType(FLOAT, count), address)
+
+    def write(self, column: int, at: Value, vector: Value) -> None:
+        if self.halved and column == 0:
+            vector = self.round_stochastic(vector, self.load(LONG, self.row_noise), at)
+        self.store(vector, self.offset(self.row[column], at, self.sizes[column]))
+
+    def evaluate(self, nodes: list[Node], outer: Any, at: Value, count: int) -> Any:
+        """The values of `nodes` on `count` lanes from column `at`, on top of those in `outer`."""
+        known = ChainMap({}, outer)
+        for node in nodes:
+            if node.operation == "column":
+                known[node] = self.read(node.index, at, count)
+            elif node.operation == "gradient":
+                kind = ir.VectorType(FLOAT, count)
+                known[node] = self.load(kind, self.offset(self.row_values, at, 4))
+            elif node.operation == "coefficient":
+                known[node] = self.coefficients[node.index]
+            else:
+                known[node] = self.compute(node, known, count)
+        return known
+
+    def copy_row(self) -> None:
+        def copy(at: Value, count: int, _: Value) -> None:
+            self.store(self.read(0, at, count), self.offset(self.row_values, at, 4))
+
+        self.sweep(_LANES, copy)
+
+    def update_row(self, traced: Trace) -> None:
+        known: Any = {}
+        for sweep in traced.passes:
+            known = self.evaluate(sweep.once, known, LONG(0), 1)
+            if sweep.mean is not None:
+                known[sweep.mean] = self.mean(sweep, sweep.mean.arguments[0], known)
+        self.sweep(_LANES, lambda at, count, _: self.finish(traced, known, at, count))
+        for column, result in enumerate(traced.results):
+            if not traced.wide[column]:
+                self.write(column, LONG(0), known[result])
+
+    def update_run(self, traced: Trace) -> None:
+        self.row = self.locate(self.slots)
+        known = self.evaluate(traced.passes[-1].once, {}, LONG(0), 1)
+        whole = self.code.and_(self.count, LONG(-_LANES))
+        self.loop(
+            LONG(0), whole, lambda at, _: self.finish(traced, known, at, _LANES), stride=_LANES
+        )
+        self.loop(whole, self.count, lambda at, _: self.finish(traced, known, at, 1))
+
+    def finish(self, traced: Trace, known: Any, at: Value, count: int) -> Value:
+        known = self.evaluate(traced.passes[-1].each, known, at, count)
+        for column, result in enumerate(traced.results):
+            if traced.wide[column]:
+                self.write(column, at, self.spread(known[result], count))
+
+    def mean(self, sweep: Pass, term: Node, known: Any) -> Value:
+        """As `row_mean`, less the lanes that would stay zero."""
+        lanes = min(SUM_LANES, 1 << (self.width - 1).bit_length())
+
+        def add(at: Value, count: int, sums: Value) -> Value:
+            terms = self.spread(self.evaluate(sweep.each, known, at, count)[term], count)
+            return self.code.fadd(sums, self.lanes(terms, [min(i, count) for i in range(lanes)]))
+
+        sums = self.sweep(lanes, add, ir.VectorType(FLOAT, lanes)(None))
+        while (half := sums.type.count // 2) > 0:
+            lower, upper = list(range(half)), list(range(half, 2 * half))
+            sums = self.code.fadd(self.lanes(sums, lower), self.lanes(sums, upper))
+        return self.code.fdiv(sums, sums.type([float(self.width)]))
+
+
+def _line_offsets(row_bytes: int) -> list[int]:
+    """Where to prefetch, so as to touch each cache line that the start of a row may lie on."""
+    offsets = list(range(0, row_bytes, _LINE))
+    if row_bytes % _LINE and _LINE % row_bytes:
+        offsets.append(row_bytes - 1)
+    return offsets[:_LINES_A_ROW]

@@ -1,0 +1,148 @@
+"""The CPU backend's loops that do not depend on the rule."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from ps.arrays import Bytes, Doubles, Floats, Ints
+from ps.kernels.jit import BOOL, F32, F64, I64, VOID, kernel, reads, writes
+from ps.kernels.pointers import address_of, floats_at, ints_at, prefetch, uint16s_at
+
+_AHEAD = 16
+
+
+def _call_at(_context: Any, *arguments: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 5)
+        address, *rest = (builder.extract_value(values[0], i) for i in range(6))
+        builder.call(builder.inttoptr(address, kind.as_pointer()), rest)
+
+    return types.void(types.StarArgTuple.from_types(arguments)), generate
+
+
+call_at: Any = intrinsic(_call_at)  # a generated loop's address, then its five arguments
+
+
+@kernel(BOOL(reads(types.uint8), reads(I64), reads(I64), reads(F32), reads(I64), I64, I64))
+def run_tables(
+    tables: Bytes, counts: Ints, slots: Ints, values: Floats, noise: Ints, start: int, stop: int
+) -> bool:
+    """Run each table's loop on those of its slots that lie from `start` to `stop` in the call.
+
+    `tables` has descriptors of equal length. A gather's loops write to `values`. Returns False,
+    with nothing done, if the arrays are shorter than `counts` says.
+    """
+    length = len(tables) // len(counts)
+    rows = size = 0
+    for i in range(len(counts)):
+        if counts[i] < 0:
+            return False
+        rows += counts[i]
+        size += counts[i] * ints_at(address_of(tables) + i * length)[1]
+    if rows > len(slots) or size > len(values) or 0 < len(noise) < rows:
+        return False
+    row = at = 0
+    for i in range(len(counts)):
+        table = address_of(tables) + i * length
+        loop, width = ints_at(table)[0], ints_at(table)[1]
+        first, last = max(row, start), min(row + counts[i], stop)
+        if first < last:
+            call_at(
+                loop,
+                table,
+                address_of(slots) + 8 * first,
+                address_of(values) + 4 * (at + (first - row) * width),
+                address_of(noise) + 8 * first,
+                last - first,
+            )
+        row += counts[i]
+        at += counts[i] * width
+    return True
+
+
+@kernel(VOID(reads(types.uint8), reads(F32), I64, I64))
+def run_dense(table: Bytes, values: Floats, start: int, stop: int) -> None:
+    here = address_of(table)
+    call_at(ints_at(here)[0], here, start, address_of(values) + 4 * start, start, stop - start)
+
+
+@kernel(VOID(I64, I64, BOOL, I64, reads(I64), reads(F32)))
+def blend(column: int, weights: int, halved: bool, width: int, slots: Ints, keep: Floats) -> None:
+    """`column` and `weights` are addresses. `keep` has one number, or one for each slot."""
+    size = 2 if halved else 4
+    for i in range(len(slots)):
+        later = slots[min(i + _AHEAD, len(slots) - 1)] * width
+        for j in range(0, min(width, 128), 16):
+            prefetch(column + 4 * (later + j))
+            prefetch(weights + size * (later + j))
+        kept = keep[i if len(keep) > 1 else 0]
+        if kept == 1:
+            continue
+        average = floats_at(column + 4 * slots[i] * width)
+        source, rest = weights + size * slots[i] * width, np.float32(1) - kept
+        for j in range(width):
+            if halved:
+                w = np.uint32(uint16s_at(source)[j] << 16).view(np.float32)
+            else:
+                w = floats_at(source)[j]
+            average[j] = w if kept == 0 else kept * average[j] + rest * w
+
+
+@kernel(I64(reads(I64), writes(I64), writes(I64), writes(I64)))
+def group(ids: Ints, table: Ints, distinct: Ints, groups: Ints) -> int:
+    """Number the distinct ids by first occurrence, and return how many there are.
+
+    `table` is zeroed, its length a power of two above that of `ids`.
+    """
+    mask, found = len(table) - 1, 0
+    for i in range(len(ids)):
+        mixed = np.uint64(ids[i]) * np.uint64(0x9E3779B97F4A7C15)
+        mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+        at = np.int64(mixed >> np.uint64(24)) & mask
+        while table[at] != 0 and distinct[table[at] - 1] != ids[i]:
+            at = (at + 1) & mask
+        if table[at] == 0:
+            distinct[found] = ids[i]
+            found += 1
+            table[at] = found
+        groups[i] = table[at] - 1
+    return found
+
+
+@kernel(VOID(reads(I64), reads(F32, 2), BOOL, writes(I64), writes(F32, 2)))
+def add_groups(groups: Ints, values: Floats, mean: bool, counts: Ints, sums: Floats) -> None:
+    """`counts` is zeroed."""
+    width = values.shape[1]
+    for i in range(len(groups)):
+        total = floats_at(address_of(sums) + 4 * groups[i] * width)
+        row = floats_at(address_of(values) + 4 * i * width)
+        if counts[groups[i]] == 0:
+            for j in range(width):
+                total[j] = row[j]
+        else:
+            for j in range(width):
+                total[j] += row[j]
+        counts[groups[i]] += 1
+    for k in range(len(counts) if mean else 0):
+        if counts[k] > 1:
+            for j in range(width):
+                sums[k, j] /= np.float32(counts[k])
+
+
+@kernel(VOID(reads(F32, 2), writes(F64)))
+def square_sums(values: Floats, sums: Doubles) -> None:
+    width = values.shape[1]
+    for i in range(len(values)):
+        row = floats_at(address_of(values) + 4 * i * width)
+        a = b = c = d = np.float64(0)  # four chains keep the adder busy
+        for j in range(0, width - 3, 4):
+            a += np.float64(row[j]) ** 2
+            b += np.float64(row[j + 1]) ** 2
+            c += np.float64(row[j + 2]) ** 2
+            d += np.float64(row[j + 3]) ** 2
+        for j in range(width - width % 4, width):
+            a += np.float64(row[j]) ** 2
+        sums[i] = (a + b) + (c + d)

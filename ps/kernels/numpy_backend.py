@@ -1,0 +1,109 @@
+"""The reference backend: it calls each rule as it is written."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
+
+import numpy as np
+
+from ps.arrays import Doubles, Floats, Ints
+from ps.kernels import bfloat16
+from ps.kernels.backend import WEIGHTS, Rows, Update
+from ps.kernels.columns import HostRows
+from ps.optim.step import Step
+
+
+class NumpyBackend:
+    name = "numpy"
+
+    def rows(self, columns: Mapping[str, int], dtype: str = "float32") -> Rows:
+        return HostRows(columns, dtype)
+
+    def reserve(self, rows: int, values: int) -> None:
+        """Temporaries come from the process's heap, which cannot be set aside."""
+
+    def gather(self, sources: Sequence[Rows], counts: Ints, slots: Ints, out: Floats) -> None:
+        for source, own, block in _parts(sources, counts, out):
+            present = slots[own] >= 0
+            block[present] = source.read(WEIGHTS, slots[own][present])
+
+    def gather_all(self, source: Rows, out: Floats) -> None:
+        out[:] = cast(HostRows, source).first_weights(len(out))
+
+    def update(
+        self,
+        updates: Sequence[Update],
+        counts: Ints,
+        slots: Ints,
+        values: Floats,
+        noise: Ints | None = None,
+        distinct: bool = True,
+    ) -> None:
+        parts = _parts([update.rows for update in updates], counts, values)
+        for (_, step), (rows, own, gradients) in zip(updates, parts, strict=True):
+            for turn in _turns(slots[own], distinct):
+                chosen = slots[own][turn]
+                before = [rows.read(column, chosen) for column in (WEIGHTS, *step.rule.state)]
+                weights, *state = _run(step, before, gradients[turn])
+                if rows.halved and noise is not None:
+                    weights = bfloat16.widen(bfloat16.round_stochastic(weights, noise[own][turn]))
+                elif rows.halved:
+                    raise ValueError("bfloat16 rows need noise")
+                for column, new in zip((WEIGHTS, *step.rule.state), (weights, *state), strict=True):
+                    rows.write(column, chosen, new)
+
+    def update_all(self, update: Update, values: Floats) -> None:
+        rows, step = cast(HostRows, update.rows), update.step
+        rows.check_dense(step.rule, len(values))
+        columns = (WEIGHTS, *step.rule.state)
+        flat = [rows.arrays[column].reshape(-1)[: len(values)] for column in columns]
+        for old, new in zip(flat, _run(step, flat, values), strict=True):
+            old[:] = new
+
+    def dedup(self, ids: Ints, values: Floats, mean: bool) -> tuple[Ints, Floats]:
+        _, first, inverse, counts = np.unique(
+            ids, return_index=True, return_inverse=True, return_counts=True
+        )
+        sums = values[first]
+        later = np.ones(len(ids), bool)
+        later[first] = False
+        with np.errstate(all="ignore"):
+            np.add.at(sums, inverse[later], values[later])
+            if mean:
+                sums /= counts.astype(np.float32)[:, None]
+        order = np.argsort(first)
+        return ids[first[order]], sums[order]
+
+    def square_sums(self, values: Floats) -> Doubles:
+        sums: Doubles = np.square(values, dtype=np.float64).sum(axis=1)
+        return sums
+
+    def weight_square_sum(self, source: Rows, count: int) -> float:
+        return float(self.square_sums(cast(HostRows, source).first_weights(count)[None])[0])
+
+
+def _run(step: Step, columns: list[Floats], gradients: Floats) -> tuple[Floats, ...]:
+    # A rule computes both sides of each `where`, and the side it drops may divide by zero.
+    with np.errstate(all="ignore"):
+        return step.rule.formula(columns[0], gradients, *columns[1:], **step.coefficients)
+
+
+def _parts(
+    sources: Sequence[Rows], counts: Ints, flat: Floats
+) -> Iterator[tuple[HostRows, slice, Floats]]:
+    """Each source, its part of the slots, and its part of `flat` as rows."""
+    row = at = 0
+    for source, count in zip(cast(Sequence[HostRows], sources), counts.tolist(), strict=True):
+        size = count * source.width
+        yield source, slice(row, row + count), flat[at : at + size].reshape(count, source.width)
+        row, at = row + count, at + size
+
+
+def _turns(slots: Ints, distinct: bool) -> Iterator[Ints]:
+    """Positions of the first occurrence of every slot, then of every second one, and so on."""
+    waiting = np.flatnonzero(slots >= 0)
+    while not distinct and len(waiting):
+        _, first = np.unique(slots[waiting], return_index=True)
+        yield waiting[first]
+        waiting = np.delete(waiting, first)
+    if len(waiting):
+        yield waiting
