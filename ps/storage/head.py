@@ -1,6 +1,7 @@
 """The documents that say which files make up a shard's state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,10 +18,13 @@ class Snapshot:
     file: str
     state: dict[str, Any]
     entries: list[ChunkEntry]
+    reading: Callable[[], AbstractContextManager[None]] = nullcontext  # explains a failed read
 
     def chunks(self) -> Iterator[Chunk]:
         """In the order written."""
-        return (read_chunk(self.folder, entry) for entry in self.entries)
+        with self.reading():
+            for entry in self.entries:
+                yield read_chunk(self.folder, entry)
 
     def write(self, sync: bool) -> None:
         data = {"state": self.state, "chunks": [entry.to_json() for entry in self.entries]}

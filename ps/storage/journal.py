@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ps.arrays import Bytes
@@ -44,7 +45,8 @@ class Journal:
 
     @property
     def snapshot(self) -> Snapshot | None:
-        return self._files.head.snapshot
+        snapshot = self._files.head.snapshot
+        return snapshot and replace(snapshot, reading=self._files.blaming_successor)
 
     @property
     def log_bytes(self) -> int:
@@ -88,7 +90,10 @@ class Journal:
             self._files.with_space(lambda: writer.allocate(nbytes + OVERHEAD, self._least_room))
 
     def append(self, head: bytes, payload: Bytes) -> None:
-        """After `LimitError` or `StorageError`, the log is as it was before."""
+        """After `LimitError` or `StorageError`, the log is as it was before.
+
+        After `FencedError` the record may or may not be in it: only the next epoch can tell.
+        """
         if self._current().used >= self._segment_bytes:
             with suppress(LimitError):  # the room that was promised is still in this segment
                 self._roll()
@@ -103,10 +108,7 @@ class Journal:
             self._withdraw(writer)
             raise
         self._logged += size
-        try:
-            self._owner.check()
-        except StorageError as error:  # the record stays, so this must not look like a refusal
-            raise self._owner.give_up() from error
+        self._confirm()
 
     def begin_snapshot(self) -> "SnapshotWriter":
         """The snapshot must hold the effect of exactly the records appended so far."""
@@ -159,11 +161,18 @@ class Journal:
         self._spoiled = True
         try:
             self._files.seal(writer.next)
-        except (LimitError, StorageError):
+        except (LimitError, StorageError) as error:
+            self._confirm()
+            if not writer.erase():
+                raise self._owner.give_up() from error
+            self._confirm()
+
+    def _confirm(self) -> None:
+        """The owner check once a record may be in the log, when no error may imply a refusal."""
+        try:
             self._owner.check()
-            with suppress(Error):
-                writer.erase()
-            self._owner.check()
+        except StorageError as error:
+            raise self._owner.give_up() from error
 
 
 class SnapshotWriter:

@@ -7,13 +7,13 @@ salt, which starts every header, tells its records from stale ones and from byte
 
 import struct
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
 
 from ps.arrays import NO_BYTES, Bytes, aligned_bytes
-from ps.errors import LimitError
+from ps.errors import Error, LimitError
 from ps.storage.documents import VERSION
 from ps.storage.failures import damaged, missing, too_new
 from ps.storage.folder import File, Folder
@@ -84,9 +84,16 @@ class SegmentWriter:
         self.used += record_bytes(len(head), len(payload))
         self.next += 1
 
-    def erase(self) -> None:
-        """Spoils whatever a failed `append` wrote."""
-        self._file.write(self.used, [bytes(_HEADER)])
+    def erase(self) -> bool:
+        """Spoils whatever a failed `append` wrote. False if a whole record may remain."""
+        with suppress(Error):
+            self._file.write(self.used, [bytes(_HEADER)])
+            if self._sync:
+                self._file.sync()
+        with suppress(Error):
+            reader = _Reader(self._file, self.segment.file, self.segment.salt)
+            return reader.record(self.used, self.next) is None
+        return False
 
     def close(self) -> None:
         self._file.close()

@@ -1,0 +1,186 @@
+"""A file system in memory that knows what has reached the platter and what has not."""
+
+import posixpath
+
+import numpy as np
+
+from ps.errors import LimitError, StorageError
+
+SECTOR = 64  # small, so that the small files of a test can tear
+
+
+class Inode:
+    def __init__(self):
+        self.data = bytearray()
+        self.durable = b""
+
+    def lose_power(self, random):
+        """Each sector written since the last sync survives or not, whatever the order."""
+        if self.data != self.durable:
+            size = random.choice([len(self.data), len(self.durable)])
+            old, new = self.durable.ljust(size, b"\0"), self.data.ljust(size, b"\0")
+            for start in range(0, size, SECTOR):
+                end = start + SECTOR
+                if old[start:end] != new[start:end] and random.random() < 0.5:
+                    new[start:end] = old[start:end]
+            self.data = new[:size]
+            self.durable = bytes(self.data)
+
+
+class Directory:
+    def __init__(self):
+        self.files = {}
+        self.durable = {}
+        self.changes = []  # since the last sync; each is atomic: {name: inode or None}
+
+    def change(self, change):
+        self.changes.append(change)
+        _apply(self.files, change)
+
+    def lose_power(self, random):
+        for change in self.changes:
+            if random.random() < 0.5:
+                _apply(self.durable, change)
+        self.files, self.changes = dict(self.durable), []
+        for inode in self.files.values():
+            inode.lose_power(random)
+
+
+def _apply(files, change):
+    for name, inode in change.items():
+        if inode is None:
+            files.pop(name, None)
+        else:
+            files[name] = inode
+
+
+class Disk:
+    def __init__(self, capacity=None):
+        self.directories = {}
+        self.capacity = capacity
+
+    def folder(self, path, step=lambda verb, path: None):
+        """`step` is called between the steps of every operation, and may raise or stall."""
+        return MemoryFolder(self, posixpath.normpath(path), step)
+
+    def lose_power(self, below, random):
+        for path, directory in self.directories.items():
+            if f"{path}/".startswith(f"{below}/"):
+                directory.lose_power(random)
+
+    def used(self):
+        return sum(len(i.data) for d in self.directories.values() for i in d.files.values())
+
+    def grow(self, inode, size, path):
+        extra = size - len(inode.data)
+        if extra > 0:
+            if self.capacity is not None and self.used() + extra > self.capacity:
+                raise LimitError(f"cannot write {path}: No space left on device")
+            inode.data += bytes(extra)
+
+
+class MemoryFile:
+    def __init__(self, disk, inode, path, step):
+        self.disk, self.inode, self.path, self.step = disk, inode, path, step
+
+    def size(self):
+        return len(self.inode.data)
+
+    def read(self, offset, into):
+        self.step("read", self.path)
+        data = self.inode.data[offset : offset + len(into)]
+        into[: len(data)] = np.frombuffer(data, np.uint8)
+        return len(data)
+
+    def write(self, offset, parts):
+        data = b"".join(map(bytes, parts))
+        # The place of the tear varies with the contents, and so needs no generator.
+        cut = sum(data) % len(data) if data else 0
+        for verb, piece in (("write", data[:cut]), ("write more", data[cut:])):
+            self.step(verb, self.path)
+            self.disk.grow(self.inode, offset + len(piece), self.path)
+            self.inode.data[offset : offset + len(piece)] = piece
+            offset += len(piece)
+        return offset
+
+    def allocate(self, size):
+        self.step("allocate", self.path)
+        self.disk.grow(self.inode, size, self.path)
+
+    def sync(self):
+        self.step("sync", self.path)
+        self.inode.durable = bytes(self.inode.data)
+
+    def close(self):
+        pass
+
+
+class MemoryFolder:
+    def __init__(self, disk, path, step):
+        self.disk, self.path, self.step = disk, path, step
+
+    @property
+    def directory(self):
+        return self.disk.directories.setdefault(self.path, Directory())
+
+    def child(self, name):
+        return self.disk.folder(posixpath.join(self.path, name), self.step)
+
+    def names(self):
+        self.step("list", self.path)
+        below = {
+            path[len(self.path) + 1 :].partition("/")[0]
+            for path, directory in self.disk.directories.items()
+            if path.startswith(f"{self.path}/") and directory.files
+        }
+        return sorted(below | self.directory.files.keys())
+
+    def exists(self, name):
+        self.step("look", f"{self.path}/{name}")
+        return name in self.directory.files
+
+    def read(self, name):
+        self.step("read", f"{self.path}/{name}")
+        inode = self.directory.files.get(name)
+        return None if inode is None else bytes(inode.data)
+
+    def write(self, name, parts, *, flush=False):
+        self.step("create", f"{self.path}/{name}")
+        if name not in self.directory.files:
+            self.directory.change({name: Inode()})
+        file = self._file(name)
+        end = file.write(0, parts)
+        if end < file.size():
+            self.step("truncate", file.path)
+            del file.inode.data[end:]
+
+    def open(self, name):
+        self.step("open", f"{self.path}/{name}")
+        return self._file(name)
+
+    def rename(self, old, new):
+        self.step("rename", f"{self.path}/{new}")
+        self.directory.change({old: None, new: self._file(old).inode})
+
+    def remove(self, name):
+        self.step("remove", f"{self.path}/{name}")
+        if name in self.directory.files:
+            self.directory.change({name: None})
+
+    def sync(self, names=()):
+        for name in names:
+            self._file(name).sync()
+        self.step("sync", self.path)
+        self.directory.durable, self.directory.changes = dict(self.directory.files), []
+
+    def remove_all(self):
+        for name in self.names():
+            if name in self.directory.files:
+                self.remove(name)
+            else:
+                self.child(name).remove_all()
+
+    def _file(self, name):
+        if name not in self.directory.files:
+            raise StorageError(f"cannot open {self.path}/{name}: No such file or directory")
+        return MemoryFile(self.disk, self.directory.files[name], f"{self.path}/{name}", self.step)

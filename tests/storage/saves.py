@@ -1,0 +1,39 @@
+"""Checkpoints written by hand, with no server."""
+
+import numpy as np
+
+from ps.storage.checkpoint import Manifest, commit_checkpoint
+from ps.storage.chunks import Chunk, ChunkWriter
+
+
+def rows(name, ids, values):
+    ids = np.array(ids, np.int64)
+    weights = np.array(values, np.float32).reshape(len(ids), -1)
+    return Chunk(
+        name, "rows", {"ids": ids, "tags": np.zeros_like(ids), "w": weights, "h": -weights}
+    )
+
+
+def deleted(name, ids):
+    return Chunk(name, "deleted", {"ids": np.array(ids, np.int64)})
+
+
+def span(name, start, values):
+    tensors = {"start": np.array([start], np.int64), "w": np.array(values, np.float32)}
+    return Chunk(name, "range", tensors)
+
+
+def save(folder, id, chunks, *, base=None, specs=(), created=1.0):
+    """Deals the chunks out to two shards. `base` is a (path, id)."""
+    writers = [ChunkWriter(folder, id, shard, sync=True) for shard in range(2)]
+    for number, chunk in enumerate(chunks):
+        writers[number % 2].write(chunk)
+    parameters = {spec.name: {"spec": spec.to_json(), "step": 7} for spec in specs}
+    entries = [entry for writer in writers for entry in writer.finish()]
+    state = {"shards": 2, "parameters": parameters}
+    commit_checkpoint(folder, Manifest(id, created, state, entries, base))
+    return folder.path, id
+
+
+def contents(checkpoint):
+    return [(chunk.kind, chunk.tensors["ids"].tolist()) for chunk in checkpoint.chunks()]
