@@ -18,7 +18,7 @@ class Tls:
     """Encrypts every connection. One value serves a process both as a server and as a client.
 
     Args:
-        ca: PEM file of the authorities to trust; by default, the public ones that gRPC ships.
+        ca: PEM file of the authorities to trust; by default, the system's.
         cert: PEM file of this process's certificate chain. A server needs one, and so does a
             client of a server with `mutual`.
         key: PEM file of that certificate's private key, with no passphrase.

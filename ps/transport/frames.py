@@ -1,17 +1,23 @@
-"""Messages as runs of protobuf `Frame`s, coded by hand: the library would copy every tensor twice."""
+"""Messages as runs of protobuf `Frame`s, coded by hand: the library would copy every tensor."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ps.arrays import Bytes
+from ps.arrays import NO_BYTES, Bytes
 from ps.transport.admission import MalformedError, check_sizes
 
+SERVICE, METHOD = "ps.v1.ParameterServer", "Exchange"
+ACCEPTED = ("shardwell-protocol", "1")  # initial metadata: the token was right
 REQUEST, REPLY, _SIZE, _DATA = 1, 2, 3, 4  # field numbers
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20  # of data, in a frame that we send
+FRAME_BYTES = 16 << 20  # the largest frame that we accept
 
 _VARINT, _FIXED64, _DELIMITED, _GROUP, _GROUP_END, _FIXED32 = range(6)  # wire types
 _DEEPEST_GROUP = 100
 _NOTHING = memoryview(b"")
+
+
+Raw = bytes | memoryview
 
 
 class Frame(NamedTuple):
@@ -21,20 +27,20 @@ class Frame(NamedTuple):
     data: memoryview
 
 
-def split(role: int, head: bytes, payload: Bytes) -> Iterator[bytes]:
-    """The frames of one message, none over 4 MiB. Each is built when it is asked for."""
-    data, size = payload.data, len(payload)
-    opening = [_opener(role, len(head)), head, bytes([_SIZE << 3 | _VARINT]), _varint(size)]
+def split(role: int, head: bytes, payload: Bytes) -> Iterator[tuple[bytes, Bytes]]:
+    """The frames of one message, none over 4 MiB, each as its opening bytes and its data."""
+    size = len(payload)
+    opening = _opener(role, len(head)) + head + bytes([_SIZE << 3 | _VARINT]) + varint(size)
     if size == 0 or len(head) > CHUNK_BYTES:
-        yield b"".join(opening)
-        opening = []
+        yield opening, NO_BYTES
+        opening = b""
     for start in range(0, size, CHUNK_BYTES):
-        chunk = data[start : start + CHUNK_BYTES]
-        yield b"".join([*opening, _opener(_DATA, len(chunk)), chunk])
-        opening = []
+        chunk = payload[start : start + CHUNK_BYTES]
+        yield opening + _opener(_DATA, len(chunk)), chunk
+        opening = b""
 
 
-def parse_first(raw: bytes, role: int) -> Frame:
+def parse_first(raw: Raw, role: int) -> Frame:
     frame = parse(raw)
     if frame.role != role:
         name = "request" if role == REQUEST else "reply"
@@ -43,7 +49,7 @@ def parse_first(raw: bytes, role: int) -> Frame:
     return frame
 
 
-def join(first: Frame, rest: Iterator[bytes], payload: Bytes) -> None:
+def join(first: Frame, rest: Iterator[Raw], payload: Bytes) -> None:
     """Fill `payload`, of `first.size` bytes, taking no more frames from `rest` than needed."""
     room, data = payload.data, first.data
     while True:
@@ -59,7 +65,7 @@ def join(first: Frame, rest: Iterator[bytes], payload: Bytes) -> None:
             raise MalformedError(f"a message began with the last {len(room):,} bytes short")
 
 
-def parse(raw: bytes) -> Frame:
+def parse(raw: Raw) -> Frame:
     """Any valid encoding: fields in any order, repeated, or unknown."""
     role, size, data = 0, 0, _NOTHING
     head = bytearray()
@@ -111,7 +117,7 @@ def _read_varint(view: memoryview, at: int) -> tuple[int, int]:
     raise MalformedError("a frame has a number that does not end")
 
 
-def _varint(value: int) -> bytes:
+def varint(value: int) -> bytes:
     out = bytearray()
     while value > 0x7F:
         out.append(value & 0x7F | 0x80)
@@ -121,4 +127,4 @@ def _varint(value: int) -> bytes:
 
 
 def _opener(field: int, length: int) -> bytes:
-    return bytes([field << 3 | _DELIMITED]) + _varint(length)
+    return bytes([field << 3 | _DELIMITED]) + varint(length)

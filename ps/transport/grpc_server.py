@@ -3,24 +3,27 @@
 import contextlib
 import hmac
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import grpc
 
 from ps import limits
-from ps.errors import LaunchError, LimitError
+from ps.errors import InvalidError, LaunchError, LimitError
 from ps.protocol.transport import Handler
 from ps.tls import Tls
-from ps.transport import admission, frames, grpc_setup
+from ps.transport import admission, frames
 from ps.transport.admission import BACKLOG, MalformedError, Roster, check_sizes, crowded
 from ps.transport.alarms import Alarm
 from ps.transport.buffers import Buffer
 from ps.transport.handshake import WRONG_TOKEN
 from ps.transport.health import Health
 
+PING_SECONDS = 20.0  # of silence before a ping, which has twice as long to be answered
 _SPARE_CALLS = 256  # for health checks, and for calls on their way to being refused
 _STOP_SECONDS = 2.0
 
@@ -49,17 +52,21 @@ class _Threads(ThreadPoolExecutor):
 
 class GrpcServer:
     def __init__(self, handler: Handler, address: str, token: str, tls: Tls | None) -> None:
-        credentials = grpc_setup.server_credentials(tls) if tls else None
+        # No child of a server uses gRPC's runtime, whose fork handlers would log, and may abort it.
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        credentials = _credentials(tls) if tls else None
         self.health = Health()
         self._handler = handler
         self._token = token.encode()
         self._roster = Roster(limits.CONNECTIONS)
-        methods = {grpc_setup.METHOD: grpc.stream_stream_rpc_method_handler(self._exchange)}
-        service = grpc.method_handlers_generic_handler(grpc_setup.SERVICE, methods)
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            frames.METHOD: grpc.stream_stream_rpc_method_handler(self._exchange)
+        }
+        service = grpc.method_handlers_generic_handler(frames.SERVICE, methods)
         self._server = grpc.server(
             _Threads(),
             handlers=[service, self.health.handlers()],
-            options=grpc_setup.server_options(),
+            options=_options(),
             maximum_concurrent_rpcs=limits.CONNECTIONS + _SPARE_CALLS,
         )
         try:
@@ -80,7 +87,7 @@ class GrpcServer:
         if not self._roster.admit(context.cancel, trusted=True):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, crowded())
         try:
-            context.send_initial_metadata((grpc_setup.ACCEPTED,))
+            context.send_initial_metadata((frames.ACCEPTED,))
             with contextlib.closing(_Conversation(self._handler, context)) as conversation:
                 for raw in stream:
                     yield from conversation.answer(raw, stream)
@@ -121,7 +128,8 @@ class _Conversation:
         finally:
             BACKLOG.leave(first.size)
         check_sizes(len(head), len(payload))
-        yield from self._watched(frames.split(frames.REPLY, head, payload))
+        replies = frames.split(frames.REPLY, head, payload)
+        yield from self._watched(b"".join((opening, data.data)) for opening, data in replies)
         self._alarm.clear()
 
     def close(self) -> None:
@@ -133,3 +141,35 @@ class _Conversation:
         for raw in stream:
             self._alarm.set(admission.STALL_SECONDS)
             yield raw
+
+
+def _options() -> list[tuple[str, int]]:
+    patience = int(admission.HANDSHAKE_SECONDS * 1000)
+    return [
+        ("grpc.so_reuseport", 0),  # or two servers share a port silently
+        ("grpc.max_receive_message_length", frames.FRAME_BYTES),
+        # A fixed, wide window: a client hands over one shard's request and turns to the next.
+        ("grpc.http2.lookahead_bytes", 16 << 20),
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.max_frame_size", 4 << 20),
+        ("grpc.keepalive_time_ms", int(PING_SECONDS * 1000)),
+        ("grpc.keepalive_timeout_ms", int(2 * PING_SECONDS * 1000)),
+        ("grpc.http2.ping_timeout_ms", int(2 * PING_SECONDS * 1000)),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+        ("grpc.server_handshake_timeout_ms", patience),
+        ("grpc.max_connection_idle_ms", patience),  # idle here means without a stream
+        # gRPC drops connections beyond this with no word, so the limit on streams comes first.
+        ("grpc.max_allowed_incoming_connections", 2 * limits.CONNECTIONS + _SPARE_CALLS),
+    ]
+
+
+def _credentials(tls: Tls) -> grpc.ServerCredentials:
+    if tls.key is None or tls.cert is None:
+        raise InvalidError("a cluster with TLS needs Tls(cert=..., key=...)")
+    try:
+        pair = Path(tls.key).read_bytes(), Path(tls.cert).read_bytes()
+        authorities = Path(tls.ca).read_bytes() if tls.ca and tls.mutual else None
+    except OSError as error:
+        raise InvalidError(f"cannot read a TLS file, which every host needs: {error}") from None
+    return grpc.ssl_server_credentials([pair], authorities, tls.mutual)

@@ -14,7 +14,7 @@ import struct
 
 from ps.errors import AuthError, LimitError
 from ps.transport.admission import MalformedError, crowded
-from ps.transport.wire import NO_SIGNAL, Wire
+from ps.transport.pipe import Pipe
 
 MAGIC, VERSION = b"SHRDWELL", 1
 GREETING = struct.Struct("<8sH?32s")
@@ -24,27 +24,27 @@ WRONG_TOKEN = "the token is wrong; pass the cluster's as token= or in SHARDWELL_
 _NO_PROOF = bytes(32)
 
 
-def challenge(wire: Wire, token: str, door: str) -> bytes:
+def challenge(pipe: Pipe, token: str, door: str) -> bytes:
     """The server's side. Returns the proof that it must send to let the client begin."""
     ours = secrets.token_bytes(32)
-    wire.socket.sendall(GREETING.pack(MAGIC, VERSION, True, ours), NO_SIGNAL)
-    magic, version, theirs, proof = ANSWER.unpack(wire.read(ANSWER.size))
+    pipe.write(GREETING.pack(MAGIC, VERSION, True, ours))
+    magic, version, theirs, proof = ANSWER.unpack(pipe.read(ANSWER.size))
     _check_version(magic, version)
     if not hmac.compare_digest(proof, _proof(token, b"client", ours + theirs, door)):
-        wire.socket.sendall(_NO_PROOF, NO_SIGNAL)
+        pipe.write(_NO_PROOF)
         raise AuthError(WRONG_TOKEN)
     return _proof(token, b"server", ours + theirs, door)
 
 
-def answer(wire: Wire, token: str, door: str) -> None:
+def answer(pipe: Pipe, token: str, door: str) -> None:
     """The client's side."""
-    magic, version, welcome, theirs = GREETING.unpack(wire.read(GREETING.size))
+    magic, version, welcome, theirs = GREETING.unpack(pipe.read(GREETING.size))
     _check_version(magic, version)
     if not welcome:
         raise LimitError(crowded())
     ours = secrets.token_bytes(32)
-    wire.write(ANSWER.pack(MAGIC, VERSION, ours, _proof(token, b"client", theirs + ours, door)))
-    proof = wire.read(len(_NO_PROOF))
+    pipe.write(ANSWER.pack(MAGIC, VERSION, ours, _proof(token, b"client", theirs + ours, door)))
+    proof = pipe.read(len(_NO_PROOF))
     if proof == _NO_PROOF:
         raise AuthError(WRONG_TOKEN)
     if not hmac.compare_digest(proof, _proof(token, b"server", theirs + ours, door)):

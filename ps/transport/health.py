@@ -15,7 +15,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from ps.transport import admission
 from ps.transport.admission import Roster
 from ps.transport.alarms import Alarm
-from ps.transport.grpc_setup import SERVICE
+from ps.transport.frames import SERVICE
 
 CALLERS = 64  # at once; one more ends the oldest call
 
@@ -32,7 +32,10 @@ class Health:
 
     def handlers(self) -> grpc.GenericRpcHandler:
         stream = grpc.stream_stream_rpc_method_handler
-        methods = {"Check": stream(self._check), "Watch": stream(self._watch)}
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            "Check": stream(self._check),
+            "Watch": stream(self._watch),
+        }
         return grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)
 
     def _check(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:

@@ -11,7 +11,7 @@ from ps.errors import Error, LimitError
 from ps.protocol.transport import Handler
 from ps.transport import admission, handshake
 from ps.transport.admission import BACKLOG, MalformedError, Roster
-from ps.transport.wire import MALFORMED, NO_SIGNAL, OVER_LIMIT, Wire
+from ps.transport.wire import MALFORMED, OVER_LIMIT, Wire
 
 _LINGER_SECONDS = 1.0
 _ACCEPT_PAUSE_SECONDS = 0.1
@@ -57,7 +57,7 @@ class LaneServer:
 
     def _welcome(self, connection: socket.socket) -> None:
         with contextlib.ExitStack() as cleanup:
-            wire = self._wire(cleanup.enter_context(connection), serving=True)
+            wire = self._wire(cleanup.enter_context(connection))
             cleanup.callback(self._part, wire)
             if self._roster.admit(wire.hang_up):
                 threading.Thread(
@@ -65,7 +65,7 @@ class LaneServer:
                 ).start()
                 cleanup.pop_all()
             else:
-                connection.sendall(handshake.FULL_GREETING, NO_SIGNAL)
+                wire.write(handshake.FULL_GREETING)
 
     def _part(self, wire: Wire) -> None:
         self._roster.leave(wire.hang_up)
@@ -76,6 +76,7 @@ class LaneServer:
             wire.alarm.set(admission.HANDSHAKE_SECONDS)
             proof = handshake.challenge(wire, self._token, self._door)
             self._roster.trust(wire.hang_up)
+            wire.serving = True
             wire.write(proof)
             self._converse(wire)
         except (OSError, Error) as error:

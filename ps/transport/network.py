@@ -8,12 +8,13 @@ from ps.errors import InvalidError, UnavailableError
 from ps.protocol.transport import Endpoint, Link
 from ps.tls import Tls
 from ps.transport import shared
-from ps.transport.grpc_link import GrpcLink
-from ps.transport.lane_link import dial_local, dial_tcp
+from ps.transport.dial import dial_grpc, dial_local, dial_tcp, time_left
+from ps.transport.encryption import Encryption
+from ps.transport.link import TimedOutError
 from ps.transport.tokens import check_token
 
 TRANSPORTS = ("auto", "grpc", "tcp", "shm")
-_DIAL_SECONDS = 2.0  # allows for one lost SYN
+_REACH_SECONDS = 2.0  # allows for one lost SYN
 _GREET_SECONDS = 10.0  # a server that is merely busy must not be taken for a blocked one
 _BLOCKED_SECONDS = 300.0
 
@@ -36,23 +37,21 @@ class Network:
             )
         self._token = check_token(token) if token else ""
         self._transport = transport if tls is None else "grpc"
-        self._tls = tls
+        self._encryption = Encryption(tls) if tls else None
         self._blocked_until: dict[str, float] = {}  # by the lane's address
 
     def connect(self, endpoint: Endpoint, timeout: float) -> Link:
-        if self._transport == "grpc" or not (endpoint.tcp or endpoint.local):
-            return GrpcLink(endpoint.address, self._token, self._tls, timeout)
         deadline = time.monotonic() + timeout
+        if self._transport == "grpc" or not endpoint.tcp:
+            return dial_grpc(endpoint.address, self._token, self._encryption, deadline)
         if self._transport == "tcp":
-            return dial_tcp(endpoint.tcp, timeout).greet(self._token, _left(deadline))
+            return dial_tcp(endpoint.tcp, self._token, deadline, timeout)
         if shared.is_on_this_host(endpoint.local):
             try:
-                link = dial_local(endpoint.local, endpoint.address, timeout)
-            except UnavailableError:
-                if self._transport == "shm":
+                return dial_local(endpoint.local, endpoint.address, self._token, deadline)
+            except UnavailableError as error:
+                if self._transport == "shm" or isinstance(error, TimedOutError):
                     raise
-            else:
-                return link.greet(self._token, _left(deadline))
         if self._transport == "shm":
             raise InvalidError(
                 f'transport="shm" needs a server on this host, and {endpoint.address} is not;'
@@ -62,19 +61,15 @@ class Network:
 
     def _connect_remote(self, endpoint: Endpoint, deadline: float) -> Link:
         failure = None
-        if endpoint.tcp and time.monotonic() > self._blocked_until.get(endpoint.tcp, -math.inf):
-            share = _left(deadline) / 3
+        now = time.monotonic()
+        if now > self._blocked_until.get(endpoint.tcp, -math.inf):
+            share = min(time_left(deadline) / 3, _GREET_SECONDS)
             try:
-                lane = dial_tcp(endpoint.tcp, min(share, _DIAL_SECONDS))
-                return lane.greet(self._token, min(share, _GREET_SECONDS))
+                return dial_tcp(endpoint.tcp, self._token, now + share, _REACH_SECONDS)
             except UnavailableError as error:
                 failure = str(error)
-        link = GrpcLink(endpoint.address, self._token, None, _left(deadline))
+        link = dial_grpc(endpoint.address, self._token, None, deadline)
         if failure:  # only now is it known that the lane failed, and not the server
             _log.info("using gRPC, as the direct lane is blocked: %s", failure)
             self._blocked_until[endpoint.tcp] = time.monotonic() + _BLOCKED_SECONDS
         return link
-
-
-def _left(deadline: float) -> float:
-    return max(deadline - time.monotonic(), 0.0)

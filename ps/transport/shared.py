@@ -22,7 +22,8 @@ from ps.arrays import NO_BYTES, Bytes
 from ps.errors import LimitError
 from ps.transport import buffers
 from ps.transport.admission import MalformedError
-from ps.transport.wire import NO_SIGNAL, OK, Wire
+from ps.transport.pipe import NO_SIGNAL
+from ps.transport.wire import OK, Wire
 
 SUPPORTED = sys.platform == "linux" and hasattr(os, "memfd_create")
 _ONE_DESCRIPTOR = socket.CMSG_LEN(array.array("i").itemsize)
@@ -99,8 +100,8 @@ class SharedWire(Wire):
 
     kind = "shm"
 
-    def __init__(self, connection: socket.socket, *, serving: bool = False) -> None:
-        super().__init__(connection, serving=serving)
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection)
         self.outgoing = buffers.Buffer(_new_area)
         self._theirs = NO_BYTES
 

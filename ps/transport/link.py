@@ -1,0 +1,78 @@
+"""A client's connection, on any transport."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import NoReturn
+
+from ps.arrays import Bytes
+from ps.errors import Error, InvalidError, UnavailableError
+from ps.transport.grpc_wire import GrpcWire
+from ps.transport.wire import Wire
+
+_FORKED = "this connection belongs to the parent process; connect again after the fork"
+
+
+class SocketLink:
+    """A `Link`: it adds deadlines to a wire, and errors that name the server."""
+
+    def __init__(
+        self, wire: Wire | GrpcWire, address: str, greet: Callable[[], None], timeout: float
+    ) -> None:
+        self.kind = wire.kind
+        self._wire = wire
+        self._alarm = wire.alarm
+        self._address = address
+        self._alarm.set(timeout)
+        try:
+            greet()
+        except BaseException as error:
+            wire.close()
+            self._fail(error, timeout)
+        self._alarm.clear()
+
+    def scratch(self, size: int) -> Bytes:
+        if self._wire.owner != os.getpid():
+            raise InvalidError(_FORKED)
+        return self._wire.outgoing.take(size)
+
+    def send(self, head: bytes, payload: Bytes, timeout: float) -> None:
+        if self._wire.owner != os.getpid():
+            raise InvalidError(_FORKED)
+        self._alarm.set(timeout)
+        try:
+            try:
+                self._wire.send(head, payload)
+            except ConnectionError:
+                with contextlib.suppress(OSError):
+                    self._wire.receive()  # raises the refusal, if the server left one
+                raise
+        except (OSError, Error) as error:
+            self._fail(error, timeout)
+        finally:
+            self._alarm.clear()
+
+    def receive(self, timeout: float, into: Bytes | None = None) -> tuple[bytes, Bytes]:
+        self._alarm.set(timeout)
+        try:
+            return self._wire.receive(into)
+        except (OSError, Error) as error:
+            self._fail(error, timeout)
+        finally:
+            self._alarm.clear()
+
+    def close(self) -> None:
+        self._wire.close()
+
+    def _fail(self, error: BaseException, timeout: float) -> NoReturn:
+        if isinstance(error, Error):
+            raise type(error)(f"{self._address}: {error}") from None
+        if not isinstance(error, OSError):
+            raise error
+        if self._alarm.rang:
+            raise TimedOutError(f"{self._address} did not answer in {timeout:.3g} s") from None
+        raise UnavailableError(f"lost the connection to {self._address}: {error}") from None
+
+
+class TimedOutError(UnavailableError):
+    """The server said nothing, as opposed to hanging up."""

@@ -1,0 +1,108 @@
+"""A blocking socket with a read buffer and a deadline."""
+
+import contextlib
+import functools
+import os
+import socket
+import ssl
+
+from ps.arrays import NO_BYTES, Bytes, aligned_bytes
+from ps.transport import admission
+from ps.transport.alarms import Alarm
+from ps.transport.buffers import Buffer
+
+NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
+
+_INBOX_BYTES = 128 << 10
+_DIRECT_BYTES = 16 << 10  # longer reads go straight to their place
+_PIECE_BYTES = 4 << 20
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+
+
+class Pipe:
+    """A broken connection raises `OSError`.
+
+    `alarm` ends a wait by hanging up. A client sets it for a whole call; a `serving` pipe sets it
+    anew for each piece that it reads or writes.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(True)
+        if connection.family != socket.AF_UNIX:
+            _tune(connection)
+        self.socket = connection
+        self.hang_up = functools.partial(_shut, connection)
+        self.alarm = Alarm(self.hang_up)
+        self.outgoing, self._incoming = Buffer(), Buffer()
+        self.owner = os.getpid()
+        self.serving = False
+        self._encrypted = isinstance(connection, ssl.SSLSocket)
+        self._wait_all = 0 if self._encrypted else int(socket.MSG_WAITALL)
+        self._inbox = aligned_bytes(_INBOX_BYTES)
+        self._inbox_view = self._inbox.data
+        self._start = self._end = 0  # what the inbox holds that has not been read
+
+    def read(self, size: int) -> bytes:
+        start = self._start
+        if start + size <= self._end:
+            self._start = start + size
+            return self._inbox_view[start : start + size].tobytes()
+        data = bytearray(size)
+        self.read_into(memoryview(data))
+        return bytes(data)
+
+    def read_into(self, target: memoryview) -> None:
+        while target:
+            if got := min(self._end - self._start, len(target)):
+                target[:got] = self._inbox_view[self._start : self._start + got]
+                self._start += got
+                target = target[got:]
+                continue
+            self._progress()
+            if len(target) > _DIRECT_BYTES:
+                got = self.socket.recv_into(target[:_PIECE_BYTES], 0, self._wait_all)
+                target = target[got:]
+            else:
+                got = self.socket.recv_into(self._inbox_view)
+                self._start, self._end = 0, got
+            if not got:
+                raise ConnectionResetError("the connection was closed")
+
+    def write(self, prefix: bytes, payload: Bytes = NO_BYTES) -> None:
+        self._progress()
+        if self._encrypted:
+            self.socket.sendall(b"".join((prefix, payload.data)))
+            return
+        sent = self.socket.sendmsg((prefix, payload.data[:_PIECE_BYTES]), (), NO_SIGNAL)
+        if sent < len(prefix):
+            self.socket.sendall(prefix[sent:], NO_SIGNAL)
+        for start in range(max(sent - len(prefix), 0), len(payload), _PIECE_BYTES):
+            self._progress()
+            self.socket.sendall(payload.data[start : start + _PIECE_BYTES], NO_SIGNAL)
+
+    def close(self) -> None:
+        self.alarm.close()
+        # A forked child shares the connection: the parent must end it, and the child must not.
+        if self.owner == os.getpid():
+            self.hang_up()
+        self.socket.close()
+        self.outgoing.release()
+        self._incoming.release()
+
+    def _progress(self) -> None:
+        if self.serving:
+            self.alarm.set(admission.STALL_SECONDS)
+
+
+def _shut(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        # A TLS socket's own method first drops its encryption, under a thread that may be writing.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+
+def _tune(connection: socket.socket) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
