@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from ps.cli import operate, run, status
 from ps.cli.common import printable
 from ps.errors import Error, InvalidError
 
@@ -13,6 +14,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they would print local variables, the token among them
 )
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(operate.up)
+app.command()(status.status)
+app.command()(operate.scale)
+app.command()(operate.down)
 
 
 def main() -> None:

@@ -5,6 +5,8 @@ A command lets `ps.Error` escape: `ps.cli.main` turns it into one line and an ex
 
 import json
 import os
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,6 +30,8 @@ Json = Annotated[
     bool, typer.Option("--json", help="Make the last line of standard output one JSON object.")
 ]
 
+PATIENCE = 15.0  # seconds for a question that a healthy cluster answers at once
+
 
 def connect(address: str | None, state_dir: Path | None, *, timeout: float = 60.0) -> "Client":
     """A client of the cluster that the options name. It joins no group of workers."""
@@ -42,6 +46,11 @@ def connect(address: str | None, state_dir: Path | None, *, timeout: float = 60.
     found = record.read(state_dir)
     token = record.read_token(state_dir)
     return connect_to(found.address, mode="async", token=token, tls=found.tls, timeout=timeout)
+
+
+def terminated(code: int) -> Callable[..., None]:
+    """A signal handler that unwinds the command, so that it cleans up before it exits."""
+    return lambda *_: sys.exit(code)
 
 
 def print_json(data: dict[str, Any]) -> None:

@@ -1,29 +1,67 @@
-"""What `shardwell up` leaves in the state folder, so that other commands find the cluster."""
+"""What `shardwell up` leaves in the state folder, so that other commands find the cluster.
 
-import contextlib
+The supervisor holds a lock for as long as it lives, and stops when it sees a stop file. So
+`shardwell down` signals no process, and works from any host that shares the folder.
+"""
+
 import dataclasses
+import fcntl
 import json
 import os
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
-from ps.errors import NotFoundError, StorageError
+from ps.errors import LaunchError, NotFoundError, StorageError
 from ps.tls import Tls
 
 VERSION = 1
 RECORD = "up.json"
 TOKEN = "up.token"
+LOCK = "up.lock"
+STOP = "up.stop"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
     address: str
     metrics_address: str | None
-    host: str  # where the supervisor runs
-    pid: int  # the supervisor's
-    started: str  # tells the supervisor from a later process with its id
+    pid: int  # the supervisor's, for an operator to look at
+    checkpoints: str  # a folder that the cluster may save into
     tls: Tls | None
+
+
+def claim(state_dir: Path) -> IO[bytes]:
+    """Take the folder until the returned file is closed, and clear what a crash left."""
+    state_dir.mkdir(parents=True, exist_ok=True)
+    lock = (state_dir / LOCK).open("ab")
+    for _ in range(10):  # is_up holds the lock for an instant
+        if _try_lock(lock, fcntl.LOCK_EX):
+            remove(state_dir)
+            return lock
+        time.sleep(0.02)
+    lock.close()
+    raise LaunchError(
+        f"{state_dir} is in use by a cluster that is up; stop it with `shardwell down`, "
+        "or choose another state folder"
+    )
+
+
+def is_up(state_dir: Path) -> bool:
+    try:
+        with (state_dir / LOCK).open("rb") as lock:
+            return not _try_lock(lock, fcntl.LOCK_SH)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise StorageError(f"cannot read {state_dir / LOCK}: {error.strerror}") from None
+
+
+def require_up(state_dir: Path) -> None:
+    if not is_up(state_dir):
+        raise NotFoundError(f"no cluster is up in {state_dir}; start one with `shardwell up`")
 
 
 def write(state_dir: Path, record: Record, token: str) -> None:
@@ -33,6 +71,7 @@ def write(state_dir: Path, record: Record, token: str) -> None:
 
 def read(state_dir: Path) -> Record:
     path = state_dir / RECORD
+    require_up(state_dir)
     try:
         data = json.loads(path.read_bytes())
         version = data.pop("version")
@@ -40,16 +79,13 @@ def read(state_dir: Path) -> Record:
             raise StorageError(f"{path} has format version {version}; upgrade Shardwell to read it")
         tls = data.pop("tls")
         return Record(**data, tls=None if tls is None else Tls(**tls))
-    except (FileNotFoundError, NotADirectoryError):
-        raise NotFoundError(
-            f"no cluster is up in {state_dir}; start one with `shardwell up`"
-        ) from None
+    except FileNotFoundError:
+        raise LaunchError(f"the cluster in {state_dir} is still starting; try again") from None
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise StorageError(f"cannot read {path}: {error}") from None
 
 
 def read_token(state_dir: Path) -> str | None:
-    """None for another user, who may still have the token in the environment."""
     try:
         return (state_dir / TOKEN).read_text()
     except (OSError, ValueError):
@@ -57,9 +93,16 @@ def read_token(state_dir: Path) -> str | None:
 
 
 def remove(state_dir: Path) -> None:
-    for name in (RECORD, TOKEN):
-        with contextlib.suppress(FileNotFoundError):
-            (state_dir / name).unlink()
+    for name in (RECORD, TOKEN, STOP):
+        (state_dir / name).unlink(missing_ok=True)
+
+
+def _try_lock(file: IO[bytes], kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _replace(path: Path, text: str) -> None:

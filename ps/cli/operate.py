@@ -1,0 +1,159 @@
+"""`shardwell up`, `down` and `scale`."""
+
+import signal
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ps.cli import common, options
+from ps.cli.common import printable
+from ps.cluster import record
+from ps.cluster.launcher import STOP_SECONDS, Supervisor
+from ps.errors import Error, InvalidError, LaunchError, UnavailableError
+from ps.storage import paths
+
+
+def up(
+    shards: options.Shards = None,
+    state_dir: Annotated[
+        Path | None, typer.Option(help="Where the cluster keeps its state. A used one resumes.")
+    ] = None,
+    ray_address: options.RayAddress = None,
+    nodes: options.Nodes = None,
+    device: options.Device = None,
+    durability: options.Durability = None,
+    restore: options.Restore = None,
+    host: Annotated[
+        str | None, typer.Option(help="With a private Ray, listen here and not on loopback.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(help="The cluster's; by default a free one.")] = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(help="Prometheus metrics; by default a free one.")
+    ] = None,
+    config: options.Config = None,
+    foreground: Annotated[
+        bool, typer.Option("--foreground", help="Stay, and stop the cluster on SIGTERM or Ctrl-C.")
+    ] = False,
+    as_json: common.Json = False,
+) -> None:
+    """Start a cluster that outlives this command, and print its address."""
+    plan = options.plan(
+        config,
+        {"metrics_port": 0},
+        shards=shards,
+        state_dir=state_dir,
+        ray_address=ray_address,
+        nodes=nodes,
+        device=device,
+        durability=durability,
+        restore=restore,
+        host=host,
+        port=port,
+        metrics_port=metrics_port,
+    )
+    if plan.temporary:
+        raise InvalidError("give --state-dir, or state_dir in the --config file")
+    if foreground:
+        signal.signal(signal.SIGTERM, common.terminated(0))
+    supervisor = Supervisor(plan, recorded=True, detached=not foreground)
+    facts = {
+        "address": supervisor.address,
+        "metrics_address": supervisor.metrics_address,
+        "shards": plan.shards,
+        "state_dir": plan.settings.state_dir,
+        "token_file": str(Path(plan.settings.state_dir, record.TOKEN)),
+        "pid": supervisor.process.pid,
+    }
+    try:
+        if as_json:
+            common.print_json(facts)
+        else:
+            for name, value in facts.items():
+                print(f"{name:16} {printable(value)}", flush=True)
+        if foreground:
+            supervisor.channel.receive()  # until `down`, or an error
+    finally:
+        if foreground:
+            supervisor.stop()
+
+
+def down(
+    address: common.Address = None,
+    state_dir: common.StateDir = None,
+    path: Annotated[
+        str | None,
+        typer.Option(help="Where to save; by default a new folder beside the other checkpoints."),
+    ] = None,
+    save: Annotated[bool, typer.Option(help="Save a checkpoint first.")] = True,
+    as_json: common.Json = False,
+) -> None:
+    """Save a checkpoint, then stop a cluster that `up` started, and nothing else."""
+    if path is not None and not save:
+        raise InvalidError("give --path or --no-save, not both")
+    if state_dir is None or address is not None:
+        state_dir = _state_dir_of(address, state_dir)
+    saved = _save(state_dir, path) if save else None
+    _stop(state_dir)
+    if as_json:
+        common.print_json({"state_dir": str(state_dir.resolve()), "checkpoint": saved})
+    else:
+        print(f"Saved {printable(saved)} and stopped." if saved else "Stopped.")
+
+
+def scale(
+    shards: Annotated[int, typer.Option(help="How many shards the cluster is to have.")],
+    address: common.Address = None,
+    state_dir: common.StateDir = None,
+    as_json: common.Json = False,
+) -> None:
+    """Change the number of shards of a running cluster. Workers see only a pause."""
+    with common.connect(address, state_dir) as client:
+        before = len(client.status()["shards"])
+        start = time.monotonic()
+        client.scale(shards)
+        seconds = time.monotonic() - start
+    if as_json:
+        common.print_json({"before": before, "shards": shards, "seconds": seconds})
+    else:
+        print(f"Scaled from {before} to {shards} shards in {seconds:.1f} s.")
+
+
+def _state_dir_of(address: str | None, state_dir: Path | None) -> Path:
+    with common.connect(address, state_dir, timeout=common.PATIENCE) as client:
+        status = client.status()
+    folder = Path(status["state_dir"])
+    if not record.is_up(folder) or record.read(folder).address != status["address"]:
+        raise InvalidError(
+            f"`shardwell up` did not start the cluster at {status['address']}, or this machine "
+            f"does not see its state folder {folder}; stop it where it was started"
+        )
+    return folder
+
+
+def _save(state_dir: Path, path: str | None) -> str:
+    folder = record.read(state_dir).checkpoints
+    target = path or paths.join(folder, f"down-{datetime.now(UTC):%Y%m%d-%H%M%S}")
+    try:
+        with common.connect(None, state_dir) as client:
+            client.save(target)
+    except Error as error:
+        raise type(error)(
+            f"the cluster is still up, since saving failed (--no-save stops it anyway): {error}"
+        ) from None
+    return target
+
+
+def _stop(state_dir: Path) -> None:
+    record.require_up(state_dir)
+    try:
+        (state_dir / record.STOP).touch()
+    except OSError as error:
+        raise LaunchError(f"cannot stop the cluster in {state_dir}: {error}") from None
+    deadline = time.monotonic() + STOP_SECONDS
+    while record.is_up(state_dir):
+        if time.monotonic() > deadline:
+            raise UnavailableError(f"the cluster has not stopped; see the logs in {state_dir}/logs")
+        time.sleep(0.05)

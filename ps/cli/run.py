@@ -1,0 +1,120 @@
+"""`shardwell run`."""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ps import limits
+from ps.cli import common, options
+from ps.cluster import checks
+from ps.cluster.channel import Message
+from ps.cluster.job import Job
+from ps.cluster.launcher import Supervisor
+from ps.errors import InvalidError
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(help="What each worker runs, after `--`.")],
+    shards: options.Shards = None,
+    workers: Annotated[int, typer.Option(help="How many copies of the command to run.")] = 1,
+    mode: Annotated[str, typer.Option(help="async or sync.")] = "async",
+    max_staleness: Annotated[
+        int | None, typer.Option(help="In async mode, the most steps that a worker may lead by.")
+    ] = None,
+    gpus_per_worker: Annotated[int, typer.Option(help="GPUs to reserve for each worker.")] = 0,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(help="NAME=VALUE for the workers, or NAME to pass this shell's. Repeatable."),
+    ] = None,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="When a worker fails, let the others finish.")
+    ] = False,
+    state_dir: Annotated[
+        Path | None, typer.Option(help="Keep the state there. A used folder resumes.")
+    ] = None,
+    ray_address: options.RayAddress = None,
+    nodes: options.Nodes = None,
+    device: options.Device = None,
+    durability: options.Durability = None,
+    restore: options.Restore = None,
+    config: options.Config = None,
+    as_json: common.Json = False,
+) -> None:
+    """Start a cluster, run workers against it, clean up, and exit with their code."""
+    plan = options.plan(
+        config,
+        {},
+        shards=shards,
+        state_dir=state_dir,
+        ray_address=ray_address,
+        nodes=nodes,
+        device=device,
+        durability=durability,
+        restore=restore,
+    )
+    private = plan.ray_address is None
+    if private and shutil.which(command[0]) is None:
+        raise InvalidError(f"{command[0]} is not a program; try `shardwell run -- python SCRIPT`")
+    variables = _consistency(mode, max_staleness) | {"SHARDWELL_TOKEN": plan.settings.token}
+    variables |= plan.settings.tls.environment() if plan.settings.tls else {}
+    job = Job(
+        command=command,
+        workers=checks.whole("--workers", workers, 1, limits.WORKERS),
+        gpus_per_worker=checks.whole("--gpus-per-worker", gpus_per_worker, 0),
+        keep_going=keep_going,
+        folder=os.getcwd(),
+        inherited=dict(os.environ) if private else None,
+        variables=variables | dict(map(_variable, env or [])),
+    )
+    signal.signal(signal.SIGTERM, common.terminated(128 + signal.SIGTERM))
+    supervisor = Supervisor(plan)
+    try:
+        code, codes = _follow(supervisor, job)
+    finally:
+        supervisor.stop()
+    if as_json:
+        common.print_json({"exit_code": code, "workers": codes})
+    raise typer.Exit(code)
+
+
+def _consistency(mode: str, max_staleness: int | None) -> dict[str, str]:
+    checks.choice("--mode", mode, ("async", "sync"))
+    if max_staleness is not None:
+        checks.whole("--max-staleness", max_staleness, 0)
+        if mode == "sync":
+            raise InvalidError("--max-staleness is for --mode async; sync workers never lead")
+    bound = "" if max_staleness is None else str(max_staleness)
+    return {"SHARDWELL_MODE": mode, "SHARDWELL_MAX_STALENESS": bound}
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, given, value = text.partition("=")
+    if not name or not (given or name in os.environ):
+        raise InvalidError(f"--env takes NAME=VALUE or a variable that is set, not {name!r}")
+    return name, value if given else os.environ[name]
+
+
+def _follow(supervisor: Supervisor, job: Job) -> tuple[int, list[int | None]]:
+    """The job's exit code, and each worker's."""
+    variables = job.variables | {"SHARDWELL_ADDRESS": supervisor.address}
+    supervisor.channel.send(vars(job) | {"variables": variables})
+    codes: list[int | None] = [None] * job.workers
+    while "exit" not in (message := supervisor.receive()):
+        for event in message["events"]:
+            _show(event)
+            codes[event["rank"]] = event.get("code", codes[event["rank"]])
+    return message["exit"], codes
+
+
+def _show(event: Message) -> None:
+    if "line" in event:
+        stream = getattr(sys, event["stream"]).buffer
+        stream.write(f"[{event['rank']}] {event['line']}\n".encode("utf-8", "surrogateescape"))
+        stream.flush()
+    elif event["code"]:
+        print(f"shardwell: worker {event['rank']} exited with {event['code']}", file=sys.stderr)

@@ -1,0 +1,143 @@
+"""`shardwell status`."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console, Group, RenderableType
+from rich.filesize import decimal
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from ps.cli import common
+from ps.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from ps import Client
+
+Data = dict[str, Any]
+Column = tuple[str, str, Callable[[Any], str]]  # the heading, the key, and how to write a value
+
+_NUMBER = "{:,.0f}".format
+_WIDEST = 10_000
+
+
+def _milliseconds(latency: Data) -> str:
+    return f"{latency['p50'] * 1e3:.2f}/{latency['p99'] * 1e3:.2f}" if latency["count"] else "-"
+
+
+_SHARDS: list[Column] = [
+    ("shard", "index", str),
+    ("state", "state", str),
+    ("node", "node", str),
+    ("device", "device", str),
+    ("pid", "pid", str),
+    ("rows", "rows", _NUMBER),
+    ("size", "bytes", decimal),
+    ("log", "log_bytes", decimal),
+    ("restarts", "restarts", _NUMBER),
+]
+_TRAFFIC: list[Column] = [
+    ("shard", "index", str),
+    ("pulls/s", "pulls_per_second", _NUMBER),
+    ("p50/p99 ms", "pull_seconds", _milliseconds),
+    ("pushes/s", "pushes_per_second", _NUMBER),
+    ("p50/p99 ms", "push_seconds", _milliseconds),
+    ("refused", "refused_pushes", _NUMBER),
+    ("lost", "lost_pushes", _NUMBER),
+    ("evicted", "evicted_rows", _NUMBER),
+]
+_PARAMETERS: list[Column] = [
+    ("name", "name", str),
+    ("kind", "kind", str),
+    ("shape", "shape", lambda shape: " x ".join(map(str, shape)) or "scalar"),
+    ("optimizer", "optimizer", str),
+    ("step", "step", _NUMBER),
+    ("rows", "rows", _NUMBER),
+    ("size", "bytes", decimal),
+]
+
+
+def status(
+    address: common.Address = None,
+    state_dir: common.StateDir = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing it, until Ctrl-C.")] = False,
+    interval: Annotated[float, typer.Option(min=0.1, help="Seconds between updates.")] = 2.0,
+    as_json: common.Json = False,
+) -> None:
+    """Show a cluster's shards, traffic and parameters."""
+    console = Console()
+    if not console.is_terminal:
+        console.width = _WIDEST  # a pipe gets whole lines
+    with common.connect(address, state_dir, timeout=common.PATIENCE) as client:
+        updates = _updates(client, interval) if watch else [client.status()]
+        with contextlib.suppress(KeyboardInterrupt):
+            if as_json:
+                for data in updates:
+                    common.print_json(data)
+            elif watch and console.is_terminal:
+                with Live(console=console, auto_refresh=False) as live:
+                    for data in updates:
+                        live.update(render(data), refresh=True)
+            else:
+                for data in updates:
+                    console.print(render(data))
+
+
+def render(data: Data) -> RenderableType:
+    if "shards" not in data:
+        return _text(data["error"], "red")
+    shards = data["shards"]
+    parts: list[RenderableType] = [*map(_text, _summary(data))]
+    parts += ["", _table(_SHARDS, shards), "", _table(_TRAFFIC, shards)]
+    parts += [_text(f"shard {s['index']}: {s['error']}", "red") for s in shards if s.get("error")]
+    if parameters := [each | {"name": name} for name, each in data["parameters"].items()]:
+        parts += ["", _table(_PARAMETERS, parameters)]
+    return Group(*parts)
+
+
+def _updates(client: "Client", interval: float) -> Iterator[Data]:
+    while True:
+        try:
+            yield client.status()
+        except UnavailableError as error:
+            yield {"error": str(error)}
+        time.sleep(interval)
+
+
+def _summary(data: Data) -> Iterator[str]:
+    serving = sum(shard["state"] == "serving" for shard in data["shards"])
+    scaling = ", scaling" if data["scaling"] else ""
+    yield f"{data['address']}: {serving} of {len(data['shards'])} shards serving{scaling}"
+    skew = "" if data["skew"] is None else f", skew {data['skew']:.2f}"
+    yield f"durability {data['durability']}{skew}, coordinator restarts {data['restarts']}"
+    checkpoint = data["checkpoint"] or {}
+    if checkpoint.get("path"):
+        yield f"last checkpoint {checkpoint['path']}, {checkpoint['age_seconds']:,.0f} s ago"
+    else:
+        yield "no checkpoint yet"
+    if checkpoint.get("error"):
+        yield f"saving failed: {checkpoint['error']}"
+    if group := data["group"]:
+        yield (
+            f"{len(group['ranks'])} of {group['workers']} workers, {group['mode']}, "
+            f"round {group['round']}, staleness {group['staleness']}"
+        )
+
+
+def _table(columns: list[Column], rows: Iterable[Data]) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 1), collapse_padding=True)
+    for heading, _, write in columns:
+        table.add_column(heading, justify="left" if write is str else "right", overflow="fold")
+    for row in rows:
+        cells = ("-" if row.get(key) is None else write(row[key]) for _, key, write in columns)
+        table.add_row(*map(_text, cells))
+    return table
+
+
+def _text(value: str, style: str = "") -> Text:
+    """As Text, a name is never read as markup."""
+    return Text(common.printable(value), style)

@@ -1,0 +1,165 @@
+"""The coordinator and a shard as Ray actors. Ray restarts one by calling its `__init__` again."""
+
+import logging
+import logging.handlers
+import os
+import queue
+import shutil
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from ps.cluster import runtime
+from ps.cluster.plan import Plan
+from ps.errors import Error, LaunchError
+
+if TYPE_CHECKING:
+    from ps.node.coordinator import CoordinatorNode
+
+log = logging.getLogger(__name__)
+
+Request = tuple[str, int, str]  # "start" or "stop", a shard's index, the coordinator's address
+_ANSWER_SECONDS = 120.0
+
+
+class Relay:
+    """The coordinator's provisioner. The driver does the work: an actor ends with its maker."""
+
+    def __init__(self) -> None:
+        self._requests: queue.SimpleQueue[tuple[Request, Future[Error | None]]] = (
+            queue.SimpleQueue()
+        )
+        self._taken: Future[Error | None] | None = None
+
+    def start(self, index: int, coordinator_address: str) -> None:
+        self._ask(("start", index, coordinator_address))
+
+    def stop(self, index: int) -> None:
+        self._ask(("stop", index, ""))
+
+    def exchange(self, outcome: Error | None) -> Request | None:
+        """Answer the last request, and wait a while for the next."""
+        if self._taken is not None:
+            self._taken.set_result(outcome)
+            self._taken = None
+        try:
+            request, self._taken = self._requests.get(timeout=30)
+        except queue.Empty:
+            return None
+        return request
+
+    def _ask(self, request: Request) -> None:
+        answer: Future[Error | None] = Future()
+        self._requests.put((request, answer))
+        try:
+            error = answer.result(_ANSWER_SECONDS)
+        except TimeoutError:
+            raise LaunchError(f"Ray did not {request[0]} shard {request[1]} in time") from None
+        if error is not None:
+            raise error
+
+
+class Coordinator:
+    """Needs a few threads: `exchange` and `address` block."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._relay = Relay()
+        self._node: CoordinatorNode | None = None
+        self._first: Future[str | Error] = Future()
+        # An exception in __init__ would be final, and the node calls the relay while it is made.
+        threading.Thread(target=self._open, daemon=True).start()
+
+    def exchange(self, outcome: Error | None) -> Request | None:
+        return self._relay.exchange(outcome)
+
+    def address(self) -> str | Error:
+        return self._first.result()
+
+    def status(self) -> dict[str, Any] | None:
+        return None if self._node is None else self._node.status()
+
+    def close(self) -> None:
+        if self._node is not None:
+            self._node.close()
+        _discard(self._plan)
+
+    def _open(self) -> None:
+        """After a restart nobody hears of a failure, and the old port may not be free at once."""
+        while self._node is None:
+            try:
+                host = _settle(self._plan, "coordinator")
+                from ps.node.coordinator import CoordinatorNode
+
+                settings, shards = self._plan.settings, self._plan.shards
+                self._node = CoordinatorNode(settings, shards, self._relay, host=host)
+                outcome: str | Error = self._node.address
+            except Exception as error:
+                log.exception("the coordinator cannot start")
+                unknown = LaunchError(f"the coordinator cannot start: {error!r}")
+                outcome = error if isinstance(error, Error) else unknown
+            if not self._first.done():
+                self._first.set_result(outcome)
+            time.sleep(1)
+
+
+class Shard:
+    def __init__(self, plan: Plan, index: int, coordinator_address: str, neighbours: int) -> None:
+        self._plan = plan
+        try:
+            host = _settle(plan, f"shard-{index}")
+            from ps.node.shard import ShardNode
+
+            self._node = ShardNode(
+                plan.settings,
+                index,
+                coordinator_address,
+                host=host,
+                device=plan.device(index),
+                neighbours=neighbours,
+            )
+        except Exception:
+            if not ray.get_runtime_context().was_current_actor_reconstructed:
+                raise  # the launch fails with it
+            log.exception("shard %d cannot start", index)
+            time.sleep(1)
+            os._exit(1)  # unlike an exception, this makes Ray try again
+
+    def started(self) -> None:
+        """Returns once `__init__` has."""
+
+    def close(self, last: bool) -> None:
+        self._node.close()
+        if last:
+            _discard(self._plan)
+
+
+def _settle(plan: Plan, name: str) -> str:
+    """Set up this process, and return the address for it to bind."""
+    runtime.restore_home()
+    state_dir = Path(plan.settings.state_dir)
+    if plan.temporary:
+        state_dir.mkdir(0o700, exist_ok=True)  # on a node other than the supervisor's
+    logger = logging.getLogger("ps")
+    if not any(isinstance(handler, logging.FileHandler) for handler in logger.handlers):
+        try:
+            (state_dir / "logs").mkdir(parents=True, exist_ok=True)
+            file = logging.handlers.RotatingFileHandler(
+                state_dir / "logs" / f"{name}.log", maxBytes=8 << 20, backupCount=1
+            )
+        except OSError:  # the node says what is wrong with the folder
+            log.exception("cannot open the log file")
+        else:
+            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+            logger.addHandler(file)
+            logger.setLevel(logging.INFO)
+    return plan.host or str(ray.util.get_node_ip_address())
+
+
+def _discard(plan: Plan) -> None:
+    if plan.temporary:
+        shutil.rmtree(plan.settings.state_dir, ignore_errors=True)

@@ -1,0 +1,69 @@
+"""Checks of single options. Each returns the value in its plain form."""
+
+import math
+import numbers
+import os
+import re
+from typing import Any
+
+from ps.errors import InvalidError
+from ps.storage import paths
+
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def whole(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InvalidError(f"{name} must be a whole number, not {value!r}")
+    if int(value) < low:
+        raise InvalidError(f"{name} must be at least {low}, not {value}")
+    if int(value) > high:
+        raise InvalidError(f"{name} must be at most {high}, not {value}")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float = 1e9) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InvalidError(f"{name} must be a number, not {value!r}")
+    if not low <= float(value) <= high:
+        raise InvalidError(f"{name} must be between {low:g} and {high:g}, not {value}")
+    return float(value)
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return value
+
+
+def size(name: str, value: Any) -> int:
+    """Bytes, from a number or from text such as "8 GiB"."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"(\d{1,19}(?:\.\d+)?) ?([a-z]*)", value.strip().lower())
+        if match is None or match[2] not in _UNITS:
+            raise InvalidError(f'{name} must be bytes or a size such as "8GiB", not {value!r}')
+        value = int(float(match[1]) * _UNITS[match[2]])
+    elif isinstance(value, float) and math.isfinite(value):
+        value = int(value)
+    return whole(name, value, 1)
+
+
+def location(name: str, value: Any) -> str:
+    """An absolute path, since other processes have other working folders, or a URL as it is."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InvalidError(f"{name} must be a path, not {value!r}")
+    return paths.absolute(text)
+
+
+def folder(name: str, value: Any) -> str:
+    path = location(name, value)
+    if paths.is_url(path):
+        raise InvalidError(f"{name} must be a folder of a mounted file system, not the URL {path}")
+    if os.path.lexists(path) and not os.path.isdir(path):
+        raise InvalidError(f"{name} must be a folder, but {path} is not one")
+    return path

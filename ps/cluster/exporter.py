@@ -1,0 +1,108 @@
+"""Serves the metrics over HTTP to those who have the token.
+
+prometheus_client's own server checks no token, and gives each silent caller a thread for ever.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import http.client
+import io
+import ssl
+import threading
+from collections.abc import Callable
+from http import HTTPStatus
+
+from ps import limits
+from ps.cluster.metrics import Data, exposition
+from ps.errors import LaunchError
+from ps.tls import Tls
+from ps.transport.addresses import join_address
+
+REQUEST_BYTES = 16 << 10
+_REQUEST_SECONDS = 5.0
+_REPLY_SECONDS = 30.0
+
+
+class Exporter:
+    def __init__(
+        self, status: Callable[[], Data | None], host: str, port: int, token: str, tls: Tls | None
+    ) -> None:
+        self._status = status
+        self._token = token.encode()
+        self._callers = 0
+        loop = asyncio.new_event_loop()
+        opening = asyncio.start_server(
+            self._serve,
+            host,
+            port,
+            limit=REQUEST_BYTES,
+            ssl=None if tls is None else _context(tls),
+            ssl_handshake_timeout=None if tls is None else _REQUEST_SECONDS,
+        )
+        try:
+            self._server = loop.run_until_complete(opening)
+        except OSError as error:
+            loop.close()
+            raise LaunchError(
+                f"cannot serve metrics on port {port}; choose another metrics_port: {error}"
+            ) from None
+        self.address = join_address(host, self._server.sockets[0].getsockname()[1])
+        threading.Thread(target=loop.run_forever, name="metrics", daemon=True).start()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._callers += 1
+        try:
+            with contextlib.suppress(OSError, EOFError):  # the caller left, or ran out of time
+                async with asyncio.timeout(_REQUEST_SECONDS):
+                    code = await self._judge(reader)
+                async with asyncio.timeout(_REPLY_SECONDS):
+                    writer.write(await self._reply(code))
+                    writer.close()
+                    await writer.wait_closed()
+        finally:
+            self._callers -= 1
+            writer.transport.abort()
+
+    async def _judge(self, reader: asyncio.StreamReader) -> HTTPStatus:
+        if self._callers > limits.CONNECTIONS:
+            return HTTPStatus.SERVICE_UNAVAILABLE
+        try:
+            line, _, rest = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")
+            method, target, _ = line.split()
+            headers = http.client.parse_headers(io.BytesIO(rest))
+        except asyncio.LimitOverrunError:
+            return HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
+        except (ValueError, http.client.HTTPException):
+            return HTTPStatus.BAD_REQUEST
+        scheme, _, token = str(headers.get("Authorization", "")).partition(" ")
+        right = hmac.compare_digest(token.strip().encode(errors="replace"), self._token)
+        if not right or scheme.lower() != "bearer":
+            return HTTPStatus.UNAUTHORIZED
+        if target.partition(b"?")[0] != b"/metrics":
+            return HTTPStatus.NOT_FOUND
+        return HTTPStatus.OK if method == b"GET" else HTTPStatus.METHOD_NOT_ALLOWED
+
+    async def _reply(self, code: HTTPStatus) -> bytes:
+        if code is HTTPStatus.OK:
+            body = await asyncio.to_thread(lambda: exposition(self._status()))
+        else:
+            body = b"GET /metrics with the header 'Authorization: Bearer <the cluster's token>'\n"
+        head = [
+            f"HTTP/1.1 {code.value} {code.phrase}",
+            "Content-Type: text/plain; version=0.0.4; charset=utf-8",
+            f"Content-Length: {len(body)}",
+            "Connection: close",
+            *(["WWW-Authenticate: Bearer"] if code is HTTPStatus.UNAUTHORIZED else []),
+        ]
+        return "\r\n".join([*head, "", ""]).encode() + body
+
+
+def _context(tls: Tls) -> ssl.SSLContext:
+    assert tls.cert is not None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tls.cert, tls.key)
+    if tls.mutual:
+        context.load_verify_locations(tls.ca)
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context

@@ -1,0 +1,139 @@
+"""The actors of one cluster, as the driver holds them."""
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayActorError, RayError
+
+from ps.cluster import actors, nodes, placement
+from ps.cluster.placement import Node, Resources
+from ps.cluster.plan import Plan
+from ps.errors import Error, LaunchError
+
+_CLOSE_SECONDS = 100.0  # a shard may write a last snapshot
+
+
+@dataclass(frozen=True)
+class _Placed:
+    actor: Any
+    node: str
+    need: Resources
+
+
+class Fleet:
+    def __init__(self, plan: Plan, deadline: float) -> None:
+        """Fails before it starts anything if the shards do not all fit."""
+        self._plan = plan
+        self._shards: dict[int, _Placed] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+        found = nodes.wait_for(plan.nodes, deadline)
+        on_gpu = sum(plan.device(index) == "cuda" for index in range(plan.shards))
+        self._gpus = plan.gpus_per_shard or placement.gpu_share(found, max(on_gpu, 1))
+        first = nodes.place("shard", [self._need(index) for index in range(plan.shards)], {})
+        self._planned = dict(enumerate(first))
+        head = next(node for node in found if node.head)  # it never moves, nor does the address
+        self.host = plan.host or str(ray.util.get_node_ip_address())
+        self._coordinator = nodes.start_actor(
+            actors.Coordinator, head, {}, plan, max_restarts=-1, max_concurrency=8
+        )
+        threading.Thread(target=self._provision, daemon=True).start()
+
+    def address(self, deadline: float) -> str:
+        outcome: str | Error = _started("the coordinator", self._coordinator.address, deadline)
+        if isinstance(outcome, Error):
+            raise outcome
+        return outcome
+
+    def check_shards(self, deadline: float) -> None:
+        """A shard that cannot be made, say for want of Shardwell on its node, reports nothing."""
+        with self._lock:  # or one that a resumed cluster no longer needs could be stopped meanwhile
+            for index, shard in self._shards.items():
+                _started(f"shard {index}", shard.actor.started, deadline)
+
+    def status(self) -> dict[str, Any] | None:
+        """None while the coordinator is down."""
+        try:
+            status: dict[str, Any] | None = ray.get(self._coordinator.status.remote(), timeout=8)
+        except RayError:
+            return None
+        return status
+
+    def close(self) -> None:
+        """Shards first: the coordinator holds the state folder for them."""
+        with self._lock:
+            self._closed = True
+            _close([shard.actor for shard in self._shards.values()], _CLOSE_SECONDS, True)
+        _close([self._coordinator], 15)
+
+    def _provision(self) -> None:
+        outcome: Error | None = None
+        while not self._closed:
+            try:
+                request = ray.get(self._coordinator.exchange.remote(outcome))
+            except RayError:  # restarting; it will ask for everything again
+                request = None
+                time.sleep(0.05)
+            try:
+                outcome = None
+                if request is not None:
+                    self._serve(*request)
+            except Error as error:
+                outcome = error
+            except Exception as error:
+                outcome = LaunchError(f"Ray cannot {request[0]} shard {request[1]}: {error}")
+
+    def _serve(self, verb: str, index: int, coordinator_address: str) -> None:
+        with self._lock:
+            if verb == "stop" and index in self._shards:
+                _close([self._shards.pop(index).actor], _CLOSE_SECONDS, False)
+            elif verb == "start" and index not in self._shards and not self._closed:
+                self._start(index, coordinator_address)
+
+    def _start(self, index: int, coordinator_address: str) -> None:
+        need = self._need(index)
+        node = self._planned.pop(index, None) or self._choose(need)
+        shards = max(self._plan.shards, index + 1)
+        neighbours = math.ceil(shards / len(placement.usable(nodes.alive())))
+        arguments = (self._plan, index, coordinator_address, neighbours)
+        actor = nodes.start_actor(
+            actors.Shard, node, need, *arguments, movable=True, max_restarts=-1
+        )
+        self._shards[index] = _Placed(actor, node.id, need)
+
+    def _choose(self, need: Resources) -> Node:
+        held = defaultdict(list)
+        for shard in self._shards.values():
+            held[nodes.node_of(shard.actor) or shard.node].append(shard.need)
+        return nodes.place("shard", [need], held)[0]
+
+    def _need(self, index: int) -> Resources:
+        need = {
+            "CPU": self._plan.cpus_per_shard,
+            "GPU": self._gpus if self._plan.device(index) == "cuda" else 0,
+            "memory": self._plan.settings.memory_limit or 0,
+        }
+        return {name: amount for name, amount in need.items() if amount}
+
+
+def _started(what: str, method: Any, deadline: float) -> Any:
+    try:
+        call = method.options(max_task_retries=-1).remote()
+        return ray.get(call, timeout=max(deadline - time.monotonic(), 0.001))
+    except GetTimeoutError:
+        raise LaunchError(f"Ray did not start {what} in time; raise `timeout`") from None
+    except RayActorError as error:
+        raise LaunchError(f"{what} cannot start: {str(error).strip().splitlines()[-1]}") from None
+
+
+def _close(handles: Sequence[Any], seconds: float, *args: Any) -> None:
+    if calls := [handle.close.remote(*args) for handle in handles]:
+        ray.wait(calls, num_returns=len(calls), timeout=seconds)
+    for handle in handles:
+        ray.kill(handle)

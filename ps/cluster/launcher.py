@@ -1,0 +1,196 @@
+"""`ps.launch`: the user's end of a cluster."""
+
+import atexit
+import inspect
+import os
+import shutil
+import site
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from ps.cluster.channel import Channel, Message
+from ps.cluster.plan import Plan, make_plan
+from ps.errors import InvalidError, LaunchError
+from ps.settings import Settings
+from ps.tls import Tls
+
+Location = str | os.PathLike[str]
+STOP_SECONDS = 150.0  # what a supervisor takes at most, with shards that hang
+
+
+class Supervisor:
+    """The process that runs a cluster. It stops when this one ends, unless `detached`."""
+
+    def __init__(self, plan: Plan, *, recorded: bool = False, detached: bool = False) -> None:
+        self.plan = plan
+        self._owner = os.getpid()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "ps.cluster.supervisor"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env=_environment(),
+                start_new_session=True,  # Ctrl-C is for the user's code to handle
+            )
+        self.channel = Channel(ours)
+        try:
+            self.channel.send({"plan": plan.to_json(), "owner": self._owner, "recorded": recorded})
+            ready = self.receive()
+            if detached:  # only now, so that an interrupted command leaves nothing half started
+                self.channel.send({"detach": True})
+                self.receive()
+        except BaseException:
+            self.stop()
+            raise
+        self.address: str = ready["address"]
+        self.metrics_address: str | None = ready["metrics_address"]
+
+    def receive(self) -> Message:
+        message = self.channel.receive()
+        if message is None:
+            raise LaunchError("the cluster was stopped from outside, or its Ray has ended")
+        return message
+
+    def stop(self) -> None:
+        if os.getpid() != self._owner:  # a forked child's exit must not end the cluster
+            return
+        self.process.terminate()
+        self.channel.close()
+        try:
+            self.process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        if self.process.returncode < 0:  # it had no chance to clean up
+            for folder in self.plan.own_folders():
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+class Cluster:
+    """A running cluster, from `ps.launch`. It ends at `shutdown()`, or with this process."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        atexit.register(supervisor.stop)
+
+    @property
+    def address(self) -> str:
+        """The HOST:PORT to give to `ps.connect`."""
+        return self._supervisor.address
+
+    @property
+    def token(self) -> str:
+        """For workers of other users and on other machines; this user's find it by themselves."""
+        return self._supervisor.plan.settings.token
+
+    @property
+    def metrics_address(self) -> str | None:
+        """The HOST:PORT of the Prometheus metrics, if `metrics_port` was given."""
+        return self._supervisor.metrics_address
+
+    def shutdown(self) -> None:
+        """Stop every process of the cluster and remove its temporary files. Idempotent."""
+        self._supervisor.stop()
+        atexit.unregister(self._supervisor.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def __repr__(self) -> str:
+        return f"Cluster(address={self.address!r})"
+
+
+def launch(
+    shards: int,
+    *,
+    ray_address: str | None = None,
+    device: str | Sequence[str] = "cpu",
+    state_dir: Location | None = None,
+    durability: str = Settings.durability,
+    restore: Location | None = None,
+    token: str | None = None,
+    tls: Tls | None = None,
+    host: str | None = None,
+    port: int = Settings.port,
+    metrics_port: int | None = None,
+    checkpoint_root: Location | None = None,
+    checkpoint_dir: Location | None = None,
+    checkpoint_every: float | None = None,
+    checkpoint_keep: int = Settings.checkpoint_keep,
+    snapshot_every: float = Settings.snapshot_every,
+    memory_limit: int | str | None = None,
+    threads: int | None = None,
+    worker_timeout: float = Settings.worker_timeout,
+    nodes: int = 1,
+    cpus_per_shard: float = 0.0,
+    gpus_per_shard: float | None = None,
+    timeout: float = 600.0,
+) -> Cluster:
+    """Start a coordinator and `shards` shards, and return once all of them serve.
+
+    Args:
+        shards: How many. They may outnumber the cores.
+        ray_address: The HOST:PORT of a Ray head, or "auto"; this machine must be one of its
+            nodes. None starts a private Ray on loopback.
+        device: "cpu", "cuda" or "numpy" (the slow reference), or a list with one for each shard.
+        state_dir: Where logs and snapshots go. A launch on a used folder resumes. Several nodes
+            must share it for a shard to move between them. None uses a temporary folder.
+        durability: What an acknowledged push survives. "log": the death of a process. "fsync":
+            the loss of a node. "checkpoint": neither, until the next snapshot.
+        restore: The path or URL of a checkpoint to start from.
+        token: What clients must present. By default SHARDWELL_TOKEN, or else a random one.
+        tls: Certificates, at the same paths on every node. By default from the environment.
+        host: For a private Ray, an address of this machine to listen on in place of loopback.
+        port: The coordinator's. 0 picks a free one.
+        metrics_port: Serve Prometheus metrics there. 0 picks a free one.
+        checkpoint_root: Clients may save only below it. By default any path for a private
+            cluster on loopback, and `state_dir`/checkpoints otherwise.
+        checkpoint_dir: Where periodic checkpoints go; by default `state_dir`/checkpoints.
+        checkpoint_every: Seconds between periodic checkpoints. None takes none.
+        checkpoint_keep: How many periodic checkpoints stay.
+        snapshot_every: Seconds between snapshots, the most that "checkpoint" durability loses.
+        memory_limit: Bytes, or a size such as "8GiB", beyond which a shard refuses new rows. It
+            is reserved from Ray. By default a share of the machine, and nothing is reserved.
+        threads: For each shard. By default the cores that are spare.
+        worker_timeout: Seconds of silence after which a worker is dropped from its group.
+        nodes: Wait until Ray has this many nodes, the head included, before placing shards.
+        cpus_per_shard: CPUs to reserve from Ray for each shard.
+        gpus_per_shard: The share of one GPU to reserve for each "cuda" shard. By default the
+            largest share with which all fit.
+        timeout: Seconds to wait for the nodes and for the shards to load their state.
+
+    Raises:
+        InvalidError: An option is wrong; nothing was started.
+        DeviceError: A GPU or CuPy is missing.
+        LaunchError: Ray cannot be reached, or has no room for the shards.
+    """
+    return Cluster(Supervisor(make_plan(locals())))
+
+
+def plan_from(options: Mapping[str, Any]) -> Plan:
+    """The plan of `launch(**options)`."""
+    defaults = {name: each.default for name, each in inspect.signature(launch).parameters.items()}
+    if unknown := [str(name) for name in options if name not in defaults]:
+        raise InvalidError(
+            f"unknown option {', '.join(unknown)}; the options are {', '.join(defaults)}"
+        )
+    return make_plan(defaults | {"shards": 1} | dict(options))
+
+
+def _environment() -> dict[str, str]:
+    """This process's, such that the same `ps` is imported from another working folder."""
+    paths = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
+    source = str(Path(__file__).parents[2])
+    if source not in (*site.getsitepackages(), site.getusersitepackages(), *paths):
+        paths.insert(0, source)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}

@@ -1,0 +1,117 @@
+"""A cluster's status as Prometheus metrics."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.registry import Collector
+
+Data = dict[str, Any]
+
+# Each maps a key of the status to its metric's name, type and help.
+_CLUSTER = {
+    "map_version": ("map_version", "gauge", "Version of the map from buckets to shards."),
+    "scaling": ("scaling", "gauge", "1 while rows are moving between shards."),
+    "restarts": ("coordinator_restarts", "counter", "Restarts of the coordinator."),
+    "skew": ("skew_ratio", "gauge", "Rows of the fullest shard over the mean."),
+}
+_CHECKPOINT = {
+    "age_seconds": ("checkpoint_age_seconds", "gauge", "Time since the last checkpoint."),
+    "failed": ("checkpoint_failed", "gauge", "1 if the last periodic checkpoint failed."),
+}
+_GROUP = {
+    "workers": ("group_workers_expected", "gauge", "Workers that the group was declared with."),
+    "present": ("group_workers", "gauge", "Workers now in the group."),
+    "round": ("group_round", "gauge", "The group's current round."),
+    "staleness": ("group_staleness_steps", "gauge", "Lead of the fastest worker on the slowest."),
+}
+_PARAMETER = {
+    "step": ("parameter_steps", "counter", "Updates of a parameter or table."),
+    "rows": ("parameter_rows", "gauge", "Stored rows of a parameter or table."),
+    "bytes": ("parameter_stored_bytes", "gauge", "Its weights and optimizer state."),
+}
+_SHARD = {
+    "up": ("shard_up", "gauge", "1 while the shard serves."),
+    "restarts": ("shard_restarts", "counter", "Restarts of the shard."),
+    "rows": ("shard_rows", "gauge", "Stored rows."),
+    "buckets": ("shard_buckets", "gauge", "Buckets that the shard owns."),
+    "bytes": ("shard_stored_bytes", "gauge", "Weights and optimizer state."),
+    "memory_limit": ("shard_memory_limit_bytes", "gauge", "Beyond this, new rows are refused."),
+    "resident_bytes": ("shard_resident_bytes", "gauge", "Resident memory of the process."),
+    "cpu_seconds": ("shard_cpu_seconds", "counter", "CPU time of the process."),
+    "uptime_seconds": ("shard_uptime_seconds", "gauge", "Time since the shard last started."),
+    "log_bytes": ("shard_log_bytes", "gauge", "Size of the log since the last snapshot."),
+    "snapshot_age_seconds": ("shard_snapshot_age_seconds", "gauge", "Age of the last snapshot."),
+    "pulls": ("shard_pulls", "counter", "Pulls served."),
+    "pushes": ("shard_pushes", "counter", "Pushes applied."),
+    "refused_pushes": ("shard_refused_pushes", "counter", "Pushes refused."),
+    "lost_pushes": ("shard_lost_pushes", "counter", "Pushes that a restart did not recover."),
+    "evicted_rows": ("shard_evicted_rows", "counter", "Rows evicted by age or by a row cap."),
+    "bytes_in": ("shard_received_bytes", "counter", "Bytes of requests."),
+    "bytes_out": ("shard_sent_bytes", "counter", "Bytes of replies."),
+    "longest_growth_seconds": (
+        "shard_longest_growth_seconds",
+        "gauge",
+        "The longest pause for an index to grow.",
+    ),
+}
+_LATENCIES = {"pull_seconds": "Time to serve a pull.", "push_seconds": "Time to serve a push."}
+_QUANTILES = {"p50": "0.5", "p90": "0.9", "p99": "0.99"}
+
+Sample = tuple[dict[str, str], Data]  # labels, and the data that they describe
+
+
+def exposition(status: Data | None) -> bytes:
+    """Prometheus's text format. `status` is None while the coordinator is down."""
+    return generate_latest(_Status(status))
+
+
+class _Status(Collector):
+    def __init__(self, status: Data | None) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        up = {"up": ("coordinator_up", "gauge", "1 while the coordinator answers.")}
+        yield from _families(up, [({}, {"up": status is not None})])
+        if status is None:
+            return
+        yield from _families(_CLUSTER, [({}, status)])
+        checkpoint = status["checkpoint"] or {}
+        failed = {"failed": bool(checkpoint.get("error"))}
+        yield from _families(_CHECKPOINT, [({}, checkpoint | failed)])
+        if group := status["group"]:
+            present = {"present": len(group["ranks"])}
+            yield from _families(_GROUP, [({"mode": group["mode"]}, group | present)])
+        parameters = [({"parameter": name}, data) for name, data in status["parameters"].items()]
+        yield from _families(_PARAMETER, parameters)
+        shards = [
+            ({"shard": str(shard["index"])}, shard | {"up": shard["state"] == "serving"})
+            for shard in status["shards"]
+        ]
+        yield from _families(_SHARD, shards)
+        for key, text in _LATENCIES.items():
+            yield _summary(key, text, shards)
+
+
+def _families(table: dict[str, tuple[str, str, str]], samples: list[Sample]) -> Iterator[Metric]:
+    for key, (name, kind, text) in table.items():
+        family = Metric(f"shardwell_{name}", text, kind)
+        for labels, data in samples:
+            if data.get(key) is not None:
+                suffix = "_total" if kind == "counter" else ""
+                family.add_sample(family.name + suffix, labels, float(data[key]))
+        yield family
+
+
+def _summary(key: str, text: str, shards: list[Sample]) -> Metric:
+    family = Metric(f"shardwell_shard_{key}", text, "summary")
+    for labels, shard in shards:
+        if latency := shard.get(key):
+            for name, quantile in _QUANTILES.items():
+                known = latency["count"] and latency[name] is not None
+                value = latency[name] if known else float("nan")
+                family.add_sample(family.name, labels | {"quantile": quantile}, value)
+            for part in ("sum", "count"):
+                family.add_sample(f"{family.name}_{part}", labels, latency[part])
+    return family

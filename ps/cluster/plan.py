@@ -1,0 +1,171 @@
+"""The checked options of a launch."""
+
+import dataclasses
+import importlib.util
+import ipaddress
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ps import limits
+from ps.cluster import checks
+from ps.errors import DeviceError, InvalidError
+from ps.settings import DURABILITIES, Settings
+from ps.tls import Tls
+from ps.transport import tokens
+from ps.transport.addresses import join_address, split_address
+
+DEVICES = ("cpu", "numpy", "cuda")
+LOOPBACK = "127.0.0.1"
+_LONGEST_TEMP = 20  # Ray's socket paths add 87 bytes to the temporary folder's, and 107 fit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    settings: Settings
+    shards: int
+    devices: list[str]  # repeats for the shards that scaling adds
+    ray_address: str | None
+    nodes: int
+    host: str | None  # None on a joined Ray, where each process binds its node's address
+    metrics_port: int | None
+    cpus_per_shard: float
+    gpus_per_shard: float | None
+    timeout: float
+    scratch: str  # a private Ray's files; the supervisor makes it and removes it
+    temporary: bool  # the same goes for state_dir
+
+    def device(self, index: int) -> str:
+        return self.devices[index % len(self.devices)]
+
+    def own_folders(self) -> list[str]:
+        return [self.scratch, *([self.settings.state_dir] if self.temporary else [])]
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Plan":
+        tls = data["settings"]["tls"]
+        settings = Settings(**data["settings"] | {"tls": tls and Tls(**tls)})
+        return dataclasses.replace(cls(**data), settings=settings)
+
+
+def make_plan(options: Mapping[str, Any]) -> Plan:
+    """`options` has every argument of `ps.launch`. Starts nothing and writes nothing."""
+    shards = checks.whole("shards", options["shards"], 1, limits.SHARDS)
+    ray_address = _optional(options, "ray_address", _ray_address)
+    private = ray_address is None
+    nodes = checks.whole("nodes", options["nodes"], 1)
+    if private and nodes > 1:
+        raise InvalidError(f"nodes={nodes} needs ray_address: a private Ray has one node")
+    if not private and options["host"] is not None:
+        raise InvalidError("leave out host with ray_address: each process binds its node's address")
+    host = _host(options["host"]) if private else None
+    settings = _settings(options, local=host is not None and ipaddress.ip_address(host).is_loopback)
+    metrics_port = _optional(options, "metrics_port", checks.whole, 0, 65535)
+    if metrics_port and metrics_port == settings.port:
+        raise InvalidError(f"port and metrics_port must differ, but both are {metrics_port}")
+    temp = tempfile.gettempdir()
+    temp = temp if len(os.fsencode(temp)) <= _LONGEST_TEMP else "/tmp"
+    return Plan(
+        settings=settings,
+        shards=shards,
+        devices=_devices(options["device"], shards, private),
+        ray_address=ray_address,
+        nodes=nodes,
+        host=host,
+        metrics_port=metrics_port,
+        cpus_per_shard=checks.number("cpus_per_shard", options["cpus_per_shard"], 0),
+        gpus_per_shard=_optional(options, "gpus_per_shard", checks.number, 0.001, 1),
+        timeout=checks.number("timeout", options["timeout"], 0.001),
+        scratch=os.path.join(temp, f"shardwell-{secrets.token_hex(5)}"),
+        temporary=options["state_dir"] is None,
+    )
+
+
+def _optional(options: Mapping[str, Any], name: str, check: Callable[..., Any], *args: Any) -> Any:
+    return None if options[name] is None else check(name, options[name], *args)
+
+
+def _settings(options: Mapping[str, Any], *, local: bool) -> Settings:
+    run = secrets.token_hex(8)
+    given = _optional(options, "state_dir", checks.folder)
+    state_dir = given or os.path.join(tempfile.gettempdir(), f"shardwell-state-{run}")
+    checkpoints = os.path.join(state_dir, "checkpoints")
+    every = _optional(options, "checkpoint_every", checks.number, 0.001)
+    periodic = _optional(options, "checkpoint_dir", checks.location)
+    if every is not None and periodic is None and given is None:
+        raise InvalidError("checkpoint_every needs a checkpoint_dir or a state_dir to save into")
+    root = _optional(options, "checkpoint_root", checks.location)
+    return Settings(
+        state_dir=state_dir,
+        token=_token(options["token"]),
+        run=run,
+        durability=checks.choice("durability", options["durability"], DURABILITIES),
+        restore=_optional(options, "restore", checks.location),
+        port=checks.whole("port", options["port"], 0, 65535),
+        tls=_tls(options["tls"]),
+        checkpoint_root=root or (None if local else checkpoints),
+        checkpoint_dir=periodic or (None if every is None else checkpoints),
+        checkpoint_every=every,
+        checkpoint_keep=checks.whole("checkpoint_keep", options["checkpoint_keep"], 1),
+        snapshot_every=checks.number("snapshot_every", options["snapshot_every"], 0.001),
+        memory_limit=_optional(options, "memory_limit", checks.size),
+        threads=_optional(options, "threads", checks.whole, 1, 1024),
+        worker_timeout=checks.number("worker_timeout", options["worker_timeout"], 0.001),
+    )
+
+
+def _token(token: Any) -> str:
+    if token is None:  # clients prefer the variable to the token file, so it must hold here too
+        token = os.environ.get("SHARDWELL_TOKEN") or tokens.new_token()
+    return tokens.check_token(token)
+
+
+def _tls(tls: Any) -> Tls | None:
+    if tls is None and (tls := Tls.from_environment()) is None:
+        return None
+    if not isinstance(tls, Tls):
+        raise InvalidError(f"tls must be a ps.Tls, not {type(tls).__name__}")
+    if tls.cert is None:
+        raise InvalidError("a cluster's tls needs cert and key: give the paths of their PEM files")
+    return tls
+
+
+def _devices(device: Any, shards: int, private: bool) -> list[str]:
+    if isinstance(device, list | tuple) and len(device) != shards:
+        raise InvalidError(f"device lists {len(device)} devices for {shards} shards: give one each")
+    listed = device if isinstance(device, list | tuple) else [device]
+    devices = [checks.choice("device", each, DEVICES) for each in listed]
+    if private and "cuda" in devices and importlib.util.find_spec("cupy") is None:
+        raise DeviceError(
+            'device="cuda" needs CuPy: install Shardwell with the extra cuda12 or cuda13, '
+            'or use device="cpu"'
+        )
+    return devices
+
+
+def _ray_address(name: str, address: Any) -> str:
+    try:
+        return "auto" if address == "auto" else join_address(*split_address(address))
+    except InvalidError as error:
+        raise InvalidError(f'{name} must be a Ray head or "auto", but {error}') from None
+
+
+def _host(host: Any) -> str:
+    if host is None:
+        return LOOPBACK
+    try:
+        family, _, _, _, (address, *_) = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.bind((address, 0))
+    except (OSError, TypeError, ValueError):
+        raise InvalidError(f"host must be an address of this machine, not {host!r}") from None
+    if ipaddress.ip_address(address).is_unspecified:
+        raise InvalidError(f"host is also what workers dial: give one address, not {host!r}")
+    return str(address)

@@ -1,0 +1,117 @@
+"""The actor that runs one node's workers and collects their output."""
+
+import contextlib
+import errno
+import io
+import os
+import queue
+import socket
+import subprocess
+import sys
+import threading
+import time
+from typing import IO
+
+import psutil
+
+from ps.cluster import runtime
+from ps.cluster.channel import Message
+from ps.cluster.job import Job
+
+_LINE_BYTES = 1 << 16  # a longer line is passed on in pieces
+_TERM_SECONDS = 5.0
+
+
+class Runner:
+    """Workers stay in this actor's process group, which Ray ends when the actor dies."""
+
+    def __init__(self, job: Job) -> None:
+        runtime.restore_home()
+        self._job = job
+        self._events: queue.Queue[Message] = queue.Queue(1000)  # a slow reader slows the writers
+
+    def free_port(self) -> int:
+        with socket.socket() as probe:
+            probe.bind(("", 0))
+            return int(probe.getsockname()[1])
+
+    def start(self, ranks: list[int], shared: dict[str, str]) -> None:
+        for local_rank, rank in enumerate(ranks):
+            own = {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(ranks)}
+            environment = self._environment(len(ranks)) | shared | self._job.variables
+            environment |= {name: str(value) for name, value in own.items()}
+            threading.Thread(target=self._run, args=(rank, environment), daemon=True).start()
+
+    def read(self) -> list[Message]:
+        events: list[Message] = []
+        with contextlib.suppress(queue.Empty):
+            events.append(self._events.get(timeout=1))
+            while len(events) < 200:
+                events.append(self._events.get_nowait())
+        return events
+
+    def stop(self) -> None:
+        family = psutil.Process().children(recursive=True)
+        for end in (psutil.Process.terminate, psutil.Process.kill):
+            for process in family:
+                with contextlib.suppress(psutil.Error):
+                    end(process)
+            deadline = time.monotonic() + _TERM_SECONDS
+            while any(map(_running, family)) and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+    def _environment(self, neighbours: int) -> dict[str, str]:
+        if self._job.inherited is not None:
+            found = dict(self._job.inherited)
+        else:  # Ray's variables would pass a worker off as this actor, with its one thread
+            ray_sets = ("RAY_", "OMP_NUM_THREADS")
+            found = {k: v for k, v in os.environ.items() if not k.startswith(ray_sets)}
+            path = [os.path.dirname(sys.executable), *os.get_exec_path()]
+            found["PATH"] = os.pathsep.join(path)  # so that `python` is one that has Shardwell
+        if self._job.gpus_per_worker:
+            found["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        threads = max(len(os.sched_getaffinity(0)) // neighbours, 1)
+        return {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(threads)} | found
+
+    def _run(self, rank: int, environment: dict[str, str]) -> None:
+        try:
+            process = subprocess.Popen(
+                self._job.command,
+                cwd=self._job.folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+            )
+        except OSError as error:
+            line = f"cannot run {self._job.command[0]} on {socket.gethostname()}: {error}"
+            self._events.put({"rank": rank, "stream": "stderr", "line": line})
+            self._events.put({"rank": rank, "code": 127 if error.errno == errno.ENOENT else 126})
+            return
+        readers = [
+            threading.Thread(target=self._forward, args=(rank, name, pipe), daemon=True)
+            for name, pipe in (("stdout", process.stdout), ("stderr", process.stderr))
+        ]
+        for reader in readers:
+            reader.start()
+        code = process.wait()
+        for reader in readers:
+            # A child of the worker may hold the pipe open; the worker's own output must get out.
+            reader.join(1)
+            while reader.is_alive() and not self._events.empty():
+                reader.join(1)
+        self._events.put({"rank": rank, "code": code if code >= 0 else 128 - code})
+
+    def _forward(self, rank: int, stream: str, pipe: IO[bytes]) -> None:
+        # Universal newlines, so that each redraw of a progress bar arrives as it is made.
+        with io.TextIOWrapper(pipe, "utf-8", "surrogateescape") as lines:
+            while line := lines.readline(_LINE_BYTES):
+                self._events.put({"rank": rank, "stream": stream, "line": line.removesuffix("\n")})
+
+
+def _running(process: psutil.Process) -> bool:
+    """Without reaping it, which would take its exit code from the thread that waits."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

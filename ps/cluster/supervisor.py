@@ -1,0 +1,168 @@
+"""The process between the launcher and Ray. Whatever ends the cluster, this one cleans up.
+
+It loads no Ray, which ends its driver abruptly when the head is lost, and it adopts every orphan
+below it, so it knows exactly which processes are the cluster's.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import shutil
+import signal
+import socket
+import time
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from ps.cluster import record
+from ps.cluster.channel import Channel, Message
+from ps.cluster.plan import Plan
+from ps.errors import Error, LaunchError
+from ps.transport import tokens
+
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL_SECONDS = 0.25
+_DRIVER_STOP_SECONDS = 140.0
+
+
+class Watch:
+    """Waits for a message, or for one of the reasons to stop."""
+
+    def __init__(self, owner: int) -> None:
+        # By parent id, not by a pipe's end, which the launcher's forked children would hold open.
+        self.owner: int | None = owner
+        self.stop_file: Path | None = None
+        self._signals, self._wakeup = socket.socketpair()
+        self._wakeup.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup.fileno())
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+
+    def wait(self, *channels: Channel) -> Channel | None:
+        """One that can be read, or None if it is time to stop."""
+        while self.owner in (None, os.getppid()):
+            if self.stop_file is not None and os.path.exists(self.stop_file):
+                break
+            ends = [self._signals, *(channel.socket for channel in channels)]
+            readable = select.select(ends, [], [], _POLL_SECONDS)[0]
+            if self._signals in readable:
+                break
+            if readable:
+                return next(channel for channel in channels if channel.socket in readable)
+        return None
+
+
+def main() -> None:
+    launcher = Channel(socket.socket(fileno=os.dup(0)))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if (order := launcher.receive()) is None:
+        return
+    try:
+        with contextlib.ExitStack() as cleanup:
+            _supervise(order, launcher, cleanup)
+    except Error as error:
+        launcher.send_error(error)
+    except Exception as error:
+        launcher.send_error(LaunchError(f"cannot start the cluster: {error}"))
+        raise
+
+
+def _supervise(order: Message, launcher: Channel, cleanup: contextlib.ExitStack) -> None:
+    plan = Plan.from_json(order["plan"])
+    state_dir = Path(plan.settings.state_dir)
+    watch = Watch(order["owner"])
+    log = Path(plan.scratch, "supervisor.log")
+    if order["recorded"]:
+        cleanup.enter_context(record.claim(state_dir))
+        cleanup.callback(record.remove, state_dir)
+        watch.stop_file = state_dir / record.STOP
+        log = state_dir / "logs" / log.name
+        log.parent.mkdir(exist_ok=True)
+    for folder in plan.own_folders():
+        os.mkdir(folder, 0o700)
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+    with log.open("wb") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    cleanup.callback(_end_descendants)
+    driver = _fork_driver(plan, None if order["recorded"] else launcher)
+    if watch.wait(driver) is None:
+        return
+    if (ready := driver.receive()) is None:
+        tail = log.read_text(errors="replace").strip().splitlines()[-15:]
+        raise LaunchError("\n".join(["Ray ended while the cluster was starting:", *tail]))
+    tokens.publish(ready["address"], plan.settings.token)
+    cleanup.callback(tokens.withdraw, ready["address"])
+    cleanup.callback(_stop_driver, driver)
+    if order["recorded"]:
+        record.write(state_dir, _record(plan, ready), plan.settings.token)
+    launcher.send(ready)
+    if order["recorded"] and watch.wait(driver, launcher) is launcher and launcher.receive():
+        watch.owner = None
+        launcher.send({"detached": True})
+    if watch.wait(driver) is driver:
+        raise LaunchError(f"Ray ended under the cluster; its last words are in {log}")
+
+
+def _record(plan: Plan, ready: Message) -> record.Record:
+    settings = plan.settings
+    return record.Record(
+        address=ready["address"],
+        metrics_address=ready["metrics_address"],
+        pid=os.getpid(),
+        checkpoints=settings.checkpoint_root or os.path.join(settings.state_dir, "checkpoints"),
+        tls=settings.tls,
+    )
+
+
+def _fork_driver(plan: Plan, launcher: Channel | None) -> Channel:
+    """Once the cluster is up, the driver takes a job from `launcher`, if one comes."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    ours, theirs = socket.socketpair()
+    if os.fork() == 0:
+        ours.close()
+        _become_driver(plan, Channel(theirs), launcher)
+    theirs.close()
+    return Channel(ours)
+
+
+def _become_driver(plan: Plan, supervisor: Channel, launcher: Channel | None) -> NoReturn:
+    try:
+        signal.set_wakeup_fd(-1)
+        from ps.cluster import runtime
+
+        runtime.prepare(plan)  # before Ray is imported, which is when it reads its variables
+        from ps.cluster.driver import drive
+
+        drive(plan, supervisor, launcher)
+    except Error as error:
+        supervisor.send_error(error)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)
+
+
+def _stop_driver(driver: Channel) -> None:
+    """Let it close the shards, which may take their last snapshots."""
+    driver.socket.shutdown(socket.SHUT_WR)
+    select.select([driver.socket], [], [], _DRIVER_STOP_SECONDS)
+
+
+def _end_descendants() -> None:
+    deadline = time.monotonic() + 10
+    while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.01)
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+if __name__ == "__main__":
+    main()
