@@ -1,0 +1,166 @@
+"""`shardwell checkpoint save | list | inspect | verify`."""
+
+import sys
+from collections import Counter
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Column, Table
+from rich.text import Text
+
+from ps.cli.common import Address, Json, StateDir, connect, print_json, printable
+from ps.errors import NotFoundError, StorageError
+
+if TYPE_CHECKING:
+    from ps.storage.checkpoint import Checkpoint
+
+app = typer.Typer(help="Save, list, inspect and verify checkpoints.", no_args_is_help=True)
+
+Location = Annotated[
+    str,
+    typer.Argument(help="A checkpoint's folder or URL, or the --out folder of `shardwell train`."),
+]
+
+
+@app.command()
+def save(
+    path: Annotated[str, typer.Argument(help="A folder that all nodes share, or an fsspec URL.")],
+    base: Annotated[
+        str | None, typer.Option(help="An earlier checkpoint: write only what changed since.")
+    ] = None,
+    address: Address = None,
+    state_dir: StateDir = None,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for an answer.")] = 60.0,
+    as_json: Json = False,
+) -> None:
+    """Save a running cluster."""
+    with connect(address, state_dir, timeout=timeout) as client:
+        client.save(path, base=base)
+    if as_json:
+        print_json({"path": path, "base": base})
+    else:
+        print(f"Saved {printable(path)}")
+
+
+@app.command("list")
+def list_(
+    path: Annotated[str, typer.Argument(help="A folder or URL that holds checkpoints.")],
+    as_json: Json = False,
+) -> None:
+    """List the checkpoints in a folder, oldest first."""
+    from ps.storage.checkpoint import list_checkpoints
+    from ps.storage.folder import open_folder
+    from ps.storage.paths import relative
+
+    folder = open_folder(path)
+    if not (folder.names() or folder.exists(".")):
+        raise NotFoundError(f"there is no folder {folder.path}; give one that holds checkpoints")
+    errors: list[StorageError] = []
+    found = [_summary(one) for one in list_checkpoints(path, on_damage=errors.append)]
+    for error in errors:
+        print(f"shardwell: {printable(error)}", file=sys.stderr)
+    if as_json:
+        print_json({"checkpoints": found, "unreadable": [str(error) for error in errors]})
+    elif not found:
+        print(f"No checkpoints in {printable(folder.path)}")
+    else:
+        rows = [
+            [
+                relative(one["path"], folder.path),
+                one["created"],
+                f"{one['step']:,}",
+                decimal(one["bytes"]),
+                relative(one["base"], folder.path) if one["base"] else "",
+            ]
+            for one in found
+        ]
+        _print_table(["checkpoint", "created", "step", "size", "base"], rows)
+
+
+@app.command()
+def inspect(path: Location, as_json: Json = False) -> None:
+    """Show what a checkpoint holds, from its manifest alone."""
+    from ps.storage.weights import find_checkpoint
+
+    checkpoint = find_checkpoint(path)
+    summary, parameters = _summary(checkpoint), _parameters(checkpoint)
+    chain = [link.path for link in checkpoint.chain]
+    if as_json:
+        print_json({**summary, "chain": chain, "parameters": parameters})
+        return
+    print(printable(checkpoint.path))
+    print(f"Saved {summary['created']} by {summary['shards']} shards: {decimal(summary['bytes'])}")
+    if summary["base"]:
+        print(f"Holds only the changes since {printable(summary['base'])}")
+    rows = [
+        [
+            name,
+            one["spec"]["kind"],
+            one["spec"]["shape"],
+            one["optimizer"] or "frozen",
+            f"{one['step']:,}",
+            f"{one['rows']:,}" + (f", {one['deleted']:,} deleted" if one["deleted"] else ""),
+            decimal(one["bytes"]),
+        ]
+        for name, one in parameters.items()
+    ]
+    _print_table(["name", "kind", "shape", "optimizer", "step", "rows", "size"], rows)
+
+
+@app.command()
+def verify(path: Location, as_json: Json = False) -> None:
+    """Check every file of a checkpoint and of its bases against its checksum."""
+    from ps.storage.weights import find_checkpoint
+
+    checkpoint = find_checkpoint(path)
+    checkpoint.verify()
+    sizes = [entry.bytes for link in checkpoint.chain for entry in link.manifest.chunks]
+    if as_json:
+        print_json({"path": checkpoint.path, "ok": True, "chunks": len(sizes), "bytes": sum(sizes)})
+    else:
+        print(f"{printable(checkpoint.path)} is whole: {len(sizes)} chunks, {decimal(sum(sizes))}")
+
+
+def _summary(checkpoint: "Checkpoint") -> dict[str, Any]:
+    manifest = checkpoint.manifest
+    return {
+        "path": checkpoint.path,
+        "id": manifest.id,
+        "created": datetime.fromtimestamp(manifest.created, UTC).isoformat(timespec="seconds"),
+        "base": manifest.base and manifest.base[0],
+        "shards": manifest.state["shards"],
+        "step": max((one["step"] for one in manifest.state["parameters"].values()), default=0),
+        "bytes": sum(entry.bytes for entry in manifest.chunks),
+    }
+
+
+def _parameters(checkpoint: "Checkpoint") -> dict[str, dict[str, Any]]:
+    from ps.storage.weights import Weights
+
+    rows, sizes = Counter[tuple[str, str]](), Counter[str]()
+    for entry in checkpoint.manifest.chunks:
+        rows[entry.name, entry.kind] += entry.rows
+        sizes[entry.name] += entry.bytes
+    parameters = {}
+    for name in checkpoint.manifest.state["parameters"]:
+        weights = Weights.of(checkpoint, name)
+        optimizer = weights.spec.optimizer
+        parameters[name] = {
+            "spec": weights.spec.to_json(),
+            "optimizer": optimizer and type(optimizer).__name__,
+            "step": weights.step,
+            "rows": rows[name, "rows"] + rows[name, "range"],
+            "deleted": rows[name, "deleted"],
+            "bytes": sizes[name],
+        }
+    return parameters
+
+
+def _print_table(titles: list[str], rows: list[list[Any]]) -> None:
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)

@@ -1,0 +1,51 @@
+"""`shardwell export`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from ps.cli.checkpoint import Location
+from ps.cli.common import Json, print_json, printable
+
+
+class Format(StrEnum):
+    safetensors = "safetensors"
+    npy = "npy"
+    parquet = "parquet"
+
+
+class Source(StrEnum):
+    weights = "weights"
+    ema = "ema"
+    teacher = "teacher"
+
+
+def export(
+    checkpoint: Location,
+    out: Annotated[str, typer.Argument(help="A new or empty folder.")],
+    file_format: Annotated[
+        Format, typer.Option("--format", help="The kind of files to write.")
+    ] = Format.safetensors,
+    names: Annotated[
+        list[str] | None,
+        typer.Option("--name", help="Export only this table or parameter; may be repeated."),
+    ] = None,
+    source: Annotated[
+        Source, typer.Option(help="The weights, or one of their moving averages.")
+    ] = Source.weights,
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint's weights as files that load without Shardwell."""
+    from ps.storage import export as files
+    from ps.storage.weights import find_checkpoint
+
+    found = find_checkpoint(checkpoint)
+    index = files.export(found, out, file_format.value, names or (), source.value)
+    if as_json:
+        print_json({"out": out, **index})
+        return
+    for name, parameter in index["parameters"].items():
+        written = ", ".join(dict.fromkeys(parameter["files"].values()))
+        print(f"{printable(name)} {parameter['shape']}: {written}")
+    print(f"Exported to {printable(out)}; {files.INDEX} there lists the files.")

@@ -1,0 +1,103 @@
+"""Reading a checkpoint's weights with no cluster."""
+
+import copy
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ps.arrays import Floats, Ints
+from ps.errors import InvalidError
+from ps.kernels.initial import initial_rows
+from ps.slices import as_ids
+from ps.storage.weights import Weights, find_checkpoint, lookup
+
+
+class SavedModel:
+    """The weights in a checkpoint, pulled as from a `Client`. It is safe to share among threads.
+
+    `path` is a checkpoint, full or incremental, or the `--out` folder of `shardwell train`.
+    A parameter is read, verified and then kept in memory when it is first pulled.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._checkpoint = find_checkpoint(os.fspath(path))
+        self._loaded: dict[tuple[str, str], _Whole | _Table] = {}
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"SavedModel({self._checkpoint.path!r})"
+
+    def parameters(self) -> dict[str, dict[str, Any]]:
+        """The spec of every table and parameter, as JSON data."""
+        saved = self._checkpoint.manifest.state["parameters"]
+        return {name: copy.deepcopy(parameter["spec"]) for name, parameter in saved.items()}
+
+    def pull(self, name: str, ids: ArrayLike | None = None, *, source: str = "weights") -> Floats:
+        """The rows for `ids`, or a whole parameter. An unseen id reads as its initial row."""
+        key = str(name), str(source)
+        with self._lock:
+            if key not in self._loaded:
+                weights = Weights.of(self._checkpoint, name, source)
+                self._loaded[key] = _Table(weights) if weights.spec.is_table else _Whole(weights)
+        return self._loaded[key].pull(None if ids is None else as_ids(ids, name))
+
+    def pull_many(
+        self, wanted: Mapping[str, ArrayLike | None], *, source: str = "weights"
+    ) -> dict[str, Floats]:
+        """`pull` for each name, with its ids or None."""
+        if not isinstance(wanted, Mapping):
+            raise InvalidError(f"give a dict of name to ids or None, not {type(wanted).__name__}")
+        return {name: self.pull(name, ids, source=source) for name, ids in wanted.items()}
+
+
+class _Whole:
+    def __init__(self, weights: Weights) -> None:
+        self._spec = spec = weights.spec
+        values = np.empty((spec.rows, spec.width), np.float32)
+        for numbers, block in weights.blocks():
+            values[numbers] = block
+        self._values = values.reshape(spec.shape)
+
+    def pull(self, ids: Ints | None) -> Floats:
+        spec = self._spec
+        if ids is None:
+            return self._values.copy()
+        if not spec.shape:
+            raise InvalidError(f"{spec.name!r} is a scalar and has no rows; pull it with no ids")
+        if (outside := ids[(ids < 0) | (ids >= spec.rows)]).size:
+            raise InvalidError(
+                f"index {outside[0]} is out of range for {spec.name!r}, which has {spec.rows} rows"
+            )
+        return self._values[ids.reshape(-1)].reshape(ids.shape + spec.row_shape)
+
+
+class _Table:
+    def __init__(self, weights: Weights) -> None:
+        self._spec = weights.spec
+        count, done = weights.count(), 0
+        ids = np.empty(count, np.int64)
+        self._values = np.empty((count, self._spec.width), np.float32)
+        for block_ids, block in weights.blocks():
+            span = slice(done, done := done + len(block))
+            ids[span], self._values[span] = block_ids, block
+        self._order = np.argsort(ids)
+        self._ids = ids[self._order]
+
+    def pull(self, ids: Ints | None) -> Floats:
+        spec = self._spec
+        if ids is None:
+            raise InvalidError(f"{spec.name!r} is a table: give the ids of the rows to pull")
+        flat = ids.reshape(-1)
+        if len(self._ids):
+            places, stored = lookup(self._ids, flat)
+            rows = self._values[self._order[places]]
+        else:
+            stored = np.zeros(len(flat), np.bool_)
+            rows = np.empty((len(flat), spec.width), np.float32)
+        if not stored.all():
+            rows[~stored] = initial_rows(spec.init, spec.key, flat[~stored], spec.width, spec.dtype)
+        return rows.reshape(ids.shape + spec.row_shape)
