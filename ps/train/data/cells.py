@@ -6,10 +6,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from numba import types
+from numpy.typing import NDArray
 
-from ps.arrays import NO_BYTES, Bytes, Ints
+from ps.arrays import NO_BYTES, Bytes
 
 Cells: TypeAlias = Any  # a pyarrow array of binary or string
+Bounds: TypeAlias = NDArray[np.int32]
+
+BYTE, BOUND = types.uint8, types.int32
 
 # Windows-1252, with its five unassigned bytes as in Latin-1.
 _WESTERN = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
@@ -23,16 +28,15 @@ class BadCellError(Exception):
         self.row = row
 
 
-def buffers(cells: Cells) -> tuple[Bytes, Ints]:
+def buffers(cells: Cells) -> tuple[Bytes, Bounds]:
     """The cells' bytes, and where in them each cell starts and the last one ends."""
+    if not (count := len(cells)):
+        return NO_BYTES, np.zeros(1, np.int32)
     _, offsets, data = cells.buffers()
-    if not len(cells):
-        return NO_BYTES, np.zeros(1, np.int64)
-    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, cells.offset * 4).astype(np.int64)
-    first, last = int(bounds[0]), int(bounds[-1])
-    if first == last:
-        return NO_BYTES, bounds - first
-    return np.frombuffer(data, np.uint8, last - first, first), bounds - first if first else bounds
+    bounds = np.frombuffer(offsets, np.int32, count + 1, cells.offset * 4)
+    first, last = bounds.item(0), bounds.item(count)
+    used = np.frombuffer(data, np.uint8, last - first, first) if last > first else NO_BYTES
+    return used, bounds - first if first else bounds
 
 
 def is_ascii(cells: Cells) -> bool:
@@ -40,7 +44,7 @@ def is_ascii(cells: Cells) -> bool:
 
 
 def western(raw: bytes) -> str:
-    return codecs.charmap_decode(raw, "strict", _WESTERN)[0]  # type: ignore[arg-type]
+    return codecs.charmap_decode(raw, "strict", _WESTERN)[0]
 
 
 def each_distinct(cells: Cells, convert: Callable[[Any], Any], kind: Any) -> Any:
@@ -53,6 +57,13 @@ def each_distinct(cells: Cells, convert: Callable[[Any], Any], kind: Any) -> Any
         except ValueError as error:
             raise BadCellError(coded.indices.index(code).as_py(), str(error)) from None
     return pa.array(results, kind).take(coded.indices)
+
+
+def decode_any(raw: bytes) -> str:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return western(raw)
 
 
 def quoted(text: str) -> str:

@@ -1,12 +1,15 @@
 """A set of files, read as batches."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ps.arrays import NO_INTS
 from ps.errors import InvalidError
@@ -21,8 +24,10 @@ from ps.train.data.options import DEFAULT_LABEL, ReadOptions, column_name
 from ps.train.data.records import LINE, OFFSET, Rows
 from ps.train.data.schema import Schema
 from ps.train.data.shuffle import Share, Window, rows_per_block, windows
-from ps.train.data.source import Request, Source
+from ps.train.data.source import BadLabelError, Request, Source
 from ps.train.data.text import CHUNK_BYTES, counted
+
+Part: TypeAlias = tuple[Source, Rows]
 
 _SAMPLE_ROWS = 5000
 
@@ -30,11 +35,13 @@ _SAMPLE_ROWS = 5000
 class Dataset:
     """Make one with `open`. It can be pickled; call `count` first, so that workers need not."""
 
-    def __init__(self, sources: list[Source], request: Request, shuffle_rows: int) -> None:
+    def __init__(
+        self, sources: list[Source], request: Request, shuffle_rows: int, need_label: bool
+    ) -> None:
         self.schema = request.schema
         self._sources, self._request, self._shuffle_rows = sources, request, shuffle_rows
         self._indexes: list[Index] = []
-        self._spool = Spool()
+        self._need_label, self._spool = need_label, Spool()
 
     @classmethod
     def open(
@@ -47,8 +54,8 @@ class Dataset:
     ) -> "Dataset":
         """Look at the start of each file that these paths, globs or folders name.
 
-        With a `schema`, columns are read as it says. Without `need_label`, labels are read only
-        if every file starts with good ones.
+        With a `schema`, columns are read as it says. Without `need_label`, labels are None if
+        the start of a file, or `count`, shows a missing or bad one.
         """
         options = options or ReadOptions()
         label = schema.label if schema and options.label == DEFAULT_LABEL else options.label
@@ -74,7 +81,7 @@ class Dataset:
         ]
         if not need_label and not all(labelled):
             request = replace(request, label=None)
-        return cls(sources, request, options.shuffle_rows)
+        return cls(sources, request, options.shuffle_rows, need_label)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -97,13 +104,13 @@ class Dataset:
     def count(self) -> int:
         """The number of rows. The first call reads them all, and raises on a bad one."""
         if not self._indexes:
-            indexes, total = [], 0
-            for source in self._sources:
-                indexes.append(self._check(source, total))
-                total += indexes[-1].rows
-            if not total:
-                raise self._sources[0].file.error("there are no rows below the header")
-            self._indexes = indexes
+            try:
+                self._indexes = self._check_all()
+            except BadLabelError:
+                if self._need_label:
+                    raise
+                self._request = replace(self._request, label=None)
+                self._indexes = self._check_all()
         return sum(index.rows for index in self._indexes)
 
     def batches(
@@ -140,6 +147,15 @@ class Dataset:
             parts = (self._shuffled(window, request) for window in order)
         return regroup(_one_ahead(parts), batch_size)
 
+    def _check_all(self) -> list[Index]:
+        indexes, total = [], 0
+        for source in self._sources:
+            indexes.append(self._check(source, total))
+            total += indexes[-1].rows
+        if not total:
+            raise self._sources[0].file.error("there are no rows below the header")
+        return indexes
+
     def _check(self, source: Source, first: int) -> Index:
         block_rows, count = rows_per_block(self._shuffle_rows), 0
         offsets, lines = [], [NO_INTS]
@@ -163,26 +179,27 @@ class Dataset:
             start += len(rows)
 
     def _shuffled(self, window: Window, request: Request) -> Batch:
+        """Convert the worker's rows in the order they are stored, then put them in the window's."""
         is_own = np.zeros(window.size, bool)
         is_own[window.rows] = True
-        parts, start = [], 0
-        for source, rows in self._window_rows(window, request):
-            own = is_own[start : start + len(rows)]
-            if len(own) < len(rows):
-                raise source.file.changed()
-            if own.any():
-                parts.append(source.convert(rows if own.all() else rows.filter(own), request))
-            start += len(rows)
-        if start < window.size:
-            raise self._sources[-1].file.changed()
-        joined = join(parts)
-        parts.clear()
-        return take(joined, np.cumsum(is_own)[window.rows] - 1)
+        own = self._chosen(self._window_rows(window, request), is_own)
+        stored = join([source.convert(rows, request) for source, rows in _gathered(own)])
+        return take(stored, np.cumsum(is_own)[window.rows] - 1)
 
-    def _all_rows(self, request: Request) -> Iterator[tuple[Source, Rows]]:
+    def _chosen(self, parts: Iterable[Part], wanted: NDArray[np.bool_]) -> Iterator[Part]:
+        for source, rows in parts:
+            mask, wanted = wanted[: len(rows)], wanted[len(rows) :]
+            if len(mask) < len(rows):
+                raise source.file.changed()
+            if mask.any():
+                yield source, rows if mask.all() else rows.filter(mask)
+        if len(wanted):
+            raise self._sources[-1].file.changed()
+
+    def _all_rows(self, request: Request) -> Iterator[Part]:
         return ((source, rows) for source in self._sources for rows in source.rows(request))
 
-    def _window_rows(self, window: Window, request: Request) -> Iterator[tuple[Source, Rows]]:
+    def _window_rows(self, window: Window, request: Request) -> Iterator[Part]:
         if window.blocks is None:
             yield from self._all_rows(request)
             return
@@ -193,7 +210,7 @@ class Dataset:
                 parts = read_pieces(source, index, pieces)
             else:
                 parts = self._spool.read_pieces(source, index, pieces, request)
-            yield from ((source, rows) for rows in _gathered(parts))
+            yield from ((source, rows) for rows in parts)
 
 
 def _sample(source: Source, request: Request, options: ReadOptions, training: bool) -> bool:
@@ -215,17 +232,18 @@ def _sample(source: Source, request: Request, options: ReadOptions, training: bo
     return all(label_of(label) is not None for label in labels)
 
 
-def _gathered(parts: Iterable[Rows]) -> Iterator[Rows]:
-    """Small parts joined, to spread the cost of a conversion over more rows."""
-    held, size = [], 0
-    for rows in parts:
-        held.append(rows)
-        size += rows.get_total_buffer_size()
-        if size >= CHUNK_BYTES:
-            yield concatenate(held)
-            held, size = [], 0
-    if held:
-        yield concatenate(held)
+def _gathered(parts: Iterable[Part]) -> Iterator[Part]:
+    """Small parts of one file joined, to spread the cost of a conversion over more rows."""
+    for source, group in itertools.groupby(parts, key=lambda part: part[0]):
+        held, size = [], 0
+        for _, rows in group:
+            held.append(rows)
+            size += rows.get_total_buffer_size()
+            if size >= CHUNK_BYTES:
+                yield source, concatenate(held)
+                held, size = [], 0
+        if held:
+            yield source, concatenate(held)
 
 
 def _one_ahead(parts: Iterator[Batch]) -> Iterator[Batch]:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.csv
 
-from ps.train.data.cells import Cells, buffers, quoted
+from ps.train.data.cells import Cells, buffers, decode_any, is_ascii, quoted
 from ps.train.data.header import DELIMITERS, Header
 from ps.train.data.numbers import Notation
-from ps.train.data.records import RECORD, Dialect, Rows, decode_any
+from ps.train.data.records import RECORD, Dialect, Rows
 from ps.train.data.text import Text, TextSource, counted
 
 
@@ -31,6 +31,7 @@ class DelimitedSource(TextSource):
 
     def cells(self, rows: Rows, columns: Sequence[str]) -> dict[str, Cells]:
         data, _ = buffers(rows[RECORD])
+        kind = pa.string() if is_ascii(rows[RECORD]) else pa.binary()
         places = [str(self.columns.index(name)) for name in columns]
         table = pyarrow.csv.read_csv(
             pa.BufferReader(pa.py_buffer(data)),
@@ -46,7 +47,7 @@ class DelimitedSource(TextSource):
                 ignore_empty_lines=False,
             ),
             pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(places, pa.binary()), include_columns=places
+                column_types=dict.fromkeys(places, kind), include_columns=places, check_utf8=False
             ),
         )
         return {

@@ -82,8 +82,8 @@ def _decompressor(stored: Any) -> Callable[[Any], Any] | None:
 def find_files(patterns: Sequence[str | os.PathLike[str]]) -> list[File]:
     """The files that these paths, globs and folders name, in order."""
     files: dict[str, File] = {}
-    for pattern in map(os.fspath, patterns):
-        for name in _expand(pattern):
+    for pattern in patterns:
+        for name in _expand(os.fspath(pattern)):
             path = os.path.realpath(name)
             if path in files:
                 raise InvalidError(f"{name} is named twice, so its rows would count twice")

@@ -5,7 +5,9 @@ import difflib
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from ps.train.data.cells import quoted
 from ps.train.data.files import File
@@ -17,6 +19,7 @@ CRITEO_COUNTS = tuple(f"i{number}" for number in range(1, 14))
 CRITEO_HASHES = tuple(f"c{number}" for number in range(1, 27))
 
 _SEARCHED_LINES = 100
+_HASH = re.compile(r"\s*([0-9a-fA-F]{8})?\s*")
 _COUNT = re.compile(r"\s*(-?\d+(\.0*)?)?\s*")
 
 
@@ -37,7 +40,7 @@ class _Row:
     stop: int
     cells: list[str]
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         names = [column_name(cell) for cell in (self.cells[0].removeprefix("# "), *self.cells[1:])]
         while names and not names[-1]:
@@ -48,7 +51,7 @@ class _Row:
 def find_header(
     file: File, head: list[str], options: ReadOptions, label: str, features: Collection[str]
 ) -> Header:
-    """The header is the row that has most of the names looked for, and of those the widest."""
+    """If no row has the label or a feature, the result is a guess, good for the error message."""
     tables = [_split(head, delimiter, options.quotes) for delimiter in _delimiters(head, options)]
     if not (tables := [table for table in tables if table]):
         raise file.error("the file has no rows")
@@ -57,18 +60,11 @@ def find_header(
         return _given_header(widest[0], tuple(options.columns))
     if options.format == "criteo":
         return _criteo_header(file, widest, label)
-    wanted = {label, *features}
-    rows = [row for table in tables for row in table]
-    best = max(rows, key=lambda r: (len(wanted.intersection(r.names)), sum(map(bool, r.names))))
-    # A header's own names may also be values further down, but never half of them.
-    if len(wanted.intersection(best.names)) >= (
-        1 if label in best.names else len(features) / 2 or 1
-    ):
-        best = next(row for row in rows if row.names == best.names)
-        above = [row for row in rows if row.delimiter == best.delimiter and row.stop <= best.start]
-        _refuse_rows_above(file, best, above, label)
-        return Header(best.delimiter, best.names, best.start, best.stop)
-    if any(map(_is_criteo, widest[:2])):
+    if found := _named_header(tables, label, features):
+        table, header = found
+        _refuse_rows_above(file, table, header, label)
+        return Header(header.delimiter, header.names, header.start, header.stop)
+    if _is_criteo(_first_long(widest)):
         return _criteo_header(file, widest, label)
     first = next(row for row in widest if len(row.cells) == _usual_width(widest))
     if len(first.cells) == 1:
@@ -108,10 +104,8 @@ def _split(head: list[str], delimiter: str, quotes: bool) -> list[_Row]:
         if quotes and '"' in line:
             following = head[number : number + 20]
             reader = csv.reader(following, delimiter=delimiter, skipinitialspace=delimiter != " ")
-            try:
+            with suppress(csv.Error):  # a field beyond the csv module's limit: no header has one
                 cells, lines = next(reader), reader.line_num
-            except csv.Error:  # a field beyond the csv module's limit: no header has one
-                pass
         if any(cell.strip() for cell in cells):
             rows.append(_Row(delimiter, number, number + lines, cells))
         if len(rows) == _SEARCHED_LINES:
@@ -124,17 +118,35 @@ def _usual_width(table: list[_Row]) -> int:
     return max(widths, key=lambda width: (widths[width], width))
 
 
-def _refuse_rows_above(file: File, header: _Row, above: list[_Row], label: str) -> None:
-    if label not in header.names:
-        return
-    for row in above:
-        if len(row.cells) == len(header.cells) > 1 and (
-            label_of(row.cells[header.names.index(label)]) is not None
-        ):
-            cause = (
-                f"this looks like data, but the header is on line {header.start + 1}; move it up"
-            )
-            raise file.error(cause, f"line {row.start + 1}")
+def _named_header(
+    tables: list[list[_Row]], label: str, features: Collection[str]
+) -> tuple[list[_Row], _Row] | None:
+    """The row with most of the names looked for. A title or a value may be such a name too."""
+    wanted, best, found = {label, *features}, (0, False, 0), None
+    for table in tables:
+        widths = set()
+        for number, row in enumerate(table):
+            hits = len(wanted.intersection(row.names))
+            labelled = any(_has_label(below, row, label) for below in table[number + 1 :][:3])
+            words = sum(any(map(str.isalpha, name)) for name in row.names) if hits else 0
+            likely = hits > 1 or (hits and (labelled or len(row.names) not in widths))
+            if likely and (hits, labelled, words) > best:
+                best, found = (hits, labelled, words), (table, row)
+            widths.add(len(row.names))
+    return found
+
+
+def _has_label(row: _Row, header: _Row, label: str) -> bool:
+    if label not in header.names or len(row.cells) < len(header.names):
+        return False
+    return label_of(row.cells[header.names.index(label)]) is not None
+
+
+def _refuse_rows_above(file: File, table: list[_Row], header: _Row, label: str) -> None:
+    for row in table[: table.index(header)]:
+        if len(header.names) > 1 and _has_label(row, header, label):
+            cause = f"this looks like a row of data, but the header is on line {header.start + 1}"
+            raise file.error(f"{cause}; move the header above it", f"line {row.start + 1}")
 
 
 def _given_header(first: _Row, names: tuple[str, ...]) -> Header:
@@ -142,17 +154,25 @@ def _given_header(first: _Row, names: tuple[str, ...]) -> Header:
     return Header(first.delimiter, names, first.start, lines)
 
 
+def _first_long(table: list[_Row]) -> _Row:
+    """The first row that is too long for a title."""
+    return next((row for row in table if len(row.cells) > len(CRITEO_COUNTS)), table[0])
+
+
 def _is_criteo(row: _Row) -> bool:
-    cells = row.cells[:40] if not any(row.cells[40:]) else row.cells
-    counts = cells[: len(cells) - len(CRITEO_HASHES)]
-    return len(cells) in (39, 40) and all(map(_COUNT.fullmatch, counts[-13:]))
+    cells = row.cells if any(row.cells[40:]) else row.cells[:40]
+    return len(cells) in (39, 40) and any(
+        all(map(_COUNT.fullmatch, cells[start : start + 13]))
+        and all(map(_HASH.fullmatch, cells[start + 13 :]))
+        for start in (0, 1)
+    )
 
 
 def _criteo_header(file: File, table: list[_Row], label: str) -> Header:
     """Columns go by their place. Kaggle's test file has no label."""
-    first = table[0]
-    if len(first.cells) < 39:
-        cause = f"a Criteo row has 40 fields, but this has {len(first.cells)}; check --format"
+    first = _first_long(table)
+    if _usual_width(table) < 39:
+        cause = f"a Criteo row has 40 fields, but these have {_usual_width(table)}; check --format"
         raise file.error(cause, f"line {first.start + 1}")
     labelled = _usual_width(table) != 39
     names = (label,) * labelled + CRITEO_COUNTS + CRITEO_HASHES

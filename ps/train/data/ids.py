@@ -14,8 +14,7 @@ import xxhash
 from ps.arrays import Bytes, Ints
 from ps.kernels.jit import I64, U64, VOID, inline, kernel, reads, writes
 from ps.kernels.pointers import address_of, bytes_at, ints_at, uint32s_at
-from ps.train.data.cells import Cells, buffers, each_distinct, is_ascii
-from ps.train.data.records import BYTE
+from ps.train.data.cells import BOUND, BYTE, Bounds, Cells, buffers, each_distinct
 
 _P1 = np.uint64(0x9E3779B185EBCA87)
 _P2 = np.uint64(0xC2B2AE3D27D4EB4F)
@@ -27,9 +26,10 @@ _BAR = ord("|")
 
 def hash_cells(cells: Cells, column: str, separator: str = "|") -> tuple[Ints, Ints | None]:
     """The ids of all values, and each cell's offset among them unless every cell has one."""
-    if not is_ascii(cells):
-        cells = each_distinct(cells, lambda text: _canonical(text, separator), pa.string())
     data, bounds = buffers(cells)
+    if data.max(initial=0) >= 128:
+        cells = each_distinct(cells, lambda text: _canonical(text, separator), pa.string())
+        data, bounds = buffers(cells)
     seed = np.uint64(xxhash.xxh64_intdigest(column.encode()))
     splits = _count_splits(data, ord(separator))
     ids = np.empty(len(cells) + splits, np.int64)
@@ -113,16 +113,16 @@ def _count_splits(data: Bytes, separator: int) -> int:
     return count
 
 
-@kernel(VOID(reads(BYTE), reads(I64), U64, writes(I64)))
-def _hash_whole(data: Bytes, bounds: Ints, seed: Any, ids: Ints) -> None:
+@kernel(VOID(reads(BYTE), reads(BOUND), U64, writes(I64)))
+def _hash_whole(data: Bytes, bounds: Bounds, seed: Any, ids: Ints) -> None:
     base = address_of(data)
     for row in range(len(ids)):
         ids[row] = _trimmed_id(base + bounds[row], base + bounds[row + 1], seed)
 
 
-@kernel(I64(reads(BYTE), reads(I64), U64, I64, writes(I64), writes(I64)))
+@kernel(I64(reads(BYTE), reads(BOUND), U64, I64, writes(I64), writes(I64)))
 def _hash_split(
-    data: Bytes, bounds: Ints, seed: Any, separator: int, ids: Ints, offsets: Ints
+    data: Bytes, bounds: Bounds, seed: Any, separator: int, ids: Ints, offsets: Ints
 ) -> int:
     """An empty cell is one empty value; nothing between two separators is no value."""
     base, count, empty = address_of(data), 0, _xxh64(0, 0, seed)

@@ -9,10 +9,18 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from ps.arrays import Bytes, Doubles, Floats, Ints
+from ps.arrays import Bytes, Doubles, Floats
 from ps.kernels.jit import F64, I64, kernel, reads, writes
-from ps.train.data.cells import BadCellError, Cells, buffers, each_distinct, quoted
-from ps.train.data.records import BYTE
+from ps.train.data.cells import (
+    BOUND,
+    BYTE,
+    BadCellError,
+    Bounds,
+    Cells,
+    buffers,
+    each_distinct,
+    quoted,
+)
 
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"})
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "t": 1.0, "f": 0.0}
@@ -112,8 +120,8 @@ def label_of(cell: str) -> float | None:
     return next((value for value in _readings(text).values() if value in (-1, 0, 1)), None)
 
 
-@kernel(I64(reads(BYTE), reads(I64), I64, writes(F64)))
-def _read_plain(data: Bytes, bounds: Ints, mark: int, values: Doubles) -> int:
+@kernel(I64(reads(BYTE), reads(BOUND), I64, writes(F64)))
+def _read_plain(data: Bytes, bounds: Bounds, mark: int, values: Doubles) -> int:
     """Read cells like -12.5. Leave NaN for every other form, and return how many those are."""
     others = 0
     for row in range(len(values)):

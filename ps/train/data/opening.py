@@ -1,15 +1,16 @@
 """Tells a file's format, and matches its columns with the options or with a model's schema."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
+from ps.train.data.cells import decode_any
 from ps.train.data.delimited import DelimitedSource
 from ps.train.data.files import File
 from ps.train.data.header import CRITEO_COUNTS, CRITEO_HASHES, find_header, no_such_column
 from ps.train.data.libsvm import LibsvmSource, is_libsvm
-from ps.train.data.options import ReadOptions, natural_order
+from ps.train.data.options import ReadOptions, column_name, natural_order
 from ps.train.data.parquet import ParquetSource
-from ps.train.data.records import decode_any
 from ps.train.data.schema import Schema
 from ps.train.data.source import Source
 from ps.train.data.text import Text
@@ -58,6 +59,9 @@ def _open_text(text: Text, options: ReadOptions, label: str, features: Sequence[
 def _check_names(source: Source, options: ReadOptions) -> None:
     if unnamed := [str(place + 1) for place, name in enumerate(source.columns) if not name]:
         source.notes.add("unnamed", f"ignored column {', '.join(unnamed)}, which has no name")
+    for name in re.findall(r"([^/=]+)=[^/]*/", source.file.name):
+        if column_name(name) not in source.columns:
+            source.notes.add(f"folder {name}", f"{name}= in the path is not read as a column")
     for name, count in Counter(source.columns).items():
         if name and count > 1 and name not in options.ignore:
             raise source.file.error(

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ps.train.data.cells import Cells
+from ps.train.data.cells import Cells, is_ascii
 from ps.train.data.files import File
 from ps.train.data.options import column_name
 from ps.train.data.records import LINE, Rows
@@ -80,4 +80,7 @@ def _as_text(values: Cells) -> Cells:
         digits = pc.if_else(whole, numbers, 0.0).cast(pa.int64(), safe=False).cast(pa.string())
         text = pc.if_else(whole, digits, values.cast(pa.string()))
         return pc.if_else(pc.is_nan(numbers), "", text).fill_null("")
-    return values.cast(pa.string()).fill_null("")
+    text = values.cast(pa.string()).fill_null("")
+    if not is_ascii(text):
+        text.validate(full=True)
+    return text

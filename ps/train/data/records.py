@@ -5,24 +5,24 @@ every message name a line. Records come out tidy: LF ends, no blank rows, no sur
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from numba import types
 
 from ps.arrays import Bytes, Ints
 from ps.kernels.jit import BOOL, I64, inline, kernel, reads, writes
 from ps.kernels.pointers import address_of, bytes_at, ints_at
-from ps.train.data.cells import quoted, western
+from ps.train.data.cells import BYTE, decode_any, quoted
 from ps.train.data.files import File
 
 Rows: TypeAlias = Any  # a pyarrow RecordBatch of rows that are not yet converted
 # Its columns. The space keeps them apart from a user's.
 RECORD, LINE, OFFSET = " record", " line", " offset"
 
-BYTE = types.uint8
+# Rows that are blank, have a line break inside quotes, or end in surplus empty fields.
+BLANK, BROKEN, SURPLUS = range(3)
 LONGEST_RECORD = 16 << 20
 
 _LF, _CR, _SPACE, _QUOTE, _HASH = b'\n\r "#'
@@ -49,9 +49,8 @@ class Scanner:
     dialect: Dialect
     line: int
     offset: int
-    blank_rows: int = 0
-    broken_rows: int = 0
-    """Records with a line break inside quotes."""
+    remarks: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """For BLANK, BROKEN and SURPLUS: how many such rows there were, and the first one's line."""
 
     def scan(self, chunks: Iterable[bytes]) -> Iterator[Rows]:
         rest = b""
@@ -72,20 +71,22 @@ class Scanner:
 
     def _cut(self, text: bytes, last: bool) -> tuple[Rows, bytes]:
         data, dialect = np.frombuffer(text, np.uint8), self.dialect
-        tidy, report = np.empty(len(data) + 8, np.uint8), np.zeros(5, np.int64)
+        tidy, report = np.empty(len(data) + 8, np.uint8), np.zeros((4, 3), np.int64)
         table = np.empty((3, _count_line_ends(data) + 1), np.int64)
         delimiter = ord(dialect.delimiter) if dialect.delimiter else _NONE
         quote = _QUOTE if dialect.quotes else _NONE
         count = _scan(data, delimiter, quote, dialect.width, last, tidy, table, report)
-        status, used, fields, blank_rows, broken_rows = report.tolist()
+        *remarks, (status, used, fields) = report.tolist()
+        for kind, (found, line, _) in enumerate(remarks):
+            if found:
+                before, first = self.remarks.get(kind, (0, self.line + line))
+                self.remarks[kind] = before + found, first
         bounds, lines, starts = table[0, : count + 1], table[1, :count], table[2, :count]
         parts = [None, pa.py_buffer(bounds.astype(np.int32)), pa.py_buffer(tidy)]
         records = pa.Array.from_buffers(pa.binary(), count, parts)
         columns = [records, pa.array(lines + self.line), pa.array(starts + self.offset)]
         self.line += int(table[1, count])
         self.offset += used
-        self.blank_rows += blank_rows
-        self.broken_rows += broken_rows
         if status not in (_DONE, _UNFINISHED):
             raise self._error(self._cause(status, fields), text[used:])
         return pa.RecordBatch.from_arrays(columns, [RECORD, LINE, OFFSET]), text[used:]
@@ -94,7 +95,7 @@ class Scanner:
         if status == _NUL:
             return "the row holds a NUL byte, so the file is damaged or needs another --encoding"
         if status == _AFTER_QUOTE:
-            return 'text follows a closing quote; write a quote inside quotes as "", or pass --no-quotes'  # noqa: E501
+            return "text follows a closing quote; double a quote inside quotes, or pass --no-quotes"
         mend = (
             f"put values that hold {self.dialect.delimiter!r} in quotes"
             if fields > self.dialect.width
@@ -103,16 +104,8 @@ class Scanner:
         return f"expected {self.dialect.width} fields but found {fields}; {mend}"
 
     def _error(self, cause: str, record: bytes) -> Exception:
-        start = record[:200].splitlines()[0]
-        shown = start.decode(errors="replace") if len(start) == 200 else decode_any(start)
+        shown = decode_any(record.splitlines()[0])
         return self.file.error(f"{cause}. It reads {quoted(shown)}", f"line {self.line}")
-
-
-def decode_any(raw: bytes) -> str:
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return western(raw)
 
 
 @kernel(I64(reads(BYTE)))
@@ -139,7 +132,7 @@ def _copy_plain(text: int, size: int, out: int, delimiter: int) -> tuple[int, in
         if _matches(word, _LF) | _matches(word, _CR) | _matches(word, _QUOTE) | _matches(word, 0):
             break
         ints_at(out + at)[0] = word
-        delimiters += np.int64((_matches(word, delimiter) * _ONES) >> np.uint64(56))  # type: ignore[assignment]
+        delimiters += int(np.int64((_matches(word, delimiter) * _ONES) >> np.uint64(56)))
         at += 8
     return at, delimiters
 
@@ -190,11 +183,11 @@ def _copy_record(
         elif closed and byte != _SPACE:
             return _AFTER_QUOTE, at, end, fields, breaks
         elif byte == quote:
-            field = end
-            while field > start and out[field - 1] == _SPACE and delimiter != _SPACE:
-                field -= 1
-            if field == start or out[field - 1] == delimiter:
-                at, end, lines = _copy_quoted(text, at, size, out, field)
+            opening = end
+            while opening > start and out[opening - 1] == _SPACE and delimiter != _SPACE:
+                opening -= 1
+            if opening == start or out[opening - 1] == delimiter:
+                at, end, lines = _copy_quoted(text, at, size, out, opening)
                 breaks, closed = breaks + lines, True
                 continue
         out[end] = byte
@@ -218,7 +211,14 @@ def _drop_empty_fields(
     return end, fields
 
 
-@kernel(I64(reads(BYTE), I64, I64, I64, BOOL, writes(BYTE), writes(I64, 2), writes(I64)))
+@inline
+def _remark(report: Ints, kind: int, line: int) -> None:
+    if not report[kind, 0]:
+        report[kind, 1] = line
+    report[kind, 0] += 1
+
+
+@kernel(I64(reads(BYTE), I64, I64, I64, BOOL, writes(BYTE), writes(I64, 2), writes(I64, 2)))
 def _scan(
     data: Bytes,
     delimiter: int,
@@ -242,7 +242,7 @@ def _scan(
         while first < end and _is_filler(tidy[first], delimiter, quote):
             first += 1
         if first == end:
-            report[3] += 1
+            _remark(report, BLANK, line)
         elif delimiter != _NONE or tidy[first] != _HASH:
             end, kept = _drop_empty_fields(tidy, end, fields, width, delimiter, quote)
             if kept != width:
@@ -251,9 +251,12 @@ def _scan(
             table[0, count], table[1, count], table[2, count] = filled, line, used
             tidy[end] = _LF
             count, filled = count + 1, end + 1
-            report[4] += breaks > 0
+            if breaks:
+                _remark(report, BROKEN, line)
+            if kept < fields:
+                _remark(report, SURPLUS, line)
         line += 1 + breaks
         used = at + 1 + (data[at] == _CR and at + 1 < len(data) and data[at + 1] == _LF)
     table[0, count], table[1, count] = filled, line
-    report[0], report[1], report[2] = status, used, fields
+    report[3, 0], report[3, 1], report[3, 2] = status, used, fields
     return count

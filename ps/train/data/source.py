@@ -20,6 +20,10 @@ from ps.train.data.records import LINE, Rows
 from ps.train.data.schema import Schema
 
 
+class BadLabelError(InvalidError):
+    """The rows can be scored, but not trained on."""
+
+
 @dataclass(frozen=True)
 class Request:
     """What to take from each row."""
@@ -101,9 +105,15 @@ class Source(ABC):
     def _labels(self, rows: Rows, cells: Mapping[str, Cells], column: str | None) -> Floats | None:
         if column is None:
             return None
-        with self.reading(rows, column):
-            signs = each_distinct(cells[column], lambda c: _label(c, column), pa.float32())
-        signs = signs.to_numpy()
+        try:
+            with self.reading(rows, column):
+                signs = each_distinct(cells[column], lambda c: _label(c, column), pa.float32())
+            self._refuse_third_class(rows, signs.to_numpy())
+        except InvalidError as error:
+            raise BadLabelError(str(error)) from None
+        return np.asarray(signs.to_numpy() > 0, np.float32)
+
+    def _refuse_third_class(self, rows: Rows, signs: Floats) -> None:
         for negative in (0, -1):
             if negative not in self._negatives and (found := signs == negative).any():
                 self._negatives[negative] = rows[LINE][int(found.argmax())].as_py()
@@ -114,7 +124,6 @@ class Source(ABC):
                 f"the label is {value}, but {self.unit} {before} has {other}, which makes three "
                 "classes; use 0/1 or -1/1 throughout",
             )
-        return np.asarray(signs > 0, np.float32)
 
 
 def kept_text(cells: Mapping[str, Cells], request: Request) -> dict[str, list[str]]:

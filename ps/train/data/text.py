@@ -7,14 +7,20 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from ps.train.data.cells import Cells, each_distinct, is_ascii, quoted, western
+from ps.train.data.cells import Cells, decode_any, each_distinct, quoted, western
 from ps.train.data.files import File, find_encoding
-from ps.train.data.records import LINE, Dialect, Rows, Scanner, decode_any
+from ps.train.data.records import BLANK, BROKEN, LINE, SURPLUS, Dialect, Rows, Scanner
 from ps.train.data.source import Request, Source
 
-CHUNK_BYTES = 2 << 20
+CHUNK_BYTES = 4 << 20
 HEAD_BYTES = 1 << 20
 HEAD_LINES = 1000
+
+_REMARKS = {
+    BLANK: "skipped {} with nothing in any field",
+    BROKEN: "found a line break inside quotes in {}; if quotes are plain text, pass --no-quotes",
+    SURPLUS: "ignored empty fields after the last column in {}",
+}
 
 
 class Text:
@@ -75,14 +81,9 @@ class TextSource(Source):
         offset = self.text.mark_size + self._skip
         scanner = Scanner(self.file, self.dialect, self._first_line, offset)
         yield from scanner.scan(self.text.chunks(self._skip))
-        if scanner.blank_rows:
-            self.notes.add("blank", f"skipped {counted(scanner.blank_rows, 'blank row')}")
-        if scanner.broken_rows:
-            self.notes.add(
-                "broken",
-                f"found a line break inside quotes in {counted(scanner.broken_rows, 'row')}; "
-                "if quotes are ordinary characters here, pass --no-quotes",
-            )
+        for kind, (count, line) in scanner.remarks.items():
+            rows = f"{counted(count, 'row')} ({'first ' * (count > 1)}on line {line})"
+            self.notes.add(f"remark {kind}", _REMARKS[kind].format(rows))
 
     def rows_between(self, start: int, stop: int, line: int) -> Rows:
         with self.file.open() as stored:
@@ -91,10 +92,8 @@ class TextSource(Source):
 
     def decode(self, rows: Rows, cells: Cells, column: str) -> Cells:
         """Bytes as strings. Each value is judged alone, as the first accent may come late."""
-        if is_ascii(cells):
-            return cells.view(pa.string())
         try:
-            return cells.cast(pa.string())
+            return cells if cells.type == pa.string() else cells.cast(pa.string())
         except pa.ArrowInvalid:
             pass
         if self.text.encoding:
