@@ -48,12 +48,15 @@ class Tls:
 
     @classmethod
     def from_environment(cls) -> "Tls | None":
-        """From `SHARDWELL_TLS_CA`, `_CERT`, `_KEY`, `_MUTUAL` and `_SERVER_NAME`, if any is set."""
+        """From `SHARDWELL_TLS_CA`, `_CERT`, `_KEY`, `_MUTUAL` and `_SERVER_NAME`.
+
+        Any of them that is not empty turns TLS on, so `_MUTUAL=0` alone stands for `Tls()`.
+        """
         ca, cert, key, name = (os.environ.get(_PREFIX + field.upper()) or None for field in _TEXTS)
         mutual = os.environ.get(_PREFIX + "MUTUAL", "").strip().lower()
         if mutual not in _YES + _NO:
             raise InvalidError(f"{_PREFIX}MUTUAL must be 1 or 0, not {mutual!r}")
-        if not (ca or cert or key or name or mutual in _YES):
+        if not (ca or cert or key or name or mutual):
             return None
         return cls(ca=ca, cert=cert, key=key, mutual=mutual in _YES, server_name=name)
 
