@@ -9,7 +9,7 @@ from ps.train.data.schema import Schema
 
 _ENOUGH_ROWS = 100
 _RESPELLED = r"^-?(\d+[.,]0+|\d([.,]\d+)?[eE][-+]\d+|\d{1,3}([,.\x{a0}\x{202f} ]\d{3})+([.,]0+)?)$"
-_FRACTION = r"^-?\d*[.,]\d+([eE][-+]?\d+)?$"
+_FRACTION = r"^-?\d*[.,]\d+([eE]-\d+)?$"
 _NUMBER = r"^-?\d+([.,]\d+)?([eE][-+]\d+)?$"
 
 
@@ -34,7 +34,7 @@ def _remark(filled: Cells, rows: int, name: str, training: bool) -> str | None:
     fractions = len(_matching(distinct, _FRACTION)) - len(_matching(distinct, r"[.,]0+$"))
     if training and all_numbers and fractions > 20:
         return f"looks like measurements, but is read as categories; consider --numeric {name}"
-    if len(respelled) > len(distinct) / 2 or (all_numbers and len(respelled) > fractions):
+    if len(respelled) > len(distinct) / 2 or (all_numbers and len(respelled) >= max(1, fractions)):
         return (
             f"has numbers written like {quoted(respelled[0].as_py())}. Categories are compared "
             "as text, so 12.0 is not 12: write them the same way in all files"

@@ -1,7 +1,9 @@
 """CSV, TSV and raw Criteo."""
 
+import codecs
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
@@ -31,6 +33,8 @@ class DelimitedSource(TextSource):
 
     def cells(self, rows: Rows, columns: Sequence[str]) -> dict[str, Cells]:
         data, _ = buffers(rows[RECORD])
+        if data[:3].tobytes() == codecs.BOM_UTF8:  # the parser would take it off the first value
+            data = np.concatenate((data[:3], data))
         kind = pa.string() if is_ascii(rows[RECORD]) else pa.binary()
         places = [str(self.columns.index(name)) for name in columns]
         table = pyarrow.csv.read_csv(

@@ -43,6 +43,8 @@ def hash_cells(cells: Cells, column: str, separator: str = "|") -> tuple[Ints, I
 
 def _canonical(text: str, separator: str) -> str:
     """Composed accents and no Unicode spaces around values; the kernels trim ASCII ones."""
+    if text.isascii():
+        return text
     text = unicodedata.normalize("NFC", text).replace("\ufeff", "")
     return "|".join(
         separator.join(value.strip() for value in part.split(separator)) for part in text.split("|")

@@ -35,7 +35,10 @@ class Schema:
         return [
             (self.label, "label"),
             *((name, self._describe_ids(name)) for name in self.categorical),
-            *((name, "numeric, on a log scale") for name in self.numeric),
+            *(
+                (name, "numeric, on a log scale; empty, NA and NaN count as 0")
+                for name in self.numeric
+            ),
             *((name, "ignored") for name in self.ignored),
         ]
 

@@ -88,13 +88,14 @@ class Source(ABC):
 
     def convert(self, rows: Rows, request: Request) -> Batch:
         schema, cells = request.schema, self.cells(rows, request.columns)
+        labels = self._labels(rows, cells, request.label)  # first: they tell most about a stray row
         numeric = np.empty((len(schema.numeric), len(rows)), np.float32)
         for values, name in zip(numeric, schema.numeric, strict=True):
             with self.reading(rows, name):
                 values[:] = log_scale(read_numbers(cells[name], self.notation))
         hashed = [hash_cells(cells[c], c, schema.separator(c)) for c in schema.categorical]
         return Batch(
-            self._labels(rows, cells, request.label),
+            labels,
             np.ascontiguousarray(numeric.T),
             [ids for ids, _ in hashed],
             [offsets for _, offsets in hashed],
