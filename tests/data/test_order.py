@@ -119,7 +119,6 @@ def test_batches_have_the_documented_types(tmp_path):
 def test_a_file_to_score_needs_no_labels(tmp_path, content, label):
     schema = open_data(save(tmp_path, "click,user\n1,a\n", "train.csv"), label="click").schema
     dataset = open_data(save(tmp_path, content), schema=schema, need_label=False)
-    dataset.count()
     batch = next(dataset.batches(1, keep=["User"]))
     assert rows_of(batch) == [(label, [], [[id_of("user", "007")]], [])]
     assert batch.text == {"User": ["007"]}

@@ -18,7 +18,7 @@ from ps.train.data.batch import Batch, join, regroup, take
 from ps.train.data.blocks import Index, Spool, concatenate, piece_starts, read_pieces
 from ps.train.data.files import find_files
 from ps.train.data.header import no_such_column
-from ps.train.data.numbers import Notation, label_of, shown_decimal
+from ps.train.data.numbers import Notation, shown_decimal
 from ps.train.data.opening import check_columns, infer_schema, open_source
 from ps.train.data.options import DEFAULT_LABEL, ReadOptions, column_name
 from ps.train.data.records import LINE, OFFSET, Rows
@@ -54,8 +54,8 @@ class Dataset:
     ) -> "Dataset":
         """Look at the start of each file that these paths, globs or folders name.
 
-        With a `schema`, columns are read as it says. Without `need_label`, labels are None if
-        the start of a file, or `count`, shows a missing or bad one.
+        With a `schema`, columns are read as it says. Without `need_label`, batches have labels
+        only if all rows have good ones.
         """
         options = options or ReadOptions()
         label = schema.label if schema and options.label == DEFAULT_LABEL else options.label
@@ -75,12 +75,8 @@ class Dataset:
         for source in sources:
             check_columns(source, schema, label, origin)
         request = Request(schema, label if all(label in s.columns for s in sources) else None)
-        labelled = [
+        for source in sources:
             _sample(source, request, options, training=bool(origin) and source is sources[0])
-            for source in sources
-        ]
-        if not need_label and not all(labelled):
-            request = replace(request, label=None)
         return cls(sources, request, options.shuffle_rows, need_label)
 
     @property
@@ -138,6 +134,8 @@ class Dataset:
             for name in keep:
                 if column_name(name) not in filter(None, source.columns):
                     raise source.file.error(no_such_column(name, source.columns))
+        if self._request.label and not self._need_label:
+            self.count()  # which finds out whether there are labels
         request = replace(self._request, keep=tuple(keep))
         share = Share(skip * batch_size * workers + rank, workers)
         if seed is None:
@@ -213,12 +211,12 @@ class Dataset:
             yield from ((source, rows) for rows in parts)
 
 
-def _sample(source: Source, request: Request, options: ReadOptions, training: bool) -> bool:
-    """Settle how a file writes numbers, from its first rows. Returns whether they have labels."""
+def _sample(source: Source, request: Request, options: ReadOptions, training: bool) -> None:
+    """From a file's first rows, settle how it writes numbers and note doubtful columns."""
     if options.decimal:
         source.notation = Notation(options.decimal, certain=True)
     if (rows := next(source.rows(request), None)) is None:
-        return True
+        return
     cells = source.cells(rows[:_SAMPLE_ROWS], request.columns)
     numeric = [cells[name] for name in request.schema.numeric]
     texts = (v for c in numeric if c.type == pa.string() for v in c.unique().to_pylist())
@@ -228,8 +226,6 @@ def _sample(source: Source, request: Request, options: ReadOptions, training: bo
             source.notes.add("decimal", "numbers have a decimal comma")
     for topic, note in advise(cells, request.schema, training):
         source.notes.add(topic, note)
-    labels = cells[request.label].unique().to_pylist() if request.label else []
-    return all(label_of(label) is not None for label in labels)
 
 
 def _gathered(parts: Iterable[Part]) -> Iterator[Part]:
