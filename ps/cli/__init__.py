@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from ps.cli import operate, run, status
+from ps.cli import checkpoint, export, operate, predict, run, status, train
 from ps.cli.common import printable
 from ps.errors import Error, InvalidError
 
@@ -14,11 +14,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they would print local variables, the token among them
 )
+app.command()(train.train)
+app.command()(predict.predict)
+app.command()(export.export)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(operate.up)
 app.command()(status.status)
 app.command()(operate.scale)
 app.command()(operate.down)
+app.add_typer(checkpoint.app, name="checkpoint")
 
 
 def main() -> None:
