@@ -49,9 +49,12 @@ class Ema(Hyperparameters):
         """How much of the average survives steps `first` to `last`, if the weights stand still."""
         if self.end is not None:
             last = min(last, self.end)
-        blends = np.maximum(last // self.step - (np.atleast_1d(first) - 1) // self.step, 0)
-        kept = _powers(self._rounded.alphas[column], blends)
-        kept[np.atleast_1d(first) <= min(max(self.start, 1), last)] = 0
+        alpha, last_copy = self._rounded.alphas[column], min(max(self.start, 1), last)
+        blends = last // self.step - (first - 1) // self.step
+        if not isinstance(first, np.ndarray) and blends <= 1:
+            return 0.0 if first <= last_copy else alpha if blends == 1 else 1.0
+        kept = _powers(alpha, np.maximum(np.atleast_1d(blends), 0))
+        kept[np.atleast_1d(first) <= last_copy] = 0
         return kept if isinstance(first, np.ndarray) else float(kept[0])
 
 
