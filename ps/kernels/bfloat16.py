@@ -33,7 +33,8 @@ def round_stochastic(values: Floats, noise: Ints) -> Halves:
     x = seeds[:, None] + np.arange(values.shape[1], dtype=np.uint32) * np.uint32(COLUMN_STRIDE)
     x = (x ^ (x >> 16)) * np.uint32(FIRST_MIX)
     x = (x ^ (x >> 15)) * np.uint32(SECOND_MIX)
-    return ((_bits(values) + (x >> 16)) >> 16).astype(np.uint16)
+    halves: Halves = ((_bits(values) + (x >> 16)) >> 16).astype(np.uint16)
+    return halves
 
 
 def _bits(values: Floats | float) -> NDArray[np.uint32]:

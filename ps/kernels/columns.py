@@ -1,7 +1,7 @@
 """What the backends' `Rows` share, and rows in host memory."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,17 +34,33 @@ class Columns:
     def listed(self, slots: Ints | slice) -> Ints:
         return np.arange(*slots.indices(self.capacity)) if isinstance(slots, slice) else slots
 
-    def check_state(self, rule: Rule) -> None:
+    def check_update(self, rule: Rule, noisy: bool) -> None:
         """Guards the compiled kernels, which take the rule's word for each column's width."""
+        if self.halved and not noisy:
+            raise ValueError("bfloat16 rows take only updates with noise")
         for column in rule.state:
             if self.columns.get(column) != (1 if column in rule.per_row else self.width):
                 raise ValueError(f"these rows have no column {column!r} that fits {rule.name}")
 
     def check_dense(self, rule: Rule, count: int) -> None:
         """Guards `update_all`, whose kernels see neither rows nor bounds."""
-        self.check_state(rule)
-        if self.halved or len(trace(rule).passes) > 1 or count > self.capacity * self.width:
+        self.check_update(rule, noisy=False)
+        if not trace(rule).elementwise or count > self.capacity * self.width:
             raise ValueError(f"{rule.name} cannot run densely on {count} of these weights")
+
+
+Stored = TypeVar("Stored", bound=Columns)
+
+
+def parts(
+    sources: Sequence[Stored], counts: Ints, flat: Floats
+) -> Iterator[tuple[Stored, slice, Floats]]:
+    """Each source of a call, its part of the slots, and its part of `flat` as rows."""
+    row = at = 0
+    for source, count in zip(sources, counts.tolist(), strict=True):
+        size = count * source.width
+        yield source, slice(row, row + count), flat[at : at + size].reshape(count, source.width)
+        row, at = row + count, at + size
 
 
 class HostRows(Columns):

@@ -8,7 +8,7 @@ import numpy as np
 from ps.arrays import Doubles, Floats, Ints
 from ps.kernels import bfloat16
 from ps.kernels.backend import WEIGHTS, Rows, Update
-from ps.kernels.columns import HostRows
+from ps.kernels.columns import HostRows, parts
 from ps.optim.step import Step
 
 
@@ -22,7 +22,7 @@ class NumpyBackend:
         """Temporaries come from the process's heap, which cannot be set aside."""
 
     def gather(self, sources: Sequence[Rows], counts: Ints, slots: Ints, out: Floats) -> None:
-        for source, own, block in _parts(sources, counts, out):
+        for source, own, block in parts(cast("Sequence[HostRows]", sources), counts, out):
             present = slots[own] >= 0
             block[present] = source.read(WEIGHTS, slots[own][present])
 
@@ -38,16 +38,17 @@ class NumpyBackend:
         noise: Ints | None = None,
         distinct: bool = True,
     ) -> None:
-        parts = _parts([update.rows for update in updates], counts, values)
-        for (_, step), (rows, own, gradients) in zip(updates, parts, strict=True):
+        targets = [cast(HostRows, update.rows) for update in updates]
+        work = list(parts(targets, counts, values))
+        for rows, (_, step) in zip(targets, updates, strict=True):
+            rows.check_update(step.rule, noise is not None)
+        for (_, step), (rows, own, gradients) in zip(updates, work, strict=True):
             for turn in _turns(slots[own], distinct):
                 chosen = slots[own][turn]
                 before = [rows.read(column, chosen) for column in (WEIGHTS, *step.rule.state)]
                 weights, *state = _run(step, before, gradients[turn])
                 if rows.halved and noise is not None:
                     weights = bfloat16.widen(bfloat16.round_stochastic(weights, noise[own][turn]))
-                elif rows.halved:
-                    raise ValueError("bfloat16 rows need noise")
                 for column, new in zip((WEIGHTS, *step.rule.state), (weights, *state), strict=True):
                     rows.write(column, chosen, new)
 
@@ -85,17 +86,6 @@ def _run(step: Step, columns: list[Floats], gradients: Floats) -> tuple[Floats, 
     # A rule computes both sides of each `where`, and the side it drops may divide by zero.
     with np.errstate(all="ignore"):
         return step.rule.formula(columns[0], gradients, *columns[1:], **step.coefficients)
-
-
-def _parts(
-    sources: Sequence[Rows], counts: Ints, flat: Floats
-) -> Iterator[tuple[HostRows, slice, Floats]]:
-    """Each source, its part of the slots, and its part of `flat` as rows."""
-    row = at = 0
-    for source, count in zip(cast(Sequence[HostRows], sources), counts.tolist(), strict=True):
-        size = count * source.width
-        yield source, slice(row, row + count), flat[at : at + size].reshape(count, source.width)
-        row, at = row + count, at + size
 
 
 def _turns(slots: Ints, distinct: bool) -> Iterator[Ints]:

@@ -52,6 +52,11 @@ class Trace(NamedTuple):
     results: list[Node]  # the new value of each column, the weights first
     wide: list[bool]  # whether each column has the row's width
 
+    @property
+    def elementwise(self) -> bool:
+        """Whether no element needs the rest of its row."""
+        return len(self.passes) == 1 and all(self.wide)
+
 
 class _Symbol(NDArrayOperatorsMixin):
     """Stands in for an array, and records what is done to it."""
@@ -80,7 +85,7 @@ class _Symbol(NDArrayOperatorsMixin):
 
 @row_mean.register
 def _(x: _Symbol) -> _Symbol:
-    return _Symbol(Node("mean", (x.node,)))
+    return _Symbol(Node("mean", (x.node,))) if x.node.wide else x
 
 
 def _node(value: Any) -> Node:

@@ -32,7 +32,7 @@ class CpuRows(HostRows):
         return generate.describe(loop, self.width, self.capacity, addresses)
 
     def prepare(self, rule: Rule) -> bytes:
-        self.check_state(rule)
+        self.check_update(rule, noisy=True)
         loop = generate.update_loop(rule, self.width, self.halved)
         self.updates[rule] = self.describe(loop, rule.state)
         return self.updates[rule]
@@ -79,8 +79,8 @@ class CpuBackend:
         if noise is None:
             noise = NO_INTS
         for rows, (rule, packed) in cast("Sequence[tuple[CpuRows, Any]]", updates):
-            if rows.halved and len(noise) < len(slots):
-                raise ValueError("bfloat16 rows need noise")
+            if rows.halved:
+                rows.check_update(rule, noisy=len(noise) >= len(slots))
             tables.append((rows.updates.get(rule) or rows.prepare(rule)) + packed)
         self._run(tables, counts, slots, values, noise, distinct)
 
@@ -94,12 +94,10 @@ class CpuBackend:
     def dedup(self, ids: Ints, values: Floats, mean: bool) -> tuple[Ints, Floats]:
         if len(ids) != len(values):
             raise ValueError(f"{len(ids)} ids cannot have {len(values)} rows")
-        table = np.zeros(2 << len(ids).bit_length(), np.int64)
-        distinct, groups = np.empty_like(ids), np.empty_like(ids)
-        found = loops.group(ids, table, distinct, groups)
-        sums = np.empty((found, values.shape[1]), np.float32)
-        loops.add_groups(groups, values, mean, np.zeros(found, np.int64), sums)
-        return distinct[:found], sums
+        distinct, groups = loops.group(ids)
+        sums = np.empty((len(distinct), values.shape[1]), np.float32)
+        loops.add_groups(groups, values, mean, np.zeros_like(distinct), sums)
+        return distinct, sums
 
     def square_sums(self, values: Floats) -> Doubles:
         sums = np.empty(len(values))

@@ -8,6 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from ps.arrays import Bytes, Doubles, Floats, Ints
+from ps.kernels.hashing import USES, hash_id
 from ps.kernels.jit import BOOL, F32, F64, I64, VOID, kernel, reads, writes
 from ps.kernels.pointers import address_of, floats_at, ints_at, prefetch, uint16s_at
 
@@ -91,17 +92,18 @@ def blend(column: int, weights: int, halved: bool, width: int, slots: Ints, keep
             average[j] = w if kept == 0 else kept * average[j] + rest * w
 
 
-@kernel(I64(reads(I64), writes(I64), writes(I64), writes(I64)))
-def group(ids: Ints, table: Ints, distinct: Ints, groups: Ints) -> int:
-    """Number the distinct ids by first occurrence, and return how many there are.
+def group(ids: Ints) -> tuple[Ints, Ints]:
+    """The distinct ids by first occurrence, and the place of each id among them."""
+    table = np.zeros(2 << len(ids).bit_length(), np.int64)
+    distinct, groups = np.empty_like(ids), np.empty_like(ids)
+    return distinct[: _group(ids, table, distinct, groups)], groups
 
-    `table` is zeroed, its length a power of two above that of `ids`.
-    """
+
+@kernel(I64(reads(I64), writes(I64), writes(I64), writes(I64)), uses=USES)
+def _group(ids: Ints, table: Ints, distinct: Ints, groups: Ints) -> int:
     mask, found = len(table) - 1, 0
     for i in range(len(ids)):
-        mixed = np.uint64(ids[i]) * np.uint64(0x9E3779B97F4A7C15)
-        mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-        at = np.int64(mixed >> np.uint64(24)) & mask
+        at = np.int64(hash_id(ids[i])) & mask
         while table[at] != 0 and distinct[table[at] - 1] != ids[i]:
             at = (at + 1) & mask
         if table[at] == 0:

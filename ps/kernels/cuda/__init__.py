@@ -1,0 +1,1 @@
+"""The GPU backend, on CuPy: rows and state stay on the card."""

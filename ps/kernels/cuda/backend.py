@@ -1,0 +1,159 @@
+"""The GPU backend. The host finds which rows repeat; the GPU does all the arithmetic."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from ps.arrays import Doubles, Floats, Ints
+from ps.kernels.backend import WEIGHTS, Rows, Update
+from ps.kernels.columns import parts
+from ps.kernels.cuda.gpu import Gpu
+from ps.kernels.cuda.rows import CudaRows, Kernels
+from ps.kernels.cuda.source import WARP, fixed_source, update_source
+from ps.kernels.cuda.staging import Staging
+from ps.kernels.trace import trace
+from ps.optim.step import Step
+
+_SEGMENT = 4096  # numbers whose squares one warp adds
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def __init__(self) -> None:
+        self._gpu = gpu = Gpu()
+        source = fixed_source()
+        with gpu.turn():
+            self._kernels = Kernels(*(gpu.kernel(source, name) for name in Kernels._fields))
+        self._staging = Staging(gpu)
+
+    def rows(self, columns: Mapping[str, int], dtype: str = "float32") -> Rows:
+        return CudaRows(self._gpu, self._staging, self._kernels, columns, dtype)
+
+    def reserve(self, rows: int, values: int) -> None:
+        """Calls of any size stream through the staging buffer."""
+
+    def gather(self, sources: Sequence[Rows], counts: Ints, slots: Ints, out: Floats) -> None:
+        with self._staging.call():
+            for rows, own, block in parts(cast("Sequence[CudaRows]", sources), counts, out):
+                rows.fetch(WEIGHTS, slots[own], block)
+
+    def gather_all(self, source: Rows, out: Floats) -> None:
+        rows = cast(CudaRows, source)
+        with self._staging.call():
+            for first, part in self._dense_pieces(rows, len(out)):
+                self._staging.receive(rows.stage(WEIGHTS, 0, first, len(out[part])), out[part])
+
+    def update(
+        self,
+        updates: Sequence[Update],
+        counts: Ints,
+        slots: Ints,
+        values: Floats,
+        noise: Ints | None = None,
+        distinct: bool = True,
+    ) -> None:
+        targets = [cast(CudaRows, update.rows) for update in updates]
+        work, send = list(parts(targets, counts, values)), self._staging.send
+        with self._staging.call():
+            # Whatever can fail does so here, before the first row changes.
+            for rows, (_, step) in zip(targets, updates, strict=True):
+                rows.check_update(step.rule, noise is not None)
+                self._kernel(step)
+            for (rows, own, gradients), (_, step) in zip(work, updates, strict=True):
+                threads = rows.width if trace(step.rule).elementwise else WARP
+                for piece in self._staging.pieces(*gradients.shape):
+                    chosen = slots[own][piece]
+                    runs, order, starts = len(chosen), 0, 0
+                    if not distinct:
+                        positions, bounds = _runs(chosen)
+                        runs, order, starts = len(bounds) - 1, send(positions), send(bounds)
+                    words = send(noise[own][piece]) if rows.halved and noise is not None else 0
+                    where = send(chosen), 0, order, starts
+                    self._update(rows, step, where, send(gradients[piece]), words, runs * threads)
+
+    def update_all(self, update: Update, values: Floats) -> None:
+        rows = cast(CudaRows, update.rows)
+        rows.check_dense(update.step.rule, len(values))
+        with self._staging.call():
+            for first, part in self._dense_pieces(rows, len(values)):
+                sent = self._staging.send(values[part])
+                self._update(rows, update.step, (0, first, 0, 0), sent, 0, len(values[part]))
+
+    def dedup(self, ids: Ints, values: Floats, mean: bool) -> tuple[Ints, Floats]:
+        staging, width = self._staging, values.shape[1]
+        order, bounds = _runs(ids)
+        sums = np.empty((len(bounds) - 1, width), np.float32)
+        with staging.call():
+            for piece in staging.pieces(len(ids), width):
+                first = int(np.searchsorted(bounds, piece.start, "right")) - 1
+                own = bounds[first : np.searchsorted(bounds, piece.stop) + 1]
+                rows = values.take(order[piece], axis=0)
+                if own[0] < piece.start:  # this id's sum began in an earlier piece
+                    staging.drain()
+                    rows[0] += sums[first]
+                divisors = np.where(mean & (own[1:] <= piece.stop), np.diff(own), 1)
+                starts = own.clip(piece.start, piece.stop) - piece.start
+                out = sums[first : first + len(divisors)]
+                sent = map(staging.send, (rows, starts, divisors.astype(np.float32)))
+                found = staging.space(out.nbytes)
+                self._gpu.launch(self._kernels.add_groups, out.size, *sent, width, out.size, found)
+                staging.receive(found, out)
+        firsts = order[bounds[:-1]]
+        by_occurrence = np.argsort(firsts)
+        return ids[firsts[by_occurrence]], sums.take(by_occurrence, axis=0)
+
+    def square_sums(self, values: Floats) -> Doubles:
+        width = values.shape[1]
+        segments = np.empty((len(values), -(-width // _SEGMENT)))
+        with self._staging.call():
+            for piece in self._staging.pieces(len(values), width):
+                self._square_sums(self._staging.send(values[piece]), width, segments[piece])
+        sums: Doubles = segments.sum(axis=1)
+        return sums
+
+    def weight_square_sum(self, source: Rows, count: int) -> float:
+        rows, found = cast(CudaRows, source), []
+        with self._staging.call():
+            for first, part in self._dense_pieces(rows, count):
+                size = part.stop - part.start
+                found.append(np.empty((1, -(-size // _SEGMENT))))
+                self._square_sums(rows.stage(WEIGHTS, 0, first, size), size, found[-1])
+        return float(sum(segments.sum() for segments in found))
+
+    def _square_sums(self, values: int, width: int, out: Doubles) -> None:
+        found = self._staging.space(out.nbytes)
+        arguments = values, width, out.shape[1], _SEGMENT, out.size, found
+        self._gpu.launch(self._kernels.square_sums, WARP * out.size, *arguments)
+        self._staging.receive(found, out)
+
+    def _dense_pieces(self, rows: CudaRows, count: int) -> Iterator[tuple[int, slice]]:
+        """The first row of each piece of the first `count` weights, and its place among them."""
+        width = rows.width
+        for piece in self._staging.pieces(-(-count // max(width, 1)), width):
+            yield piece.start, slice(piece.start * width, min(piece.stop * width, count))
+
+    def _kernel(self, step: Step) -> Any:
+        return self._gpu.kernel(update_source(step.rule), "update")
+
+    def _update(
+        self,
+        rows: CudaRows,
+        step: Step,
+        where: tuple[int, int, int, int],
+        values: int,
+        noise: int,
+        threads: int,
+    ) -> None:
+        offsets = [rows.offsets[column] for column in step.rule.state]
+        arguments = *rows.layout, rows.width, *where, values, noise, threads, *offsets
+        self._gpu.launch(self._kernel(step), threads, *arguments, *step.coefficients.values())
+
+
+def _runs(keys: Ints) -> tuple[Ints, Ints]:
+    """Positions, grouped by key and in order within a group, and the bounds of the groups."""
+    order = np.argsort(keys, kind="stable")
+    ordered, edges = keys[order], np.ones(len(keys) + 1, bool)
+    edges[1:-1] = ordered[1:] != ordered[:-1]
+    return order, np.flatnonzero(edges)

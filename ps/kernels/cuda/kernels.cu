@@ -1,0 +1,63 @@
+// The kernels that do not depend on the rule. Most run one thread for each of `count` numbers.
+
+// Without `slots`, reads consecutive rows from `first` on.
+extern "C" __global__ void read_rows(ROWS, i64 offset, i64 width, i64 halved, const i64* slots,
+                                     i64 first, i64 count, float* out) {
+  const i64 i = thread_index();
+  if (i >= count) return;
+  const i64 slot = slots ? slots[i / width] : first + i / width;
+  if (slot >= 0) out[i] = load(ROW(slot) + offset, i % width, halved);
+}
+
+// Without `values`, writes `fill`.
+extern "C" __global__ void write_rows(ROWS, i64 offset, i64 width, i64 halved, const i64* slots,
+                                      i64 count, const float* values, float fill) {
+  const i64 i = thread_index();
+  if (i >= count) return;
+  const i64 slot = slots[i / width];
+  char* column = ROW(slot) + offset;
+  const float value = values ? values[i] : fill;
+  if (halved) {
+    ((unsigned short*)column)[i % width] = round_nearest(value);
+  } else {
+    ((float*)column)[i % width] = value;
+  }
+}
+
+// `halved` is that of the weights, which start each row.
+extern "C" __global__ void blend_rows(ROWS, i64 offset, i64 width, i64 halved, const i64* slots,
+                                      i64 count, const float* keep) {
+  const i64 i = thread_index();
+  if (i >= count) return;
+  const i64 slot = slots[i / width];
+  char* row = ROW(slot);
+  float* average = (float*)(row + offset) + i % width;
+  const float kept = keep[i / width], w = load(row, i % width, halved);
+  if (kept != 1.0f) *average = kept == 0.0f ? w : kept * *average + (1.0f - kept) * w;
+}
+
+// Group g is the rows from starts[g] up to starts[g + 1], and has at least one.
+extern "C" __global__ void add_groups(const float* values, const i64* starts, const float* divisors,
+                                      i64 width, i64 count, float* sums) {
+  const i64 i = thread_index();
+  if (i >= count) return;
+  const i64 g = i / width, j = i % width;
+  float sum = values[starts[g] * width + j];
+  for (i64 k = starts[g] + 1; k < starts[g + 1]; ++k) sum += values[k * width + j];
+  sums[i] = sum / divisors[g];
+}
+
+// One warp for each of `count` segments. A row has `segments` of them, `length` numbers long.
+extern "C" __global__ void square_sums(const float* values, i64 width, i64 segments, i64 length,
+                                       i64 count, double* sums) {
+  const i64 warp = thread_index() / WARP, lane = thread_index() % WARP;
+  if (warp >= count) return;
+  const float* row = values + warp / segments * width;
+  const i64 start = warp % segments * length;
+  double sum = 0.0;
+  for (i64 j = start + lane; j < start + length && j < width; j += WARP) {
+    sum += (double)row[j] * (double)row[j];
+  }
+  sum = warp_sum(sum);
+  if (lane == 0) sums[warp] = sum;
+}
