@@ -117,6 +117,7 @@ def test_criteo_with_empty_last_fields_and_negative_counts(criteo):
     [
         ([], {}),
         ([["Day 0"]], {}),
+        ([["Day 0", *[""] * 39], [""] * 40], {}),
         ([CRITEO_HEADER], {}),
         ([["y", *(f"feature_{n}" for n in range(39))]], {"format": "criteo"}),
     ],

@@ -71,6 +71,7 @@ def test_lines_count_titles_blanks_and_breaks_in_quotes(tmp_path, monkeypatch, e
         (TOP, {"format": "criteo"}, "a Criteo row has 40 fields"),
         (TOP, {"format": "parquet"}, "damaged"),
         ("label;x\n1;1.234\n", {"numeric": ["x"]}, "line 2: in column 'x', '1.234' could mean"),
+        ("label\tx\n1\t17\n1\t1.748\n", {"numeric": ["x"]}, "could mean 1.748 or 1748"),
         ("label;x\n1;1,234\n", {"numeric": ["x"]}, "could mean 1.234 or 1234"),
         ('label,x\n1,"1,234"\n', {"numeric": ["x"]}, "could mean 1.234 or 1234"),
         ("label;x\n1;1,5\n1;2.5\n", {"numeric": ["x"]}, "line 3: in column 'x', '2.5' does not"),

@@ -19,9 +19,8 @@ class DelimitedSource(TextSource):
         dialect = Dialect(header.delimiter, len(header.names), quotes)
         super().__init__(text, dialect, head[: header.lines])
         self.columns = header.names
-        if header.delimiter == ";":  # chosen by spreadsheets where the comma is taken
-            self.notation = Notation(None)
         if header.delimiter != ",":
+            self.notation = Notation(None)  # the comma is free to be the decimal mark
             spelled = DELIMITERS.get(header.delimiter, repr(header.delimiter))
             self.notes.add("delimiter", f"fields are separated by {spelled}")
         if header.title_lines:

@@ -18,7 +18,8 @@ DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
 CRITEO_COUNTS = tuple(f"i{number}" for number in range(1, 14))
 CRITEO_HASHES = tuple(f"c{number}" for number in range(1, 27))
 
-_SEARCHED_LINES = 100
+_SEARCHED_ROWS = 100
+_TITLE_CELLS = 3
 _HASH = re.compile(r"\s*([0-9a-fA-F]{8})?\s*")
 _COUNT = re.compile(r"\s*(-?\d+(\.0*)?)?\s*")
 
@@ -64,7 +65,7 @@ def find_header(
         table, header = found
         _refuse_rows_above(file, table, header, label)
         return Header(header.delimiter, header.names, header.start, header.stop)
-    if _is_criteo(_first_long(widest)):
+    if _is_criteo(_below_title(widest)):
         return _criteo_header(file, widest, label)
     first = next(row for row in widest if len(row.cells) == _usual_width(widest))
     if len(first.cells) == 1:
@@ -108,7 +109,7 @@ def _split(head: list[str], delimiter: str, quotes: bool) -> list[_Row]:
                 cells, lines = next(reader), reader.line_num
         if any(cell.strip() for cell in cells):
             rows.append(_Row(delimiter, number, number + lines, cells))
-        if len(rows) == _SEARCHED_LINES:
+        if len(rows) == _SEARCHED_ROWS:
             break
     return rows
 
@@ -154,9 +155,12 @@ def _given_header(first: _Row, names: tuple[str, ...]) -> Header:
     return Header(first.delimiter, names, first.start, lines)
 
 
-def _first_long(table: list[_Row]) -> _Row:
-    """The first row that is too long for a title."""
-    return next((row for row in table if len(row.cells) > len(CRITEO_COUNTS)), table[0])
+def _below_title(table: list[_Row]) -> _Row:
+    """The first row that starts with a label, or fills more cells than a title does."""
+    for row in table:
+        if label_of(row.cells[0]) is not None or sum(map(bool, row.names)) > _TITLE_CELLS:
+            return row
+    return table[0]
 
 
 def _is_criteo(row: _Row) -> bool:
@@ -170,7 +174,7 @@ def _is_criteo(row: _Row) -> bool:
 
 def _criteo_header(file: File, table: list[_Row], label: str) -> Header:
     """Columns go by their place. Kaggle's test file has no label."""
-    first = _first_long(table)
+    first = _below_title(table)
     if _usual_width(table) < 39:
         cause = f"a Criteo row has 40 fields, but these have {_usual_width(table)}; check --format"
         raise file.error(cause, f"line {first.start + 1}")
