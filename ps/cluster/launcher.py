@@ -17,6 +17,7 @@ from ps.cluster.plan import Plan, make_plan
 from ps.errors import InvalidError, LaunchError
 from ps.settings import Settings
 from ps.tls import Tls
+from ps.transport import tokens
 
 Location = str | os.PathLike[str]
 STOP_SECONDS = 150.0  # what a supervisor takes at most, with shards that hang
@@ -28,6 +29,7 @@ class Supervisor:
     def __init__(self, plan: Plan, *, recorded: bool = False, detached: bool = False) -> None:
         self.plan = plan
         self._owner = os.getpid()
+        self._stopped = False
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -40,6 +42,7 @@ class Supervisor:
                 start_new_session=True,  # Ctrl-C is for the user's code to handle
             )
         self.channel = Channel(ours)
+        self.address = ""
         try:
             self.channel.send({"plan": plan.to_json(), "owner": self._owner, "recorded": recorded})
             ready = self.receive()
@@ -49,7 +52,7 @@ class Supervisor:
         except BaseException:
             self.stop()
             raise
-        self.address: str = ready["address"]
+        self.address = ready["address"]
         self.metrics_address: str | None = ready["metrics_address"]
 
     def receive(self) -> Message:
@@ -59,7 +62,7 @@ class Supervisor:
         return message
 
     def stop(self) -> None:
-        if os.getpid() != self._owner:  # a forked child's exit must not end the cluster
+        if os.getpid() != self._owner or self._stopped:  # a forked child must not end the cluster
             return
         self.process.terminate()
         self.channel.close()
@@ -71,6 +74,9 @@ class Supervisor:
         if self.process.returncode < 0:  # it had no chance to clean up
             for folder in self.plan.own_folders():
                 shutil.rmtree(folder, ignore_errors=True)
+            if self.address:
+                tokens.withdraw(self.address)
+        self._stopped = True
 
 
 class Cluster:

@@ -80,7 +80,7 @@ def make_plan(options: Mapping[str, Any]) -> Plan:
         nodes=nodes,
         host=host,
         metrics_port=metrics_port,
-        cpus_per_shard=checks.number("cpus_per_shard", options["cpus_per_shard"], 0),
+        cpus_per_shard=_cpus(options["cpus_per_shard"]),
         gpus_per_shard=_optional(options, "gpus_per_shard", checks.number, 0.001, 1),
         timeout=checks.number("timeout", options["timeout"], 0.001),
         scratch=os.path.join(temp, f"shardwell-{secrets.token_hex(5)}"),
@@ -148,6 +148,13 @@ def _devices(device: Any, shards: int, private: bool) -> list[str]:
             'or use device="cpu"'
         )
     return devices
+
+
+def _cpus(value: Any) -> float:
+    cpus = checks.number("cpus_per_shard", value, 0)
+    if cpus > 1 and not cpus.is_integer():
+        raise InvalidError(f"cpus_per_shard above 1 must be whole for Ray, not {cpus}")
+    return round(cpus, 4)  # Ray's resolution
 
 
 def _ray_address(name: str, address: Any) -> str:

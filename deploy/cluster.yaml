@@ -1,0 +1,10 @@
+# For `shardwell up --config`, as compose.yaml uses it. The keys are the options of `ps.launch`.
+shards: 3
+nodes: 3
+state_dir: /state
+durability: log
+port: 7400
+metrics_port: 7401
+token_file: /run/secrets/shardwell_token
+checkpoint_every: 600
+checkpoint_keep: 3

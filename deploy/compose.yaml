@@ -1,0 +1,74 @@
+# A head and two more Ray nodes on one Docker host. docs/deploy.md says how to make secrets/.
+name: shardwell
+
+x-node: &node
+  image: shardwell
+  build:
+    context: ..
+    dockerfile: deploy/Dockerfile
+  environment:
+    RAY_AUTH_TOKEN_PATH: /run/secrets/ray_token
+  volumes:
+    - state:/state
+  shm_size: 256mb
+  restart: unless-stopped
+  stop_grace_period: 150s
+
+services:
+  head:
+    <<: *node
+    command:
+      - bash
+      - -c
+      - >-
+        ray=$$(node.sh head) &&
+        exec shardwell up --foreground --ray-address "$$ray" --config /etc/shardwell/cluster.yaml
+    configs:
+      - source: cluster
+        target: /etc/shardwell/cluster.yaml
+    secrets: [ray_token, shardwell_token]
+    # Compose stops a service before those it depends on, so the shards close while Ray is whole.
+    depends_on: [node]
+    healthcheck:
+      test: [CMD, shardwell, status, --state-dir, /state]
+      interval: 30s
+      timeout: 20s
+      start_period: 180s
+
+  node:
+    <<: *node
+    command: [bash, -c, node.sh join head && exec node.sh wait]
+    secrets: [ray_token]
+    deploy:
+      replicas: 2
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    volumes:
+      - ./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+    secrets: [shardwell_token]
+    ports: ["127.0.0.1:9090:9090"]
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    volumes:
+      - ./monitoring/grafana-datasource.yaml:/etc/grafana/provisioning/datasources/shardwell.yaml:ro
+      - ./monitoring/grafana-provider.yaml:/etc/grafana/provisioning/dashboards/shardwell.yaml:ro
+      - ./monitoring/dashboard.json:/etc/grafana/dashboards/shardwell.json:ro
+    ports: ["127.0.0.1:3000:3000"]
+
+configs:
+  cluster:
+    file: cluster.yaml
+
+secrets:
+  ray_token:
+    file: secrets/ray_token
+  shardwell_token:
+    file: secrets/shardwell_token
+
+volumes:
+  state:

@@ -1,0 +1,31 @@
+groups:
+  - name: shardwell
+    rules:
+      - alert: ShardwellCoordinatorDown
+        expr: shardwell_coordinator_up == 0
+        for: 1m
+        annotations:
+          summary: No worker can connect, and no shard can restart.
+      - alert: ShardwellShardDown
+        expr: shardwell_shard_up == 0
+        for: 1m
+        annotations:
+          summary: Training waits for shard {{ $labels.shard }}.
+      - alert: ShardwellPushesLost
+        expr: increase(shardwell_shard_lost_pushes_total[10m]) > 0
+        annotations:
+          summary: Shard {{ $labels.shard }} restarted without some acknowledged pushes.
+      - alert: ShardwellPushesRefused
+        expr: rate(shardwell_shard_refused_pushes_total[5m]) > 0
+        for: 5m
+        annotations:
+          summary: Shard {{ $labels.shard }} refuses pushes; look at its memory and its disk.
+      - alert: ShardwellMemoryNearlyFull
+        expr: shardwell_shard_stored_bytes / shardwell_shard_memory_limit_bytes > 0.9
+        for: 5m
+        annotations:
+          summary: Shard {{ $labels.shard }} will soon refuse new rows; add shards.
+      - alert: ShardwellCheckpointFailed
+        expr: shardwell_checkpoint_failed == 1
+        annotations:
+          summary: The last periodic checkpoint failed; `shardwell status` says why.

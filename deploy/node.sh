@@ -1,0 +1,206 @@
+#!/bin/bash
+# Runs Ray on this host, for Shardwell. Every command can be repeated, and `stop` ends only what
+# this script started. It needs no other file, so that hosts.sh can send it over ssh.
+set -euo pipefail
+
+usage() {
+  cat >&2 <<'END'
+usage: node.sh head [--ip IP] [--port PORT] [-- RAY_START_OPTION...]   prints the head's IP:PORT
+       node.sh join HEAD[:PORT] [--ip IP] [-- RAY_START_OPTION...]
+       node.sh wait               blocks until Ray ends, for a container or a service
+       node.sh stop
+       node.sh token              prints Ray's token, making one if there is none
+       node.sh install WHEEL[EXTRAS]    into ~/.shardwell/venv, which the other commands prefer
+       node.sh shardwell ARGUMENT...    runs that installation's command
+
+Ray's token is RAY_AUTH_TOKEN, or in the file RAY_AUTH_TOKEN_PATH, or in ~/.ray/auth_token.
+SHARDWELL_BIN is a folder with `ray` and `shardwell`. SHARDWELL_RUN_DIR holds Ray's files and logs.
+END
+  exit 2
+}
+
+venv=$HOME/.shardwell/venv
+run_dir=${SHARDWELL_RUN_DIR:-/tmp/shardwell-ray-$UID} # short: Ray's sockets go below it
+token_file=${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}
+PATH=${SHARDWELL_BIN:-$venv/bin}:$PATH
+ip="" port=6379 ray_options=()
+
+# `ray`, told its address once and for all. Even with --node-ip-address, the plain command and its
+# agents look for one by opening a socket toward a public DNS server.
+quiet_ray='
+import os, sys
+from ray._private import services
+from ray.scripts.scripts import main
+
+ip = sys.argv.pop(1)
+services.node_ip_address_from_perspective = lambda *_: ip
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+main()'
+
+die() {
+  echo "node.sh on $HOSTNAME: $*" >&2
+  exit 1
+}
+
+require() {
+  command -v "$1" >/dev/null || die "$1 is not installed; use 'node.sh install' or SHARDWELL_BIN"
+}
+
+parse() {
+  while [ $# -gt 0 ]; do
+    case $1 in
+      --ip) ip=${2:?--ip needs an address} ;;
+      --port) port=${2:?--port needs a number} ;;
+      --) ray_options=("${@:2}") && return ;;
+      *) usage ;;
+    esac
+    shift 2
+  done
+}
+
+# Takes turns with other runs of this script.
+enter() {
+  [ -e "$run_dir" ] || (umask 077 && mkdir -p "$run_dir")
+  if [ -L "$run_dir" ] || [ ! -O "$run_dir" ]; then
+    die "$run_dir is not this user's folder; set SHARDWELL_RUN_DIR"
+  fi
+  exec 8>"$run_dir/turn"
+  flock 8
+}
+
+# `ray start --block` holds the lock for as long as it lives, so its recorded id is never stale.
+running() {
+  ! flock --nonblock --shared "$run_dir/lock" true
+}
+
+has_token() {
+  [ -n "${RAY_AUTH_TOKEN:-}" ] || [ -s "$token_file" ]
+}
+
+make_token() {
+  has_token && return
+  (
+    umask 077
+    mkdir -p "$(dirname "$token_file")"
+    od -An -N32 -tx1 /dev/urandom | tr -d ' \n' >"$token_file"
+  )
+}
+
+own_ip() {
+  local found=""
+  if [ $# -gt 0 ] && command -v ip >/dev/null; then
+    found=$(ip -o route get "$1" 2>/dev/null | sed -n 's/.* src \([^ ]*\).*/\1/p') || true
+  fi
+  [ -n "$found" ] || read -r found _ < <(hostname -I) || true
+  [ -n "$found" ] || die "cannot tell this host's address; give --ip"
+  echo "$found"
+}
+
+ray_environment() {
+  [ -n "${RAY_AUTH_TOKEN:-}" ] || export RAY_AUTH_TOKEN_PATH=$token_file
+  export RAY_AUTH_MODE=token PYTHONUNBUFFERED=1
+  # A head asks cloud metadata services where it runs unless its home has this file.
+  echo '{}' >"$run_dir/ray_bootstrap_config.yaml"
+  export SHARDWELL_REAL_HOME=$HOME PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local}
+  export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache} HOME=$run_dir
+  export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/
+  # Shards get their fair share of the CPU, and keep to a memory budget of their own.
+  export RAY_worker_niceness=0 RAY_memory_monitor_refresh_ms=0
+  # A silent host is given up after five checks, each of which waits three seconds.
+  export RAY_health_check_period_ms=${RAY_health_check_period_ms:-1000}
+  export RAY_health_check_timeout_ms=${RAY_health_check_timeout_ms:-3000}
+}
+
+start() {
+  local python options=("$@" --node-ip-address "$ip" "${ray_options[@]}")
+  if running; then
+    [ "$(cat "$run_dir/options")" = "${options[*]}" ] ||
+      die "Ray already runs here with other options; run 'node.sh stop' first"
+    return
+  fi
+  require ray
+  python=$(dirname "$(command -v ray)")/python
+  [ -x "$python" ] || python=python3
+  echo "${options[*]}" >"$run_dir/options"
+  : >"$run_dir/ray.log"
+  (
+    ray_environment
+    cd /
+    exec setsid flock --no-fork "$run_dir/lock" "$python" -c "$quiet_ray" "$ip" \
+      start --block --temp-dir "$run_dir" --object-store-memory 100000000 "${options[@]}"
+  ) </dev/null >>"$run_dir/ray.log" 2>&1 8>&- &
+  local pid=$! deadline=$((SECONDS + 120))
+  echo "$pid" >"$run_dir/pid"
+  until grep -q -e "Ray runtime started" "$run_dir/ray.log"; do
+    if ! kill -0 "$pid" 2>/dev/null || [ "$SECONDS" -gt "$deadline" ]; then
+      stop
+      tail -n 15 "$run_dir/ray.log" >&2
+      die "Ray did not start; its log is $run_dir/ray.log"
+    fi
+    sleep 0.1
+  done
+}
+
+stop() {
+  local signal
+  for signal in TERM KILL; do
+    running || return 0
+    kill -s "$signal" "$(cat "$run_dir/pid")"
+    flock --shared --timeout 30 "$run_dir/lock" true || true
+  done
+}
+
+head_node() {
+  parse "$@"
+  [ -n "$ip" ] || ip=$(own_ip)
+  make_token
+  start --head --port "$port" --include-dashboard false
+  echo "$ip:$port"
+}
+
+join_node() {
+  [ $# -gt 0 ] || usage
+  local head=$1 deadline=$((SECONDS + ${SHARDWELL_JOIN_SECONDS:-30}))
+  [[ $head == *:* ]] || head=$head:$port
+  parse "${@:2}"
+  has_token || die "Ray's token is missing: copy ~/.ray/auth_token from the head"
+  # shellcheck disable=SC2016 # the inner shell expands them
+  until timeout 5 bash -c ': <"/dev/tcp/$0/$1"' "${head%:*}" "${head##*:}" 2>/dev/null; do
+    [ "$SECONDS" -lt "$deadline" ] || die "no Ray head answers at $head"
+    sleep 1
+  done
+  [ -n "$ip" ] || ip=$(own_ip "${head%:*}")
+  start --address "$head"
+}
+
+install_wheel() {
+  [ $# -eq 1 ] || usage
+  local wheel=${1%%\[*} wanted
+  wanted="$(sha256sum <"$wheel") ${1#"$wheel"}"
+  [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ] || return 0
+  ! running || die "Ray runs from the installed version; run 'node.sh stop' first"
+  [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
+  "$venv/bin/pip" install --quiet "$1"
+  "$venv/bin/pip" install --quiet --force-reinstall --no-deps "$wheel" # the version may be the same
+  echo "$wanted" >"$venv/installed"
+}
+
+main() {
+  case ${1:-} in
+    head) enter; head_node "${@:2}" ;;
+    join) enter; join_node "${@:2}" ;;
+    stop) enter; stop ;;
+    install) enter; install_wheel "${@:2}" ;;
+    token) make_token; printf '%s\n' "${RAY_AUTH_TOKEN:-$(cat "$token_file")}" ;;
+    shardwell) require shardwell; exec "$@" ;;
+    wait)
+      trap 'stop; exit' TERM INT
+      flock --shared "$run_dir/lock" true &
+      wait $!
+      die "Ray has ended; its log is $run_dir/ray.log"
+      ;;
+    *) usage ;;
+  esac
+}
+
+main "$@" </dev/null

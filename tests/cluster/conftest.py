@@ -1,0 +1,9 @@
+import pytest
+
+import ps
+from tests.transport.certificates import issue
+
+
+@pytest.fixture
+def tls(tmp_path):
+    return ps.Tls(**issue(tmp_path / "certificates"), mutual=True)

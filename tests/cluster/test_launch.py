@@ -1,0 +1,194 @@
+"""`ps.launch` with a private Ray."""
+
+import ipaddress
+import os
+import re
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import ps
+from ps.errors import DeviceError, Error, LaunchError
+from ps.transport.tokens import find_token
+from tests.cluster.support import (
+    Adam,
+    alive,
+    family,
+    started,
+    undisturbed,
+    wait_until,
+)
+from tests.deploy.tools import call, require_namespaces, tool
+
+pytestmark = pytest.mark.ray
+
+SCRIPT = """
+import json, os, signal, sys, time
+import ps
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+cluster = ps.launch(1)
+if os.fork() == 0:
+    sys.exit()  # runs the exit handlers, which must leave the parent's cluster alone
+os.wait()
+ps.connect(cluster.address).status()
+if (child := os.fork()) == 0:
+    sys.stdin.read()  # like a DataLoader's worker, it holds the parent's descriptors
+    os._exit(0)
+print(cluster.address, child, *cluster._supervisor.plan.own_folders(), flush=True)
+time.sleep(200)
+"""
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+@pytest.fixture
+def leaves_nothing():
+    before = set(family())
+    yield
+    assert set(alive(family())) <= before
+
+
+def test_more_shards_than_cores_on_loopback_only(leaves_nothing, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:9")
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.top_pad=262144")
+    environment, handler = dict(os.environ), signal.getsignal(signal.SIGTERM)
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    try:
+        cluster = ps.launch(3, device=["cpu", "numpy", "cpu"], metrics_port=0)
+    finally:
+        os.sched_setaffinity(0, cores)
+    with cluster, ps.connect(cluster.address) as client:
+        Adam(client).step()
+        shards = client.status()["shards"]
+        assert [shard["device"] for shard in shards] == ["cpu", "numpy", "cpu"]
+        assert len({shard["pid"] for shard in shards if shard["rows"]}) == 3
+        shard = psutil.Process(shards[0]["pid"])
+        assert shard.nice() == psutil.Process().nice()
+        assert shard.environ()["GLIBC_TUNABLES"] == environment["GLIBC_TUNABLES"]
+        processes = family(cluster._supervisor.process.pid)
+        sockets = [each for process in processes for each in process.net_connections()]
+        assert sockets and all(is_loopback(each.laddr.ip) for each in sockets)
+        folders = [Path(folder) for folder in cluster._supervisor.plan.own_folders()]
+        logs = [file for folder in folders for file in folder.glob("**/logs/*") if file.is_file()]
+        public = [repr(cluster), *(" ".join(each.cmdline()) for each in processes)]
+        public += [file.read_text(errors="replace") for file in logs]
+        assert logs and not any(cluster.token in text for text in public)
+        assert (dict(os.environ), signal.getsignal(signal.SIGTERM)) == (environment, handler)
+    cluster.shutdown()
+    assert not alive(processes)
+    assert not any(folder.exists() for folder in folders)
+    assert find_token(cluster.address) is None
+
+
+def test_it_contacts_no_other_address(tmp_path):
+    """In a namespace with loopback alone, so that a failure of this test sends nothing either."""
+    require_namespaces()
+    home, trace = tmp_path / "home", tmp_path / "trace"
+    home.mkdir()
+    script = (
+        "import ps, sys, time\n"
+        "with ps.launch(1, metrics_port=0) as cluster, ps.connect(cluster.address) as client:\n"
+        "    client.status(); time.sleep(2)\n"
+        "assert 'ray' not in sys.modules"
+    )
+    strace = [tool("strace"), "-f", "-qq", "--seccomp-bpf", "-o", trace]
+    calls = ["-e", "trace=connect,bind,sendto,sendmsg,sendmmsg"]
+    isolated = ["unshare", "--net", "bash", "-c", '"$0" link set lo up && exec "$@"', tool("ip")]
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    variables["HOME"] = str(home)
+    call(*isolated, *strace, *calls, sys.executable, "-c", script, env=variables)
+    text = trace.read_text(errors="replace")
+    addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', text)
+    assert len(addresses) > 10
+    assert [address for address in addresses if not is_loopback(address)] == []
+    assert "htons(53)" not in text
+    assert list(home.iterdir()) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["crash", "ctrl-c"])
+def test_the_end_of_the_script_leaves_nothing(number):
+    with started(sys.executable, "-c", SCRIPT) as script:
+        address, child, *folders = script.stdout.readline().split()
+        processes = [each for each in family(script.pid) if each.pid != int(child)]
+        assert len(processes) > 4 and all(map(os.path.isdir, folders))
+        script.send_signal(number)
+        wait_until(lambda: not alive(processes))
+        assert not any(map(os.path.exists, folders))
+        assert find_token(address) is None
+
+
+def test_a_crash_while_launching_leaves_nothing():
+    def raylet():
+        return [each for each in alive(family(script.pid)) if each.name() == "raylet"]
+
+    with started(sys.executable, "-c", SCRIPT) as script:
+        words = " ".join(wait_until(raylet)[0].cmdline())
+        scratch = re.search(r"--temp_dir=(\S+)", words)[1]
+        processes = family(script.pid)
+        script.kill()
+        wait_until(lambda: not alive(processes))
+    assert not os.path.exists(scratch)
+
+
+def test_a_killed_supervisor_takes_ray_along():
+    with ps.launch(1) as cluster:
+        processes = family(cluster._supervisor.process.pid)
+        cluster._supervisor.process.kill()
+        wait_until(lambda: not alive(processes))
+    assert not any(map(os.path.exists, cluster._supervisor.plan.own_folders()))
+    assert find_token(cluster.address) is None
+
+
+def test_a_state_folder_resumes_and_serves_one_cluster_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ps.launch(2, state_dir="state") as first, ps.connect(first.address) as client:
+        run = Adam(client)
+        run.step()
+        with pytest.raises(Error, match=re.escape(str(tmp_path / "state"))):
+            ps.launch(1, state_dir="state")
+        run.step()
+        processes = family(first._supervisor.process.pid)
+        for end in (psutil.Process.suspend, psutil.Process.kill):  # none may notice another's end
+            for process in processes:
+                end(process)
+    with ps.launch(3, state_dir="state") as second, ps.connect(second.address) as run.client:
+        assert len(run.client.status()["shards"]) == 3
+        run.step()
+        assert run.bits() == undisturbed(3)
+
+
+def test_a_taken_port_is_named(leaves_nothing):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(Error, match=str(port)):
+            ps.launch(1, port=port)
+
+
+def test_shards_that_do_not_fit_say_what_is_missing(leaves_nothing):
+    with pytest.raises(LaunchError, match=r"room for 0 of 2 new shards.*needs 4096 CPU.*127.0.0.1"):
+        ps.launch(2, cpus_per_shard=4096)
+
+
+def test_a_missing_gpu_is_no_fall_back_to_the_cpu(leaves_nothing, monkeypatch, tmp_path):
+    (tmp_path / "cupy.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(DeviceError, match="needs a GPU"):
+        ps.launch(1, device="cuda")
+
+
+def test_a_dead_ray_address_is_named(leaves_nothing):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(LaunchError, match=f"no Ray head answers at {address}"):
+            ps.launch(1, ray_address=address)

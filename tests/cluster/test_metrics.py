@@ -1,0 +1,141 @@
+import http.client
+import json
+import re
+import socket
+import ssl
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
+
+import ps
+from ps.cluster.exporter import REQUEST_BYTES, Exporter
+from ps.cluster.metrics import exposition
+from ps.errors import LaunchError
+from ps.transport.addresses import split_address
+from tests.cluster.support import Adam
+from tests.deploy.tools import DEPLOY, call, tool
+from tests.local import LocalCluster
+from tests.shared import ROOT
+
+TOKEN = "hunter2"
+UNTIDY = 'a"} 1\nshardwell_shard_up{shard="9\\'
+
+
+def scrape(address, token, tls=None, path="/metrics", method="GET"):
+    connection = http.client.HTTPConnection(address, timeout=30)
+    if tls is not None:
+        context = ssl.create_default_context(cafile=tls.ca)
+        if tls.cert:
+            context.load_cert_chain(tls.cert, tls.key)
+        connection = http.client.HTTPSConnection(address, timeout=30, context=context)
+    connection.request(method, path, headers={"Authorization": f"Bearer {token}"} if token else {})
+    with connection.getresponse() as reply:
+        return reply.status, reply.read()
+
+
+def samples(text):
+    families = text_string_to_metric_families(text.decode())
+    found = [sample for family in families for sample in family.samples]
+    return {
+        (each.name, *(each.labels[k] for k in sorted(each.labels))): each.value for each in found
+    }
+
+
+@pytest.fixture(scope="module")
+def status(tmp_path_factory):
+    with LocalCluster(2) as cluster, cluster.connect(mode="sync", rank=0, workers=1) as client:
+        run = Adam(client)
+        client.create_table(UNTIDY, 2, optimizer=ps.Sgd(lr=1.0))
+        for _ in range(3):
+            run.step()
+        client.save(tmp_path_factory.mktemp("metrics") / "saved")
+        return client.status()
+
+
+def test_the_numbers_are_the_status(status):
+    found = samples(exposition(status))
+    shard = status["shards"][1]
+    assert found["shardwell_shard_rows", "1"] == shard["rows"] > 0
+    assert found["shardwell_shard_pull_seconds", "0.99", "1"] == shard["pull_seconds"]["p99"] > 0
+    assert found["shardwell_parameter_steps_total", "items"] == 3
+    assert found["shardwell_parameter_rows", UNTIDY] == 0
+    assert found["shardwell_group_workers", "sync"] == 1
+    assert ("shardwell_shard_up", "9") not in found
+
+
+def test_what_is_down_shows_as_down(status):
+    down = {"index": 0, "state": "down", "restarts": 2}
+    found = samples(exposition(status | {"shards": [down], "group": None}))
+    assert (found["shardwell_shard_up", "0"], found["shardwell_shard_restarts_total", "0"]) == (
+        0,
+        2,
+    )
+    assert ("shardwell_shard_rows", "0") not in found
+    assert samples(exposition(None)) == {("shardwell_coordinator_up",): 0}
+
+
+def test_promtool_accepts_the_metrics(status):
+    call(tool("promtool"), "check", "metrics", input=exposition(status).decode())
+
+
+def test_the_docs_list_every_metric(status):
+    exported = set(re.findall(r"^# TYPE (\w+)", exposition(status).decode(), re.MULTILINE))
+    text = (ROOT / "docs/monitoring.md").read_text()
+    assert set(re.findall(r"`(shardwell_\w+)`", text)) == exported
+
+
+def test_every_query_of_the_dashboard_and_the_alerts_is_valid(status, tmp_path):
+    dashboard = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())
+    alerts = yaml.safe_load((DEPLOY / "monitoring/alerts.yaml").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    queries += [rule["expr"] for rule in alerts["groups"][0]["rules"]]
+    exported = {key[0] for key in samples(exposition(status))}
+    for query in [*queries, dashboard["templating"]["list"][1]["query"]]:
+        named = set(re.findall(r"shardwell_\w+", query))
+        assert named and named <= exported, query
+    expanded = [query.replace("$__rate_interval", "1m") for query in queries]
+    rules = [{"record": f"query{i}", "expr": query} for i, query in enumerate(expanded)]
+    (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "a", "rules": rules}]}))
+    call(tool("promtool"), "check", "rules", tmp_path / "rules.yaml")
+
+
+@pytest.fixture(scope="module")
+def exporter():
+    return Exporter(lambda: None, "127.0.0.1", 0, TOKEN, None)
+
+
+def test_the_port_needs_the_token(exporter):
+    assert scrape(exporter.address, TOKEN) == (200, exposition(None))
+    for token in (None, "hunter", "hunter22", "é"):
+        code, body = scrape(exporter.address, token)
+        assert code == 401 and b"shardwell_" not in body
+    assert scrape(exporter.address, TOKEN, path="/")[0] == 404
+    assert scrape(exporter.address, TOKEN, method="POST")[0] == 405
+    assert scrape(exporter.address, "x" * REQUEST_BYTES)[0] == 431
+
+
+@given(st.binary(max_size=200))
+def test_malformed_and_stalled_callers_hold_up_nobody(exporter, noise):
+    address = split_address(exporter.address)
+    with socket.create_connection(address) as stalled, socket.create_connection(address) as noisy:
+        stalled.sendall(b"GET /met")
+        noisy.sendall(noise + b"\r\n\r\n")
+        assert noisy.recv(100).split()[1] in (b"400", b"401")
+        assert scrape(exporter.address, TOKEN)[0] == 200
+
+
+def test_it_follows_tls(tls):
+    address = Exporter(lambda: None, "127.0.0.1", 0, TOKEN, tls).address
+    assert scrape(address, TOKEN, tls)[0] == 200
+    for lesser in (None, ps.Tls(ca=tls.ca)):
+        with pytest.raises((OSError, http.client.HTTPException)):
+            scrape(address, TOKEN, lesser)
+
+
+def test_a_taken_port_is_named(exporter):
+    port = split_address(exporter.address)[1]
+    with pytest.raises(LaunchError, match=f"port {port}; choose another metrics_port"):
+        Exporter(lambda: None, "127.0.0.1", port, TOKEN, None)

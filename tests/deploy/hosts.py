@@ -1,0 +1,157 @@
+"""Hosts made of namespaces, each with its own network, processes, home and sshd.
+
+They hang on a bridge in one more namespace, the operator's. None has a route anywhere else.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+from pathlib import Path
+
+import psutil
+
+from tests.cluster.support import wait_until
+from tests.deploy.tools import BIN, call, require_namespaces, tool
+
+BOOT = 'mount --bind "$0" /etc/passwd && mount -t tmpfs none /run && mkdir /run/sshd && exec "$@"'
+
+
+class Host:
+    def __init__(self, network, number):
+        self.ip = f"10.77.0.{number}"
+        self.namespace = f"{network.name}-{number}"
+        self.home = network.folder / f"host-{number}"
+        self._network = network
+        self._port = f"port{number}"
+        self._init = None
+
+    def wire(self):
+        ip, operator = self._network.ip, self._network.name
+        ip(
+            "-n",
+            operator,
+            "link",
+            "add",
+            self._port,
+            "type",
+            "veth",
+            "peer",
+            "eth0",
+            "netns",
+            self.namespace,
+        )
+        ip("-n", operator, "link", "set", self._port, "master", "bridge0", "up")
+        ip("-n", self.namespace, "address", "add", f"{self.ip}/24", "dev", "eth0")
+        ip("-n", self.namespace, "link", "set", "eth0", "up")
+        self.home.mkdir()
+        (self.home / "passwd").write_text(
+            f"operator:*:0:0::{self.home}:/bin/bash\nsshd:*:65533:65534::/:/bin/false\n"
+        )
+        key = self._network.key
+        (self.home / "sshd_config").write_text(
+            f"ListenAddress {self.ip}\nHostKey {key}\nAuthorizedKeysFile {key}.pub\n"
+            f"StrictModes no\nPidFile none\nSetEnv SHARDWELL_RUN_DIR={self.home}/ray\n"
+        )
+
+    def boot(self):
+        isolated = [tool("unshare"), "--pid", "--fork", "--kill-child", "--mount-proc"]
+        sshd = [tool("sshd"), "-D", "-e", "-f", self.home / "sshd_config"]
+        log = self.home / "sshd.log"
+        with log.open("w") as output:
+            self._init = subprocess.Popen(
+                [
+                    *(tool("setpriv"), "--pdeathsig", "KILL"),
+                    *(tool("ip"), "netns", "exec", self.namespace, *isolated),
+                    *("bash", "-c", BOOT, self.home / "passwd", *sshd),
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        wait_until(lambda: "listening" in log.read_text() or self._init.poll() is not None)
+        assert self._init.poll() is None, log.read_text()
+
+    def kill(self):
+        """Every process at once: the kernel ends a namespace's processes with its first."""
+        if self._init is not None:
+            processes = self.processes()
+            self._init.kill()
+            self._init.wait()
+            self._init = None
+            psutil.wait_procs(processes, 10)
+
+    def cut_off(self):
+        """Its packets vanish, and its own link stays up."""
+        self._network.ip("-n", self._network.name, "link", "set", self._port, "nomaster")
+
+    def reconnect(self):
+        self._network.ip("-n", self._network.name, "link", "set", self._port, "master", "bridge0")
+
+    def processes(self):
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._init.pid).children(recursive=True)
+        return []
+
+    def names(self):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process.name())
+        return found
+
+    def strays(self):
+        """How often something here has tried an address outside the test's network."""
+        table = call(tool("ip"), "netns", "exec", self.namespace, "cat", "/proc/net/snmp").stdout
+        names, values = (line.split() for line in table.splitlines()[:2])
+        return int(values[names.index("OutNoRoutes")])
+
+    def ssh(self, command, **options):
+        line = f"PATH={BIN}:$PATH; {command}"
+        return self._network.run(*self._network.ssh, self.ip, line, **options)
+
+    def shardwell(self, arguments):
+        return json.loads(self.ssh(f"shardwell {arguments}").stdout.splitlines()[-1])
+
+
+class Network(contextlib.ExitStack):
+    def __init__(self, count):
+        super().__init__()
+        require_namespaces()
+        self.name = f"sw{secrets.token_hex(3)}"
+        self.folder = Path("/tmp", self.name)  # short, for the sake of Ray's sockets
+        self.key = self.folder / "key"
+        self.hosts = [Host(self, number) for number in range(1, count + 1)]
+        self.ssh = [tool("ssh"), "-F", str(self.folder / "ssh_config")]
+        self.inside = [tool("ip"), "netns", "exec", self.name]
+
+    def build(self):
+        self.folder.mkdir(0o700)
+        self.callback(call, "rm", "-rf", self.folder)
+        call(tool("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", self.key)
+        (self.folder / "known_hosts").write_text(f"* {Path(f'{self.key}.pub').read_text()}")
+        (self.folder / "ssh_config").write_text(
+            f"User operator\nIdentityFile {self.key}\nBatchMode yes\nConnectTimeout 10\n"
+            f"UserKnownHostsFile {self.folder}/known_hosts\n"
+        )
+        for namespace in (self.name, *(host.namespace for host in self.hosts)):
+            self.ip("netns", "add", namespace)
+            self.callback(self.ip, "netns", "delete", namespace)
+            self.ip("-n", namespace, "link", "set", "lo", "up")
+        self.ip("-n", self.name, "link", "add", "bridge0", "type", "bridge")
+        self.ip("-n", self.name, "address", "add", "10.77.0.100/24", "dev", "bridge0")
+        self.ip("-n", self.name, "link", "set", "bridge0", "up")
+        for host in self.hosts:
+            self.callback(host.kill)
+            host.wire()
+            host.boot()
+
+    def ip(self, *arguments):
+        call(tool("ip"), *arguments)
+
+    def run(self, *command, **options):
+        """On the operator's machine."""
+        variables = {"SHARDWELL_SSH": " ".join(self.ssh), "SHARDWELL_BIN": str(BIN)}
+        return call(*self.inside, *command, env=os.environ | variables, **options)

@@ -1,0 +1,125 @@
+"""Each file of deploy/ against its own tool's validator."""
+
+import copy
+import gzip
+import importlib.metadata
+import json
+import re
+import shlex
+from pathlib import Path
+
+import jsonschema
+import pytest
+import typer
+import yaml
+
+from ps.cli import app, options
+from tests.deploy.tools import DEPLOY, call, tool
+from tests.shared import ROOT, shared
+
+
+def documents(name):
+    return {each["kind"]: each for each in yaml.safe_load_all((DEPLOY / name).read_text())}
+
+
+def closed(schema):
+    """Kubernetes drops an unknown key in silence, so here one is an error."""
+    if not isinstance(schema, dict):
+        return schema
+    result = dict(schema)
+    if "properties" in schema:
+        result["properties"] = {key: closed(each) for key, each in schema["properties"].items()}
+        result.setdefault("additionalProperties", False)
+    for key in ("items", "additionalProperties"):
+        if key in schema:
+            result[key] = closed(schema[key])
+    return result
+
+
+def pods(cluster):
+    groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
+    return [group["template"]["spec"] for group in groups]
+
+
+def parse_command(line):
+    """Raises if `shardwell` has no such command or flag."""
+    name, *arguments = shlex.split(line.rpartition("shardwell ")[2])
+    return typer.main.get_command(app).commands[name].make_context(name, arguments).params
+
+
+def test_the_scripts_pass_shellcheck():
+    call(tool("shellcheck"), *DEPLOY.glob("*.sh"), ROOT / ".ci/tools")
+
+
+def test_the_dockerfile_passes_hadolint_and_finds_what_it_copies():
+    call(tool("hadolint"), DEPLOY / "Dockerfile")
+    lines = (DEPLOY / "Dockerfile").read_text().splitlines()
+    sources = {word for line in lines if line.startswith("COPY") for word in line.split()[1:-1]}
+    kept = re.findall(r"^!(.*)", (DEPLOY / "Dockerfile.dockerignore").read_text(), re.MULTILINE)
+    assert sources == set(kept) and all((ROOT / source).exists() for source in sources)
+
+
+def test_compose_accepts_its_file():
+    command = [tool("docker-compose"), "-f", DEPLOY / "compose.yaml", "--profile", "monitoring"]
+    config = json.loads(call(*command, "config", "--format", "json").stdout)
+    services = config["services"]
+    mounts = [mount for service in services.values() for mount in service["volumes"]]
+    assert all(Path(mount["source"]).is_file() for mount in mounts if mount["type"] == "bind")
+    assert parse_command(services["head"]["command"][-1])["foreground"]
+    settings = yaml.safe_load(Path(config["configs"]["cluster"]["file"]).read_text())
+    assert settings["nodes"] == 1 + services["node"]["deploy"]["replicas"]
+
+
+def test_the_config_files_hold_valid_options(tmp_path):
+    (tmp_path / "shardwell_token").write_text("hunter2")
+    compose = (DEPLOY / "cluster.yaml").read_text().replace("/run/secrets/", "")
+    kubernetes = documents("kuberay/raycluster.yaml")["ConfigMap"]["data"]["cluster.yaml"]
+    for text in (compose, kubernetes):
+        (tmp_path / "cluster.yaml").write_text(text)
+        plan = options.plan(tmp_path / "cluster.yaml", {}, ray_address="auto")
+        assert (plan.settings.port, plan.metrics_port) == (7400, 7401)
+
+
+def test_promtool_accepts_its_files():
+    call(
+        tool("promtool"), "check", "config", "--syntax-only", DEPLOY / "monitoring/prometheus.yaml"
+    )
+    call(tool("promtool"), "check", "rules", DEPLOY / "monitoring/alerts.yaml")
+
+
+@pytest.mark.parametrize("kind", ["RayCluster", "RayJob"])
+def test_the_manifests_match_kuberay_schemas(kind):
+    with gzip.open(shared(f"kuberay/{kind.lower()}s.v1.schema.json.gz")) as file:
+        validator = jsonschema.Draft4Validator(closed(json.load(file)))
+    manifest = documents(f"kuberay/{kind.lower()}.yaml")[kind]
+    validator.validate(manifest)
+    misspelt = copy.deepcopy(manifest)
+    pods(misspelt["spec"].get("rayClusterSpec", misspelt["spec"]))[1]["containers"][0]["imag"] = ""
+    assert not validator.is_valid(misspelt)
+
+
+def test_the_manifests_have_probes_a_state_volume_and_secrets():
+    cluster = documents("kuberay/raycluster.yaml")["RayCluster"]["spec"]
+    job = documents("kuberay/rayjob.yaml")["RayJob"]["spec"]
+    claim = documents("kuberay/state.yaml")["PersistentVolumeClaim"]["metadata"]["name"]
+    for spec in (cluster, job["rayClusterSpec"]):
+        assert spec["authOptions"] == {"mode": "token", "secretName": "shardwell"}
+        for pod in pods(spec):
+            volumes = {volume["name"]: volume for volume in pod["volumes"]}
+            assert volumes["state"]["persistentVolumeClaim"]["claimName"] == claim
+            for container in pod["containers"]:
+                mounted = {mount["name"] for mount in container["volumeMounts"]}
+                assert "state" in mounted and mounted <= set(volumes)
+                assert "readinessProbe" in container
+    assert parse_command(pods(cluster)[0]["containers"][1]["args"][0])["foreground"]
+    replicas = job["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
+    assert parse_command(job["entrypoint"])["nodes"] == 1 + replicas
+
+
+def test_the_launcher_file_matches_the_schema_of_ray():
+    schema = importlib.metadata.distribution("ray").locate_file("ray/autoscaler/ray-schema.json")
+    config = yaml.safe_load((DEPLOY / "ray-launcher.yaml").read_text())
+    jsonschema.validate(config, json.loads(schema.read_text()))
+    line = "shardwell up" + config["head_start_ray_commands"][-1].partition("shardwell up")[2]
+    nodes = parse_command(line.replace("/shared/shardwell", "/shared"))["nodes"]
+    assert nodes == 1 + len(config["provider"]["worker_ips"])
