@@ -1,7 +1,7 @@
 // Enough of CUDA's thread model to run our kernels, unchanged, on one CPU thread.
 //
-// Warps run last to first, and the lanes of a warp run one by one up to each shuffle or barrier.
-// So a kernel that leans on any order of threads, or lacks a barrier, computes something else.
+// Warps run last to first. The lanes of a warp run one by one up to each shuffle or barrier, upward
+// in one warp and downward in the next, so that a missing barrier shows as a wrong result.
 #include <stdlib.h>
 #include <ucontext.h>
 
@@ -60,10 +60,12 @@ static void run_warp(unsigned first) {
     return;
   }
   for (int lane = 1; lane < LANES; ++lane) resume(first, lane, true);
+  static bool upward;
+  upward = !upward;
   while (true) {
     for (int lane = 1; lane < LANES; ++lane) diverged |= finished[lane] != finished[0];
     if (diverged || finished[0]) return;
-    for (int lane = 0; lane < LANES; ++lane) resume(first, lane, false);
+    for (int i = 0; i < LANES; ++i) resume(first, upward ? i : LANES - 1 - i, false);
   }
 }
 

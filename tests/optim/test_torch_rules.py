@@ -1,5 +1,7 @@
 """With our defaults, the numbers are those of torch.optim."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -36,10 +38,14 @@ PAIRS = {
 @pytest.mark.parametrize("scheduled", [False, True], ids=["constant", "scheduled"])
 @pytest.mark.parametrize("name", PAIRS)
 def test_agrees_with_torch(device, shape, scheduled, name):
+    check_against_torch(functools.partial(Parameter, device), name, shape, scheduled)
+
+
+def check_against_torch(create, name, shape, scheduled):
     ours, kind, options, sparse = PAIRS[name]
     rng = np.random.default_rng(0)
     first = normal(rng, *shape)
-    parameter, tensor = Parameter(device, ours, first), torch.tensor(first)
+    parameter, tensor = create(ours, first), torch.tensor(first)
     theirs = kind([tensor], **options)
     for t in range(12):
         lr = ours.lr * (t % 3) if scheduled else None

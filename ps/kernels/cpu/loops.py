@@ -6,6 +6,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
 from ps.arrays import Bytes, Doubles, Floats, Ints
 from ps.kernels.hashing import USES, hash_id
@@ -94,13 +95,13 @@ def blend(column: int, weights: int, halved: bool, width: int, slots: Ints, keep
 
 def group(ids: Ints) -> tuple[Ints, Ints]:
     """The distinct ids by first occurrence, and the place of each id among them."""
-    table = np.zeros(2 << len(ids).bit_length(), np.int64)
+    table = np.zeros(4 << len(ids).bit_length(), np.int32)  # a message holds at most 2**30 ids
     distinct, groups = np.empty_like(ids), np.empty_like(ids)
     return distinct[: _group(ids, table, distinct, groups)], groups
 
 
-@kernel(I64(reads(I64), writes(I64), writes(I64), writes(I64)), uses=USES)
-def _group(ids: Ints, table: Ints, distinct: Ints, groups: Ints) -> int:
+@kernel(I64(reads(I64), writes(types.int32), writes(I64), writes(I64)), uses=USES)
+def _group(ids: Ints, table: NDArray[np.int32], distinct: Ints, groups: Ints) -> int:
     mask, found = len(table) - 1, 0
     for i in range(len(ids)):
         at = np.int64(hash_id(ids[i])) & mask
