@@ -1,0 +1,1 @@
+"""Shardwell's measurements. `python -m benchmarks --help` lists them."""

@@ -1,0 +1,90 @@
+"""Measure Shardwell. Each measurement writes JSON, a Markdown table and perhaps a chart.
+
+It needs Linux with `unshare` and `ip`. The peers are installed under PEERS_DIR (by default
+~/.cache/shardwell-peers); PYTHON310 and PYTHON311 name their interpreters if none is found.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks import charts, compare, jobs
+from benchmarks.findings import publish
+
+# The module of each, and what it measures.
+STUDIES = {
+    "growth": ("scale", "step time with ten times the rows, and ten times the ids"),
+    "workers": ("scale", "2 against 8 workers, cost per step, an estimate for a large cluster"),
+    "launch": ("scale", "time until ps.launch(shards=2) returns"),
+    "memory": ("footprint", "resident bytes per row, and the longest pause to grow"),
+    "stream": ("footprint", "resident memory under endless new ids with a row cap"),
+    "durability": ("safety", "each level's cost on W, sustained for a minute"),
+    "recovery": ("safety", "time from kill -9 of a 1 GB shard to the next acknowledged push"),
+    "checkpoint": ("safety", "speed and extra memory of saving and restoring"),
+    "scaling": ("safety", "the pause per GB moved, from 2 to 4 to 3 shards"),
+}
+# The tuned allocator holds on to freed memory, which would be counted as ours.
+_DEFAULT_ALLOCATOR = ("launch", "memory", "stream", "recovery", "checkpoint", "scaling")
+
+
+def _parse():
+    listing = {"compare": "Shardwell beside the peers (the default)", "all": "every measurement"}
+    listing |= {name: summary for name, (_, summary) in STUDIES.items()}
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="measurements:\n" + "\n".join(f"  {k:12}{v}" for k, v in listing.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("names", nargs="*", metavar="MEASUREMENT", default=["compare"])
+    add("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
+    add("--quick", action="store_true", help="a tiny size, to check that it runs")
+    add("--rounds", type=int, default=3, help="of compare; default: %(default)s")
+    add("--systems", nargs="+", choices=compare.SYSTEMS, default=compare.SYSTEMS, help="to compare")
+    add("--parts", nargs="+", choices=compare.PARTS, default=compare.PARTS, help="of compare")
+    add(
+        "--transport",
+        choices=("shm", "tcp", "grpc"),
+        default="tcp",
+        help="of the others; default: tcp",
+    )
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(listing):
+        parser.error(f"there is no measurement {min(unknown)!r}; choose from {', '.join(listing)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return options
+
+
+def _study(name, options):
+    result = jobs.run(
+        f"benchmarks.studies.{STUDIES[name][0]}:{name}",
+        {"quick": options.quick, "transport": options.transport},
+        environment={} if name in _DEFAULT_ALLOCATOR else jobs.TUNED_ALLOCATOR,
+    )
+    publish(options.out, name, result, options.quick, f"Transport: {options.transport}.\n\n")
+    if "chart" in result:
+        charts.curves(options.out / f"{name}.png", **result["chart"])
+
+
+def main():
+    options, failed = _parse(), False
+    options.out.mkdir(parents=True, exist_ok=True)
+    for name in ["compare", *STUDIES] if "all" in options.names else options.names:
+        try:
+            if name == "compare":
+                chosen = {
+                    key: vars(options)[key] for key in ("systems", "parts", "rounds", "quick")
+                }
+                compare.compare(options.out, **chosen)
+            else:
+                _study(name, options)
+        except jobs.JobError as error:
+            print(f"{name} failed: {error}", file=sys.stderr)
+            failed = True
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

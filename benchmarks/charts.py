@@ -1,0 +1,40 @@
+"""The pictures."""
+
+from matplotlib.figure import Figure
+
+from benchmarks.findings import number
+
+_OURS, _LOGGED, _PEERS = "#1f6fb2", "#8fbbe0", "#a6a6a6"
+
+
+def bars(path, medians):
+    """A panel for each workload, of the milliseconds of each system."""
+    if not medians:
+        return
+    figure = Figure(figsize=(4.4 * len(medians), 3.8), layout="constrained")
+    panels = figure.subplots(1, len(medians), squeeze=False)[0]
+    for axes, (work, times) in zip(panels, medians.items(), strict=True):
+        systems = sorted(times, key=times.get, reverse=True)
+        drawn = axes.barh(systems, [times[s] for s in systems], color=[_colour(s) for s in systems])
+        axes.bar_label(drawn, fmt=number, padding=3)
+        axes.set(
+            title=work, xlabel="ms per step (less is better)", xlim=(0, 1.15 * times[systems[0]])
+        )
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=120)
+
+
+def curves(path, x_label, y_label, lines):
+    """`lines` maps a label to its (x, y) points."""
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for (label, points), colour in zip(lines.items(), (_OURS, _PEERS), strict=False):
+        axes.plot(*zip(*points, strict=True), label=label, color=colour)
+    axes.set(xlabel=x_label, ylabel=y_label, xlim=(0, None), ylim=(0, None))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=120)
+
+
+def _colour(system):
+    return _PEERS if "Shardwell" not in system else _LOGGED if system.endswith("log") else _OURS

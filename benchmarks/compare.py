@@ -1,0 +1,121 @@
+"""Runs the peers and Shardwell in interleaved rounds, and sets the medians against the targets."""
+
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import charts, jobs
+from benchmarks.findings import finding, number, publish, table
+from benchmarks.peers import install
+from benchmarks.workload import Workload
+
+SYSTEMS, PARTS = ("shardwell", *install.PEERS), ("steps", "log", "kernels")
+STEPS = ("W", "small", "dense", "26 tables")
+KERNELS = ("adagrad", "rowwise", "ftrl", "adam", "dense adam")
+
+# One round, in order: the part, the system, the module and its arguments.
+_RUNS = [
+    ("steps", "tf", "peers.tensorflow_ps", {}),
+    ("steps", "mx", "peers.mxnet_kvstore", {"dense": False}),
+    ("steps", "mx", "peers.mxnet_kvstore", {"dense": True}),
+    ("steps", "torch", "peers.torch_rpc", {"path": "tcp"}),
+    ("steps", "shardwell", "ours", {"durability": "checkpoint"}),
+    ("steps", "torch", "peers.torch_rpc", {"path": "shm"}),
+    ("log", "shardwell", "ours", {"durability": "log"}),
+    ("kernels", "torch", "peers.torch_kernels", {}),
+    ("kernels", "shardwell", "our_kernels", {}),
+    ("kernels", "tf", "peers.tensorflow_kernels", {}),
+]
+
+_TORCH_TCP, _TORCH_SHM = "PyTorch RPC, tcp", "PyTorch RPC, shm"
+_OVER_TCP = (_TORCH_TCP, "MXNet, tcp", "TensorFlow, tcp")
+# What is compared, on which work, our system, its rivals, and the least ratio to their fastest.
+_TARGETS = [
+    ("W over TCP", "W", "Shardwell, tcp", _OVER_TCP, 2.5),
+    ("W on one host", "W", "Shardwell, shm", [_TORCH_SHM], 3),
+    ("W over gRPC", "W", "Shardwell, grpc", [_TORCH_TCP], 1.2),
+    ("Small step over TCP", "small", "Shardwell, tcp", (*_OVER_TCP, _TORCH_SHM), 3),
+    ("Dense step over TCP", "dense", "Shardwell, tcp", _OVER_TCP, 1.3),
+    ("Dense step on one host", "dense", "Shardwell, shm", (*_OVER_TCP, _TORCH_SHM), 1.3),
+    ("Sparse Adagrad update", "adagrad", "Shardwell", ["FBGEMM"], 4),
+    ("Row-wise Adagrad update", "rowwise", "Shardwell", ["FBGEMM"], 1),
+    ("Ftrl update", "ftrl", "Shardwell", ["TensorFlow"], 5),
+    ("Sparse Adam update", "adam", "Shardwell", ["PyTorch"], 5),
+    ("Dense Adam update", "dense adam", "Shardwell", ["PyTorch"], 1),
+]
+
+
+def compare(folder, *, systems, parts, rounds, quick):
+    runs = [run[1:] for run in _RUNS if run[0] in parts and run[1] in systems]
+    pythons = {system: install.ensure(system) for system, _, _ in runs if system != "shardwell"}
+    samples = {}  # by work, then by system: a {"ms", "error"} for each round
+    with tempfile.TemporaryDirectory() as scratch:
+        data = str(Path(scratch, "workload.npz"))
+        Workload.generate(quick).save(data)
+        for turn in range(1, rounds + 1):
+            for system, module, arguments in runs:
+                start, python = time.monotonic(), pythons.get(system, sys.executable)
+                results = jobs.run(
+                    f"benchmarks.{module}:measure", {"data": data, **arguments}, python=python
+                )
+                _collect(samples, results, f"round {turn}, {time.monotonic() - start:.0f} s")
+    medians = {
+        work: {system: statistics.median(s["ms"] for s in each) for system, each in row.items()}
+        for work, row in samples.items()
+    }
+    result = {"findings": ratios(medians), "medians": medians, "rounds": samples}
+    publish(folder, "compare", result, quick, _preface(samples, medians, rounds))
+    charts.bars(
+        folder / "compare.png", {work: medians[work] for work in STEPS[:3] if work in medians}
+    )
+
+
+def ratios(medians):
+    found = []
+    for name, work, ours, rivals, target in _TARGETS:
+        times = medians.get(work, {})
+        if not (ran := [rival for rival in rivals if rival in times]):
+            continue
+        best = min(ran, key=times.get)
+        against = f"against {best}" + ("" if len(ran) == len(rivals) else " (not all peers ran)")
+        if ours in times:
+            found.append(
+                finding(f"{name}, {against}", times[best] / times[ours], "x", at_least=target)
+            )
+        if (logged := f"{ours}, log") in times:
+            found.append(
+                finding('The same with `durability="log"`', times[best] / times[logged], "x")
+            )
+    for system, ms in medians.get("26 tables", {}).items():
+        name = f"Time of W in 26 tables over that in one ({system})"
+        found.append(finding(name, ms / medians["W"][system], "x", at_most=1.3))
+    return found
+
+
+def _collect(samples, results, note):
+    for system, works in results.items():
+        for work, sample in works.items():
+            samples.setdefault(work, {}).setdefault(system, []).append(sample)
+        times = ", ".join(f"{work} {number(sample['ms'])}" for work, sample in works.items())
+        print(f"[{note}] {system}: {times}", file=sys.stderr)
+
+
+def _preface(samples, medians, rounds):
+    def cell(work, system):
+        if not (times := [sample["ms"] for sample in samples[work].get(system, [])]):
+            return ""
+        return f"{number(medians[work][system])} ({number(min(times))} to {number(max(times))})"
+
+    errors = [s.get("error", 0) for row in samples.values() for each in row.values() for s in each]
+    text = (
+        f"Milliseconds: the median of {rounds} rounds' medians, and their range. Every system"
+        f" matched one float64 reference to within {max(errors, default=0):.1e}.\n\n"
+    )
+    for title, works in (("Step", STEPS), ("Update on one thread", KERNELS)):
+        if works := [work for work in works if work in samples]:
+            systems = sorted({system for work in works for system in samples[work]})
+            rows = [[system, *(cell(work, system) for work in works)] for system in systems]
+            text += table([title, *works], rows) + "\n"
+    return text

@@ -1,0 +1,138 @@
+"""What the log, recovery, checkpoints and scaling cost. W's table with its state is 1 GB."""
+
+import itertools
+import os
+import signal
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import ps
+from benchmarks import timing
+from benchmarks.findings import finding
+from benchmarks.ours import System, filled_cluster
+from benchmarks.reference import WrongAnswerError
+from benchmarks.studies import probes
+from benchmarks.workload import BATCHES, SHARDS, Workload
+
+
+def durability(quick, transport):
+    work, findings, means = Workload.generate(quick), [], {}
+    for level in ("checkpoint", "log", "fsync"):
+        with filled_cluster(work, transport=transport, durability=level) as (_, client):
+            times = timing.step_times(
+                timing.sparse_step(System(client), work), 0.5 if quick else 60
+            )
+        means[level] = times.mean()  # unlike the median, it counts the steps that compaction slows
+        findings += [
+            finding(f'`"{level}"`: mean step', means[level], "ms"),
+            finding(f'`"{level}"`: median step', np.median(times), "ms"),
+            finding(f'`"{level}"`: longest step', times.max(), "ms"),
+        ]
+    for level, target in (("log", 1.5), ("fsync", None)):
+        ratio = means[level] / means["checkpoint"]
+        findings.append(
+            finding(f'Mean of `"{level}"` over `"checkpoint"`', ratio, "x", at_most=target)
+        )
+    return {"findings": findings}
+
+
+def recovery(quick, transport):
+    """The kills fall after different lengths of training, as the log's length varies."""
+    work, times = Workload.generate(quick), []
+    with filled_cluster(work, 1, transport=transport, durability="log") as (_, client):
+        step, size = timing.sparse_step(System(client), work), probes.total(client, "bytes")
+        for stretch in [1] if quick else [1, 2, 4]:
+            timing.step_times(step, stretch * work.seconds)
+            untouched = np.setdiff1d(work.ids[1], work.ids[0])
+            expected = client.pull("table", untouched)
+            os.kill(probes.pids(client)[0], signal.SIGKILL)
+            start = time.perf_counter()
+            client.push({"table": ps.GradientSlice(work.ids[0], work.gradient)})
+            times.append(time.perf_counter() - start)
+            _expect(client, untouched, expected)
+    name = f"Kill to the next acknowledged push, a shard of {size / 1e9:.2f} GB"
+    findings = [
+        finding(f"{name}, median", statistics.median(times), "s", at_most=5),
+        finding(f"{name}, longest", max(times), "s", at_most=5),
+    ]
+    return {"findings": findings, "rounds": times}
+
+
+def checkpoint(quick, transport):
+    work = Workload.generate(quick)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "saved")
+        with filled_cluster(work, transport=transport) as (_, client):
+            timing.step_times(timing.sparse_step(System(client), work), 0)
+            shards, expected = probes.pids(client), client.pull("table", work.ids[0])
+            probes.reset_peak(shards)
+            resident, start = probes.resident(shards), time.perf_counter()
+            client.save(str(path))
+            saving, saving_peak = time.perf_counter() - start, probes.peak(shards)
+        megabytes = sum(file.stat().st_size for file in path.rglob("*") if file.is_file()) / 1e6
+        start = time.perf_counter()
+        with ps.launch(SHARDS, durability="checkpoint"):
+            empty = time.perf_counter() - start
+        start = time.perf_counter()
+        with ps.launch(SHARDS, durability="checkpoint", restore=path) as cluster:
+            restoring = time.perf_counter() - start
+            with ps.connect(cluster.address, transport=transport) as client:
+                restoring_peak = probes.peak(probes.pids(client))
+                _expect(client, work.ids[0], expected)
+    speed = megabytes / max(restoring - empty, 1e-3)
+    findings = [
+        finding("Checkpoint of 2 shards", megabytes, "MB"),
+        finding("Saving", megabytes / saving, "MB/s", at_least=500),
+        finding("Launch with nothing to restore", empty, "s"),
+        finding("Launch with `restore=`, from the page cache", restoring, "s"),
+        finding("Restoring, by the difference of those", speed, "MB/s", at_least=500),
+        finding("Extra memory to save", 100 * (saving_peak / resident - 1), "%", at_most=15),
+        finding("Extra memory to restore", 100 * (restoring_peak / resident - 1), "%", at_most=15),
+    ]
+    return {"findings": findings}
+
+
+def scaling(quick, transport):
+    work, findings = Workload.generate(quick), []
+    with (
+        filled_cluster(work, transport=transport, durability="log") as (cluster, client),
+        ps.connect(cluster.address) as operator,
+        ThreadPoolExecutor(1) as background,
+    ):
+        step = timing.sparse_step(System(client), work)
+        timing.step_times(step, work.seconds)
+        for old, new in itertools.pairwise((SHARDS, 4, 3)):
+            before, ends = operator.status()["shards"], [time.perf_counter()]
+            moving = background.submit(operator.scale, new)
+            while not moving.done():
+                step(len(ends) % BATCHES)
+                ends.append(time.perf_counter())
+            moving.result()
+            pause, moved = (
+                np.diff(ends).max(),
+                _moved_bytes(before, operator.status()["shards"]) / 1e9,
+            )
+            findings += [
+                finding(f"{old} to {new} shards: moved", moved, "GB"),
+                finding(f"{old} to {new} shards: time in all", ends[-1] - ends[0], "s"),
+                finding(f"{old} to {new} shards: a worker's longest step", pause, "s"),
+                finding(f"{old} to {new} shards: pause per GB moved", pause / moved, "s"),
+            ]
+    return {"findings": findings}
+
+
+def _moved_bytes(before, after):
+    """The rows that shards gained, at the table's mean size of a row."""
+    old, new = ([shard["rows"] for shard in shards] for shards in (before, after))
+    gained = sum(max(b - a, 0) for a, b in itertools.zip_longest(old, new, fillvalue=0))
+    return gained * sum(shard["bytes"] for shard in before) / sum(old)
+
+
+def _expect(client, ids, rows):
+    if not np.array_equal(client.pull("table", ids), rows):
+        raise WrongAnswerError("the rows did not come back as they were")

@@ -1,0 +1,81 @@
+"""The one clock and the one procedure by which every system is measured."""
+
+import time
+
+import numpy as np
+
+from benchmarks.reference import Reference, check_dense
+from benchmarks.workload import BATCHES
+
+_DENSE_WARM_UP = 8
+
+
+def step_times(step, seconds, *, warm_up=BATCHES, before=None):
+    """Milliseconds per `step(k)`, for the batches in turn. `before(k)` runs off the clock."""
+    times, end = [], np.inf
+    while len(times) < warm_up + 5 or time.perf_counter() < end:
+        if len(times) == warm_up:
+            end = time.perf_counter() + seconds
+        k = len(times) % BATCHES
+        if before:
+            before(k)
+        start = time.perf_counter()
+        step(k)
+        times.append(1e3 * (time.perf_counter() - start))
+    return np.array(times[warm_up:])
+
+
+def median_time(step, seconds, **options):
+    return float(np.median(step_times(step, seconds, **options)))
+
+
+def sparse_step(system, work):
+    """`system.tensor` converts the inputs beforehand; `system.step` pulls and then pushes."""
+    batches, gradient = [system.tensor(ids) for ids in work.ids], system.tensor(work.gradient)
+    return lambda k: system.step(batches[k], gradient)
+
+
+def check_sparse(system, work, reference=None):
+    step = sparse_step(system, work)
+    return (reference or Reference(work)).check(lambda k: system.numpy(step(k)))
+
+
+def time_sparse(system, work, error):
+    return {
+        "W": {"ms": median_time(sparse_step(system, work), work.seconds), "error": error},
+        "small": {"ms": median_time(sparse_step(system, work.small()), work.seconds / 2)},
+    }
+
+
+def measure_sparse(system, work):
+    return time_sparse(system, work, check_sparse(system, work))
+
+
+def measure_dense(system, work):
+    gradient = system.tensor(work.dense)
+    error = check_dense(lambda: system.numpy(system.dense_step(gradient)), work.dense)
+    ms = median_time(lambda _: system.dense_step(gradient), work.seconds, warm_up=_DENSE_WARM_UP)
+    return {"dense": {"ms": ms, "error": error}}
+
+
+def measure_kernel(rule, work, lookup, update):
+    """Times `update(k)`, each after its `lookup(k)` as in training. `lookup` returns the rows."""
+
+    def step(k):
+        rows = np.array(lookup(k))
+        update(k)
+        return rows
+
+    error = Reference(work, rule).check(step)
+    return {rule: {"ms": median_time(update, work.seconds, before=lookup), "error": error}}
+
+
+def measure_dense_kernel(work, read, update):
+    def step():
+        value = np.array(read())
+        update()
+        return value
+
+    error = check_dense(step, work.dense)
+    ms = median_time(lambda _: update(), work.seconds / 2, warm_up=_DENSE_WARM_UP)
+    return {"dense adam": {"ms": ms, "error": error}}
