@@ -80,7 +80,7 @@ def read_bags(
 def _bounds(table: str, ids: Ints, offsets: object | None, include_last_offset: bool) -> Ints:
     """Where each bag starts in the flat ids, and then where the last one ends."""
     if ids.ndim == 2 and offsets is None:
-        return np.arange(len(ids) + 1) * ids.shape[1]
+        return np.arange(len(ids) + 1, dtype=np.int64) * int(ids.shape[1])
     if ids.ndim != 1 or offsets is None:
         raise InvalidError(
             f"table {table!r}: give 2-D ids, or 1-D ids and offsets; these are {ids.ndim}-D"

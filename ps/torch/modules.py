@@ -1,7 +1,7 @@
 """The modules that read a table."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Unpack
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, Unpack, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,13 @@ from ps.errors import InvalidError
 from ps.torch.inputs import MODES, integers, read_bags
 from ps.torch.table import Lookup, Table, TableOptions, run, run_ahead
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _eager(method: Method) -> Method:
+    """Keeps `torch.compile` from tracing into the client."""
+    return cast(Method, torch.compiler.disable(method))
+
 
 class Embedding(Table):
     """Like `nn.Embedding`, over the table `name`, which has a row for every int64 id.
@@ -19,7 +26,7 @@ class Embedding(Table):
     with no optimizer. The other options are those of `Client.create_table`.
     """
 
-    @torch.compiler.disable
+    @_eager
     def forward(self, input: Tensor) -> Tensor:
         return run([self._lookup(input)])[0]
 
@@ -69,7 +76,7 @@ class EmbeddingBag(Table):
         self.mode = mode
         self.include_last_offset = include_last_offset
 
-    @torch.compiler.disable
+    @_eager
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
@@ -136,7 +143,7 @@ class EmbeddingBagCollection(nn.Module):
             raise InvalidError(f"the collection has no feature {feature!r}; it has {known}")
         return self._features[feature]
 
-    @torch.compiler.disable
+    @_eager
     def forward(self, features: Mapping[str, Any]) -> dict[str, Tensor]:
         return dict(zip(features, run(self._lookups(features)), strict=True))
 

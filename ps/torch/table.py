@@ -1,6 +1,5 @@
 """The base of the table modules, and the one lookup that all of them go through."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict, Unpack
 
@@ -16,7 +15,7 @@ from ps.torch.inputs import integers
 from ps.torch.link import Link
 
 if TYPE_CHECKING:
-    from ps.optim import Initializer
+    from ps.optim.initializers import Initializer
 
 
 class TableOptions(TypedDict, total=False):
@@ -55,7 +54,7 @@ class Table(nn.Module):
                 f"the first argument is the table's name, not {name!r}:"
                 " a table has a row for every id, so it needs no size"
             )
-        if not isinstance(dim, numbers.Integral) or dim < 1:
+        if not isinstance(dim, int | np.integer) or dim < 1:
             raise InvalidError(f"table {name!r}: dim must be a positive integer, not {dim!r}")
         if padding_idx is not None:
             padding_idx = int(integers(padding_idx, name, "padding_idx values"))
@@ -138,7 +137,7 @@ def run(lookups: Sequence[Lookup]) -> list[Tensor]:
         handle = table.handle
         gradient = gradient_of(handle)
         if gradient is not None and handle.requires_grad and torch.is_grad_enabled():
-            tensor = _Rows.apply(handle, gradient, ids, rows)
+            tensor = _Rows.apply(handle, gradient, ids, rows)  # type: ignore[no-untyped-call]
         else:
             tensor = _tensor(rows, handle)
         outputs.append(finish(tensor).to(handle.dtype))

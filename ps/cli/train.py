@@ -1,0 +1,186 @@
+"""`shardwell train`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ps import limits
+from ps.cli import reading
+from ps.cli.common import Json, print_json, printable
+from ps.errors import ConflictError, InvalidError
+
+
+def _model(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Model", **options)
+
+
+def _table(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Tables", **options)
+
+
+def _run(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Run", **options)
+
+
+def _cluster(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Cluster", **options)
+
+
+def train(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(help="Files, folders or globs to train on; by default a generated log."),
+    ] = None,
+    test: Annotated[list[str] | None, _run("Files to measure the final model on.")] = None,
+    valid: Annotated[list[str] | None, _run("Files to validate on after each epoch.")] = None,
+    epochs: Annotated[int, _run("Passes over the data, in all.", min=1)] = 1,
+    batch_size: Annotated[
+        int, _run("Rows in one update: a worker's, or a whole synchronous round's.", min=1)
+    ] = 256,
+    valid_every: Annotated[int | None, _run("Also validate every N steps.", min=1)] = None,
+    patience: Annotated[
+        int | None, _run("Stop after N validations with no lower loss; keep the best.", min=1)
+    ] = None,
+    out: Annotated[Path | None, _run("A folder for the model, its logs and a picture.")] = None,
+    save_every: Annotated[
+        int | None, _run("Save every N steps, not every five minutes.", min=1)
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the run in --out.", rich_help_panel="Run")
+    ] = False,
+    model: Annotated[str, _model("deepfm, dlrm or lr.")] = "deepfm",
+    dim: Annotated[int, _model("The width of an embedding.", min=1)] = 16,
+    optimizer: Annotated[
+        str | None,
+        _model(
+            "adagrad (the default), ftrl (the default for lr), rowwise-adagrad, adam, sgd, storm"
+            " or decay-adagrad."
+        ),
+    ] = None,
+    lr: Annotated[float | None, _model("The learning rate; 0.05 for Adagrad and Ftrl.")] = None,
+    l1: Annotated[float, _model("Ftrl's L1 penalty, which makes weights exactly 0.")] = 0.0,
+    l2: Annotated[float, _model("Ftrl's L2 penalty.")] = 0.0,
+    seed: Annotated[int, _model("For first values and shuffling.", min=0, max=2**63 - 1)] = 0,
+    dtype: Annotated[str, _table("How rows are stored: float32 or bfloat16.")] = "float32",
+    min_count: Annotated[int, _table("An id gets a row at its Nth update.", min=1)] = 1,
+    max_age: Annotated[int | None, _table("Drop rows not updated in N updates.", min=1)] = None,
+    max_rows: Annotated[int | None, _table("The most rows in each table.", min=1)] = None,
+    evict: Annotated[str, _table("Which rows --max-rows drops: lru or lfu.")] = "lru",
+    workers: Annotated[int, _cluster("Processes that train.", min=1, max=limits.WORKERS)] = 1,
+    mode: Annotated[str, _cluster("async or sync.")] = "async",
+    max_staleness: Annotated[
+        int | None, _cluster("The most steps by which a worker may lead the slowest.", min=0)
+    ] = None,
+    prefetch: Annotated[
+        bool, _cluster("Fetch the next batch's rows while computing, one step stale.")
+    ] = False,
+    shards: Annotated[int | None, _cluster("Shards to start; by default 2.", min=1)] = None,
+    device: Annotated[str | None, _cluster("Of the shards: cpu (the default) or cuda.")] = None,
+    durability: Annotated[str | None, _cluster("log (the default), checkpoint or fsync.")] = None,
+    address: Annotated[str | None, _cluster("Use the running cluster at this HOST:PORT.")] = None,
+    label: reading.Label = "label",
+    numeric: reading.Numeric = None,
+    multi: reading.Multi = None,
+    multi_separator: reading.MultiSeparator = ",",
+    ignore: reading.Ignore = None,
+    columns: reading.Columns = None,
+    format: reading.Format = None,
+    delimiter: reading.Delimiter = None,
+    encoding: reading.Encoding = None,
+    decimal: reading.Decimal = None,
+    quotes: reading.Quotes = True,
+    shuffle_rows: Annotated[
+        int, typer.Option(help="Rows shuffled in memory at a time.", rich_help_panel="Files")
+    ] = 2**18,
+    json: Json = False,
+) -> None:
+    """Train a click model whose parameters live on the shards."""
+    reading.require_extra()
+    _check_expansion(files or [], sys.argv)
+    from ps.train import run
+    from ps.train.data import ReadOptions
+    from ps.train.display import Display
+    from ps.train.job import Job, Pace
+    from ps.train.recipe import Recipe
+    from ps.train.saved import MODEL_FILE
+
+    job = Job(
+        train=tuple(files or ()),
+        valid=tuple(valid or ()),
+        test=tuple(test or ()),
+        reading=ReadOptions(
+            label=label,
+            numeric=reading.names(numeric),
+            multi=reading.names(multi),
+            multi_separator=multi_separator,
+            ignore=reading.names(ignore),
+            columns=reading.names(columns),
+            format=format,
+            delimiter=delimiter,
+            encoding=encoding,
+            decimal=decimal,
+            quotes=quotes,
+            shuffle_rows=shuffle_rows,
+        ),
+        recipe=Recipe(
+            model=model,
+            dim=dim,
+            optimizer=optimizer or "",
+            lr=lr,
+            l1=l1,
+            l2=l2,
+            seed=seed,
+            dtype=dtype,
+            min_count=min_count,
+            max_age=max_age,
+            max_rows=max_rows,
+            evict=evict,
+        ),
+        pace=Pace(workers, mode, max_staleness, batch_size, prefetch),
+        epochs=epochs,
+        valid_every=valid_every,
+        patience=patience,
+        save_every=save_every,
+        out=out,
+        resume=resume,
+        address=address,
+        shards=shards,
+        device=device,
+        durability=durability,
+    )
+    display = Display(printable)
+    try:
+        with reading.unwinding():
+            result = run.train(job, display)
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            display.say("Interrupted.")
+        if out and (out / MODEL_FILE).exists() and not isinstance(error, ConflictError):
+            display.say(f"{out} keeps the last checkpoint; --resume continues from it.")
+        raise
+    if json:
+        print_json(result)
+    else:
+        _summarize(result)
+
+
+def _check_expansion(files: list[str], words: list[str]) -> None:
+    """A shell turns `--test part-*` into one test file and more files to train on."""
+    for option, first, second in zip(words, words[1:], words[2:], strict=False):
+        if option in ("--test", "--valid") and second in files and len(files) > 1:
+            raise InvalidError(
+                f"{second} follows {option} {first}, and would be trained on: name the training"
+                f" files first, and quote the glob or repeat {option}"
+            )
+
+
+def _summarize(result: dict[str, Any]) -> None:
+    from ps.train.metrics import Quality
+
+    print(f"Trained on {result['examples']:,} rows, {result['examples_per_second']:,.0f} a second.")
+    if result["out"] is not None:
+        print(f"The model, its logs and a picture are in {printable(result['out'])}.")
+    if result["logloss"] is not None:
+        print(f"Test {Quality(result['auc'], result['logloss'])}")

@@ -1,0 +1,1 @@
+"""The trainer behind `shardwell train` and `shardwell predict`."""

@@ -1,0 +1,93 @@
+"""What `shardwell train` is asked to do, and what it tells its workers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ps.errors import InvalidError
+from ps.slices import as_choice
+from ps.train.data import Dataset, ReadOptions
+from ps.train.recipe import Recipe
+
+DEFAULT_SHARDS = 2
+REPORT_STEPS = 20  # a worker tells its progress at least this often
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How the work is divided."""
+
+    workers: int = 1
+    mode: str = "async"
+    max_staleness: int | None = None
+    batch_size: int = 256  # rows in one update on the servers
+    prefetch: bool = False
+
+    def __post_init__(self) -> None:
+        as_choice(self.mode, "--mode", ("async", "sync"))
+        if self.mode == "sync" and self.max_staleness is not None:
+            raise InvalidError("--max-staleness bounds asynchronous workers: drop --mode sync")
+
+    @property
+    def share(self) -> int:
+        """Rows in one worker's batch."""
+        return -(-self.batch_size // self.workers) if self.mode == "sync" else self.batch_size
+
+    @property
+    def step_rows(self) -> int:
+        """Rows consumed when every worker has taken one step."""
+        return self.share * self.workers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    train: tuple[str, ...] = ()  # none: a generated log
+    valid: tuple[str, ...] = ()
+    test: tuple[str, ...] = ()
+    reading: ReadOptions
+    recipe: Recipe
+    pace: Pace
+    epochs: int = 1
+    valid_every: int | None = None
+    patience: int | None = None
+    save_every: int | None = None
+    out: Path | None = None
+    resume: bool = False
+    address: str | None = None
+    shards: int | None = None
+    device: str | None = None
+    durability: str | None = None
+
+    def __post_init__(self) -> None:
+        own_cluster = self.shards or self.device or self.durability
+        for wrong, message in (
+            (
+                not self.train and (self.valid or self.test),
+                "--valid and --test need training files: name them first",
+            ),
+            (
+                self.train and not self.valid and (self.patience or self.valid_every),
+                "--patience and --valid-every need --valid FILE",
+            ),
+            (
+                self.out is None and (self.resume or self.save_every),
+                "--resume and --save-every need --out DIR",
+            ),
+            (
+                self.address and own_cluster,
+                "--shards, --device and --durability are for a new cluster, not for --address",
+            ),
+        ):
+            if wrong:
+                raise InvalidError(message)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a worker needs to start."""
+
+    address: str
+    token: str | None
+    recipe: Recipe
+    pace: Pace
+    datasets: dict[str, Dataset]  # "train", and perhaps "valid" and "test"
+    threads: int

@@ -1,0 +1,157 @@
+"""Drives the workers through the epochs.
+
+They train in *legs*, and all stand still between two. Validation and checkpoints happen there, so
+a checkpoint holds exactly the rows before one place in the data.
+"""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ps.train.crew import Crew
+from ps.train.display import Display
+from ps.train.job import REPORT_STEPS, Job
+from ps.train.metrics import Quality, measure
+from ps.train.saved import Saved
+
+if TYPE_CHECKING:
+    from ps.client import Client
+    from ps.train.charts import Charts
+
+_LEG_STEPS = 1000
+_SAVE_SECONDS = 300.0  # without --save-every
+_CURVE_POINTS = 200
+
+
+@dataclass
+class _Sums:
+    rows: int = 0
+    loss: float = 0.0
+    since: float = 0.0  # on the clock of `Progress.seconds`
+
+    def means(self, now: float) -> tuple[float, float]:
+        """The loss, and examples per second."""
+        return self.loss / self.rows, self.rows / (now - self.since)
+
+
+@dataclass
+class Loop:
+    job: Job
+    saved: Saved
+    client: "Client"
+    crew: Crew
+    display: Display
+    folder: Path | None  # for checkpoints
+    charts: "Charts | None"
+    validates: bool
+
+    def __post_init__(self) -> None:
+        self._progress = self.saved.progress
+        self._total = self.job.epochs * self._progress.train_rows
+        self._point = _Sums(since=self._progress.seconds)
+        self._epoch = _Sums()
+        self._saved_at = self._leg_start = time.monotonic()
+
+    @property
+    def stopped_early(self) -> bool:
+        patience = self.job.patience
+        return patience is not None and self._progress.strikes >= patience
+
+    def run(self) -> None:
+        progress = self._progress
+        done = progress.epoch * progress.train_rows + progress.row
+        with self.display.bar(done, self._total):
+            while progress.epoch < self.job.epochs and not self.stopped_early:
+                self._run_epoch()
+
+    def evaluate(self, name: str, checkpoint: str | None = None) -> Quality:
+        shares = self.crew.call("score", name, checkpoint)
+        return measure([part for share in shares for part in share])
+
+    def _run_epoch(self) -> None:
+        progress, job = self._progress, self.job
+        self.crew.call("seek", progress.epoch, progress.row)
+        self._epoch = _Sums(since=progress.seconds)
+        ended = False
+        while not (ended or self.stopped_early):
+            self._run_leg()
+            if ended := progress.row == progress.train_rows:
+                self.display.say(f"{self._label}: {self._figures(self._epoch, progress.seconds)}")
+                progress.epoch, progress.row = progress.epoch + 1, 0
+            best = self.validates and (ended or self._due(job.valid_every)) and self._validate()
+            overdue = job.save_every is None and time.monotonic() > self._saved_at + _SAVE_SECONDS
+            regular = ended or overdue or self.stopped_early or self._due(job.save_every)
+            if best or (regular and job.out is not None):
+                self._save(best)
+
+    def _run_leg(self) -> None:
+        progress, job = self._progress, self.job
+        left = -(-(progress.train_rows - progress.row) // job.pace.step_rows)
+        periods = filter(None, (_LEG_STEPS, job.valid_every, job.save_every))
+        steps = min(left, *(period - progress.steps % period for period in periods))
+        self._leg_start = time.monotonic()
+        self.crew.call("train", steps, report=self._count)
+        progress.seconds += time.monotonic() - self._leg_start
+        progress.steps += steps
+
+    def _count(self, rows: int, loss: float) -> None:
+        if not rows:
+            return
+        progress = self._progress
+        progress.row += rows
+        progress.rows += rows
+        for sums in (self._point, self._epoch):
+            sums.rows += rows
+            sums.loss += loss
+        now = progress.seconds + time.monotonic() - self._leg_start
+        done = progress.epoch * progress.train_rows + progress.row
+        self.display.advance(done, self._label, self._figures(self._epoch, now))
+        # Workers report at about the same moments, so a point needs a report of each.
+        least = max(self._total // _CURVE_POINTS, REPORT_STEPS * self.job.pace.step_rows)
+        if self._point.rows >= least or not (progress.curve or progress.row < progress.train_rows):
+            mean, speed = self._point.means(now)
+            progress.curve.append((progress.rows, round(mean, 6), round(speed, 1)))
+            self._point = _Sums(since=now)
+            if self.charts is not None:
+                self.charts.log(progress.rows, "train", logloss=mean, examples_per_second=speed)
+
+    def _validate(self) -> bool:
+        """Returns whether early stopping must keep this model."""
+        progress, quality = self._progress, self.evaluate("valid")
+        progress.validations.append((progress.rows, quality.logloss, quality.auc))
+        self.display.say(f"Validation after {progress.rows:,} rows: {quality}")
+        if self.charts is not None:
+            self.charts.log(progress.rows, "valid", logloss=quality.logloss, auc=quality.auc)
+        return self.job.patience is not None and progress.strikes == 0
+
+    def _save(self, best: bool) -> None:
+        assert self.folder is not None
+        progress = self._progress
+        self.client.save(self.folder / progress.next_checkpoint)
+        progress.checkpoint = progress.next_checkpoint
+        progress.updates = updates_of(self.client, self.job)
+        if best or self.job.patience is None:
+            progress.best = progress.checkpoint if best else None
+        if self.charts is not None:
+            self.charts.flush()
+        self.saved.write(self.folder)
+        self._saved_at = time.monotonic()
+
+    def _due(self, period: int | None) -> bool:
+        return period is not None and self._progress.steps % period == 0
+
+    @property
+    def _label(self) -> str:
+        return f"Epoch {self._progress.epoch + 1}/{self.job.epochs}"
+
+    @staticmethod
+    def _figures(sums: _Sums, now: float) -> str:
+        loss, speed = sums.means(now)
+        return f"loss {loss:.4f}, {speed:,.0f} examples/s"
+
+
+def updates_of(client: "Client", job: Job) -> int:
+    """How many updates the cluster has applied to this model."""
+    table = client.status()["parameters"].get(job.recipe.tables[0])
+    return 0 if table is None else int(table["step"])

@@ -1,0 +1,92 @@
+"""Scores files with a saved model, with no cluster."""
+
+import gzip
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import torch
+
+import ps
+import ps.torch
+from ps.errors import InvalidError, StorageError
+from ps.train.data import Dataset, ReadOptions
+from ps.train.data.files import find_files
+from ps.train.display import Display
+from ps.train.metrics import SCORING_ROWS, Scored, measure, probabilities
+from ps.train.models import Inputs, build
+from ps.train.saved import Saved
+from ps.train.spreadsheet import as_text, quoted
+
+SCORE = "probability"
+
+
+def predict(
+    folder: Path,
+    patterns: Sequence[str],
+    reading: ReadOptions,
+    display: Display,
+    *,
+    out: Path | None,
+    keep: Sequence[str],
+    raw: bool,
+) -> dict[str, Any]:
+    """Writes one line for each row, in order, and returns the figures of `--json`."""
+    saved = Saved.read(folder)
+    data = Dataset.open(patterns, reading, saved.schema, need_label=False)
+    keep = list(dict.fromkeys(keep))
+    if SCORE in keep:
+        raise InvalidError(f"--keep {SCORE} would give two columns that name: leave it out")
+    if out and out.exists() and any(out.samefile(file.path) for file in find_files(patterns)):
+        raise InvalidError(f"--out {out} is one of the files to score: give another")
+    batches = data.batches(SCORING_ROWS, keep=keep)
+    model = ps.torch.bind(ps.load(folder / saved.checkpoint), build(saved.recipe, saved.schema))
+    rows = data.count()
+    for note in data.notes:
+        display.say(f"Note: {note}")
+    cell = quoted if raw else lambda text: quoted(as_text(text))
+    scored: list[Scored] = []
+    bar = display.bar(0, rows) if out else nullcontext()  # it would be drawn over the scores
+    with _opened(out) as file, torch.no_grad(), bar:
+        file.write(",".join([*map(cell, keep), SCORE]) + "\n")
+        for number, batch in enumerate(batches):
+            odds = model(Inputs.of(batch)).numpy()
+            scores = [f"{p:.9g}" for p in probabilities(odds).tolist()]
+            kept = (map(cell, batch.text[name]) for name in keep)
+            file.writelines(",".join(row) + "\n" for row in zip(*kept, scores, strict=True))
+            if batch.labels is not None:
+                scored.append((np.asarray(batch.labels, bool), odds))
+            display.advance(number * SCORING_ROWS + len(batch), "Scoring", "")
+    quality = measure(scored) if scored else None
+    display.say(f"Scored {rows:,} rows" + (f": {quality}" if quality else ""))
+    figures = asdict(quality) if quality else {"auc": None, "logloss": None}
+    return {**figures, "rows": rows, "out": out and str(out)}
+
+
+@contextmanager
+def _opened(path: Path | None) -> Iterator[TextIO]:
+    """A file that appears only when it is complete."""
+    if path is None:
+        yield sys.stdout
+        return
+    if path.suffix in (".parquet", ".xlsx", ".tsv"):
+        raise InvalidError(f"--out {path}: the scores are CSV, so name it .csv or .csv.gz")
+    direct = path.exists() and not path.is_file()  # a pipe or a device cannot be replaced
+    target = path.resolve()
+    draft = path if direct else target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    opener: Any = gzip.open if path.suffix == ".gz" else open
+    try:
+        with opener(draft, "wt", encoding="utf-8", newline="") as file:
+            yield file
+        if not direct:
+            draft.replace(target)
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if not direct:
+            draft.unlink(missing_ok=True)

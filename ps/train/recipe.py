@@ -1,0 +1,96 @@
+"""The options that define a model and its updates. A run cannot be resumed with others."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ps.errors import InvalidError
+from ps.optim import Adagrad, Adam, DecayAdagrad, Ftrl, Optimizer, Sgd, Storm
+from ps.protocol.spec import Spec
+from ps.slices import as_choice
+from ps.train.data import Schema
+
+MODELS = ("deepfm", "dlrm", "lr")
+LINEAR, EMBEDDING = "linear", "embedding"  # the tables, each shared by all columns
+
+# Each optimizer with its default rate.
+_OPTIMIZERS: dict[str, tuple[Callable[..., Optimizer], float]] = {
+    "adagrad": (Adagrad, 0.05),
+    "rowwise-adagrad": (Adagrad, 0.05),
+    "ftrl": (Ftrl, 0.05),
+    "adam": (Adam, 0.001),
+    "sgd": (Sgd, 0.5),
+    "storm": (Storm, 0.1),
+    "decay-adagrad": (DecayAdagrad, 0.05),
+}
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: str = "deepfm"
+    dim: int = 16
+    optimizer: str = ""  # by default Ftrl for "lr", and Adagrad for the others
+    lr: float | None = None
+    l1: float = 0.0
+    l2: float = 0.0
+    seed: int = 0
+    dtype: str = "float32"
+    min_count: int = 1
+    max_age: int | None = None
+    max_rows: int | None = None
+    evict: str = "lru"
+
+    def __post_init__(self) -> None:
+        model = as_choice(self.model.lower(), "--model", MODELS)
+        name = self.optimizer.lower() or ("ftrl" if model == "lr" else "adagrad")
+        as_choice(name, "--optimizer", tuple(_OPTIMIZERS))
+        lr = _OPTIMIZERS[name][1] if self.lr is None else self.lr
+        if not 0 < lr < math.inf:
+            raise InvalidError(f"--lr must be a positive number, not {lr}")
+        if (self.l1 or self.l2) and name != "ftrl":
+            raise InvalidError("--l1 and --l2 belong to Ftrl: add --optimizer ftrl")
+        for option, value in (("model", model), ("optimizer", name), ("lr", lr)):
+            object.__setattr__(self, option, value)
+        # Refuses now what the servers would, before any process is started.
+        rule = self.rule(table=True)
+        Spec(name=EMBEDDING, is_table=True, shape=(self.dim,), optimizer=rule, **self.table_options)
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        return {"lr": (LINEAR,), "dlrm": (EMBEDDING,), "deepfm": (LINEAR, EMBEDDING)}[self.model]
+
+    @property
+    def table_options(self) -> dict[str, Any]:
+        names = ("seed", "dtype", "min_count", "max_age", "max_rows", "evict")
+        return {name: getattr(self, name) for name in names}
+
+    def rule(self, *, table: bool) -> Optimizer:
+        options: dict[str, Any] = {}
+        if self.optimizer == "ftrl":
+            options = {"l1": self.l1, "l2": self.l2}
+        elif self.optimizer == "rowwise-adagrad":
+            options = {"rowwise": table}
+        return _OPTIMIZERS[self.optimizer][0](self.lr, **options)
+
+    def check_columns(self, schema: Schema) -> None:
+        if not schema.categorical:
+            raise InvalidError(
+                "no categorical column is left to learn from: name fewer in --numeric or --ignore"
+            )
+        if self.model == "dlrm" and len(schema.categorical) == 1 and not schema.numeric:
+            raise InvalidError(
+                "DLRM learns from pairs of columns, and there is only one: use --model deepfm"
+            )
+
+    def differences(self, other: "Recipe") -> list[str]:
+        theirs = asdict(other)
+        return [
+            f"{flag(option)} {'unset' if value is None else value}"
+            for option, value in asdict(self).items()
+            if value != theirs[option]
+        ]
