@@ -1,0 +1,99 @@
+"""Shardwell: a parameter server for embedding-heavy recommender models.
+
+    with ps.launch(shards=2) as cluster, ps.connect(cluster.address) as client:
+        client.create_table("items", dim=64, optimizer=ps.Adagrad(lr=0.05))
+        rows = client.pull("items", ids)
+        client.push({"items": ps.GradientSlice(ids, gradients)})
+
+The names in `__all__` are public, as are those of `ps.torch`, `ps.caffe2` and `ps.schedules`.
+"""
+
+import importlib
+import logging
+import sys
+from typing import TYPE_CHECKING, Any
+
+from ps.errors import (
+    AuthError,
+    ConflictError,
+    DeviceError,
+    Error,
+    InvalidError,
+    LaunchError,
+    LimitError,
+    LostPushWarning,
+    NotFoundError,
+    StorageError,
+    UnavailableError,
+)
+from ps.optim import Adagrad, Adam, DecayAdagrad, Ema, Ftrl, Lars, Optimizer, Sgd, Storm, schedules
+from ps.optim.initializers import Constant, Normal, Uniform, Zeros
+from ps.slices import GradientSlice
+from ps.tls import Tls
+
+if TYPE_CHECKING:
+    from ps.client.client import Client
+    from ps.cluster import Cluster, launch
+    from ps.connection import connect
+    from ps.storage.saved import SavedModel, load
+
+__all__ = [
+    "Adagrad",
+    "Adam",
+    "AuthError",
+    "Client",
+    "Cluster",
+    "ConflictError",
+    "Constant",
+    "DecayAdagrad",
+    "DeviceError",
+    "Ema",
+    "Error",
+    "Ftrl",
+    "GradientSlice",
+    "InvalidError",
+    "Lars",
+    "LaunchError",
+    "LimitError",
+    "LostPushWarning",
+    "Normal",
+    "NotFoundError",
+    "Optimizer",
+    "SavedModel",
+    "Sgd",
+    "StorageError",
+    "Storm",
+    "Tls",
+    "UnavailableError",
+    "Uniform",
+    "Zeros",
+    "connect",
+    "launch",
+    "load",
+    "schedules",
+]
+
+# Loaded on first use, so that `import ps` brings in neither numba, gRPC nor PyTorch.
+_LAZY = {
+    "Client": "ps.client.client",
+    "Cluster": "ps.cluster",
+    "SavedModel": "ps.storage.saved",
+    "connect": "ps.connection",
+    "launch": "ps.cluster",
+    "load": "ps.storage.saved",
+}
+
+sys.modules["ps.schedules"] = schedules  # so that `from ps.schedules import ...` works too
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("caffe2", "torch"):
+        return importlib.import_module(f"ps.{name}")
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'ps' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "caffe2", "torch"]

@@ -59,12 +59,6 @@ class Backend(Protocol):
         `dtype` ("float32" or "bfloat16") is that of `WEIGHTS`; other columns are float32.
         """
 
-    def reserve(self, rows: int, values: int) -> None:
-        """Set aside working memory, so that no call of up to this size runs out of it.
-
-        Raises `MemoryError`. Cheap when there is enough already.
-        """
-
     def gather(self, sources: Sequence[Rows], counts: Ints, slots: Ints, out: Floats) -> None:
         """Copy weights into flat `out`. The place of a negative slot may be left with anything."""
 

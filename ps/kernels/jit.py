@@ -1,5 +1,7 @@
 """Compiles kernels with numba, and keeps the results between processes."""
 
+import contextlib
+import fcntl
 import hashlib
 import os
 import tempfile
@@ -49,11 +51,24 @@ def kernel(signature: Any, *, uses: tuple[str, ...] = ()) -> Callable[[Function]
         before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder or ""
         try:
             options = {"nogil": True, "error_model": "numpy", "_nrt": False}
-            return cast(Function, numba.njit(signature, cache=bool(folder), **options)(function))
+            with _turn(folder, function):
+                compiled = numba.njit(signature, cache=bool(folder), **options)(function)
+            return cast(Function, compiled)
         finally:
             numba.config.CACHE_DIR = before
 
     return compile_
+
+
+@contextlib.contextmanager
+def _turn(folder: str | None, function: Callable[..., Any]) -> Iterator[None]:
+    """Of processes that start together, one compiles a kernel and the others load it."""
+    with contextlib.ExitStack() as stack:
+        if folder:
+            with contextlib.suppress(OSError):  # without the lock, work is only repeated
+                path = Path(folder, f"{function.__module__}.{function.__name__}.lock")
+                fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
+        yield
 
 
 def _cache_folder(sources: tuple[str, ...]) -> str | None:

@@ -1,14 +1,14 @@
 """What a table or parameter is, as declared when it was created."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import xxhash
 
 from ps import limits
-from ps.errors import InvalidError
+from ps.errors import ConflictError, InvalidError
 from ps.kernels.backend import WEIGHTS
 from ps.optim import Optimizer
 from ps.optim.data import optimizer_from_json, to_json
@@ -138,11 +138,15 @@ class Spec:
             raise InvalidError(f"{self.name!r} cannot take a {kind} gradient: {reason}")
         return self.optimizer
 
-    def differences(self, other: "Spec") -> str:
-        return "; ".join(
-            f"{field.name} {mine!r}, not {theirs!r}"
-            for field in fields(self)
-            if (mine := getattr(self, field.name)) != (theirs := getattr(other, field.name))
+    def check_same(self, other: "Spec") -> None:
+        if self == other:
+            return
+        mine, theirs = self.to_json(), other.to_json()
+        keys = ["kind"] if self.is_table != other.is_table else mine
+        differences = (f"{k} {mine[k]}, not {theirs[k]}" for k in keys if mine[k] != theirs[k])
+        raise ConflictError(
+            f"{self.name!r} already exists with {'; '.join(differences)}. "
+            "Declare it the same way everywhere, or choose another name"
         )
 
     def to_json(self) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Request(_message.Message):
     def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "message", "progress", "view", "state", "headroom", "lost", "decision", "counted", "worker_timeout", "square_sums")
+    __slots__ = ("status", "message", "progress", "view", "state", "lost", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OK: _ClassVar[Reply.Status]
@@ -101,24 +101,28 @@ class Reply(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
-    HEADROOM_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    SPARE_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    SPARE_LOG_FIELD_NUMBER: _ClassVar[int]
+    WORKER_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     COUNTED_FIELD_NUMBER: _ClassVar[int]
-    WORKER_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    APPLIED_FIELD_NUMBER: _ClassVar[int]
     SQUARE_SUMS_FIELD_NUMBER: _ClassVar[int]
     status: Reply.Status
     message: str
     progress: int
     view: View
     state: State
-    headroom: int
     lost: int
+    spare_memory: int
+    spare_log: int
+    worker_timeout: float
     decision: Decision
     counted: bool
-    worker_timeout: float
+    applied: bool
     square_sums: _containers.MessageMap[str, Sum]
-    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., headroom: _Optional[int] = ..., lost: _Optional[int] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., worker_timeout: _Optional[float] = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
+    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., lost: _Optional[int] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
 
 class Describe(_message.Message):
     __slots__ = ("known_version", "known_parameters", "client", "number")
@@ -133,7 +137,7 @@ class Describe(_message.Message):
     def __init__(self, known_version: _Optional[int] = ..., known_parameters: _Optional[int] = ..., client: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("cluster", "map_version", "shards", "owners", "parameters", "first_parameter", "parameter_count", "applied", "ready")
+    __slots__ = ("cluster", "map_version", "shards", "owners", "parameters", "first_parameter", "parameter_count", "applied", "ready", "any_path")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     MAP_VERSION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -143,6 +147,7 @@ class View(_message.Message):
     PARAMETER_COUNT_FIELD_NUMBER: _ClassVar[int]
     APPLIED_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
+    ANY_PATH_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     map_version: int
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
@@ -152,7 +157,8 @@ class View(_message.Message):
     parameter_count: int
     applied: _containers.RepeatedScalarFieldContainer[int]
     ready: bool
-    def __init__(self, cluster: _Optional[str] = ..., map_version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., first_parameter: _Optional[int] = ..., parameter_count: _Optional[int] = ..., applied: _Optional[_Iterable[int]] = ..., ready: bool = ...) -> None: ...
+    any_path: bool
+    def __init__(self, cluster: _Optional[str] = ..., map_version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., first_parameter: _Optional[int] = ..., parameter_count: _Optional[int] = ..., applied: _Optional[_Iterable[int]] = ..., ready: bool = ..., any_path: bool = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("address", "epoch", "tcp", "local", "failure", "message")
@@ -337,7 +343,7 @@ class Decision(_message.Message):
     def __init__(self, round: _Optional[int] = ..., clients: _Optional[_Iterable[str]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Apply(_message.Message):
-    __slots__ = ("decision", "measure", "square_sums", "then_pull")
+    __slots__ = ("decision", "square_sums", "then_pull")
     class SquareSumsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -346,14 +352,12 @@ class Apply(_message.Message):
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     DECISION_FIELD_NUMBER: _ClassVar[int]
-    MEASURE_FIELD_NUMBER: _ClassVar[int]
     SQUARE_SUMS_FIELD_NUMBER: _ClassVar[int]
     THEN_PULL_FIELD_NUMBER: _ClassVar[int]
     decision: Decision
-    measure: bool
     square_sums: _containers.ScalarMap[str, float]
     then_pull: Pull
-    def __init__(self, decision: _Optional[_Union[Decision, _Mapping]] = ..., measure: bool = ..., square_sums: _Optional[_Mapping[str, float]] = ..., then_pull: _Optional[_Union[Pull, _Mapping]] = ...) -> None: ...
+    def __init__(self, decision: _Optional[_Union[Decision, _Mapping]] = ..., square_sums: _Optional[_Mapping[str, float]] = ..., then_pull: _Optional[_Union[Pull, _Mapping]] = ...) -> None: ...
 
 class Sum(_message.Message):
     __slots__ = ("terms",)

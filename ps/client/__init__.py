@@ -1,0 +1,1 @@
+"""The worker's side: checking, merging, routing and retrying, over any transport."""

@@ -1,0 +1,78 @@
+"""Checks what users pass against the specs, before anything is sent."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from ps.arrays import Ints
+from ps.client.directory import Directory
+from ps.client.sender import Job
+from ps.client.writing import Part
+from ps.errors import InvalidError
+from ps.kernels import wire
+from ps.protocol.deadline import Deadline
+from ps.protocol.spec import Spec
+from ps.slices import GradientSlice, as_ids, as_values
+
+
+def spec_of(directory: Directory, name: Any, deadline: Deadline) -> Spec:
+    if not isinstance(name, str):
+        raise InvalidError(f"a name must be a string, not {name!r:.80}")
+    return (directory.view.entries.get(name) or directory.entry(name, deadline)).spec
+
+
+def wanted(directory: Directory, given: Any, deadline: Deadline) -> dict[str, Ints | None]:
+    _check_mapping(given, "{name: ids or None}")
+    checked: dict[str, Ints | None] = {}
+    for name, ids in given.items():
+        is_table = spec_of(directory, name, deadline).is_table
+        if ids is None and is_table:
+            raise InvalidError(f"{name!r} is a table, with a row for every id; say which ids")
+        checked[name] = None if ids is None else as_ids(ids, name)
+    return checked
+
+
+def gradients(directory: Directory, given: Any, lr: Any, deadline: Deadline) -> Job:
+    _check_mapping(given, "{name: gradient}")
+    parts = []
+    for name, gradient in given.items():
+        spec = spec_of(directory, name, deadline)
+        if isinstance(gradient, GradientSlice):
+            if not (spec.is_table and spec.optimizer):  # creating it checked the rest
+                spec.check_gradient(True)
+            parts.append(rows(spec, gradient.indices, gradient.values))
+        else:
+            spec.check_gradient(False)
+            parts.append(Part(name, None, as_values(gradient, name, spec.shape).reshape(-1)))
+    return Job(parts, {} if lr is None else _rates(lr, given))
+
+
+def assignment(spec: Spec, ids: Any, values: Any) -> Job:
+    if ids is not None:
+        return Job([rows(spec, ids, values)], {}, assigning=True)
+    if spec.is_table:
+        raise InvalidError(f"{spec.name!r} is a table, with a row for every id; say which ids")
+    whole = as_values(values, spec.name, spec.shape).reshape(-1)
+    return Job([Part(spec.name, None, whole)], {}, assigning=True)
+
+
+def rows(spec: Spec, ids: Any, values: Any) -> Part:
+    ids = as_ids(ids, spec.name)
+    return Part(spec.name, ids, as_values(values, spec.name, ids.shape + spec.row_shape).ravel())
+
+
+def _rates(lr: Any, gradients: Mapping[str, Any]) -> dict[str, float]:
+    _check_mapping(lr, "lr={name: rate}")
+    for name, rate in lr.items():
+        if name not in gradients:
+            raise InvalidError(f"lr names {name!r}, which has no gradient in this push")
+        real = isinstance(rate, numbers.Real) and not isinstance(rate, bool)
+        if not (real and 0 <= rate <= wire.LARGEST[wire.FLOAT32] and math.isfinite(rate)):
+            raise InvalidError(f"the lr of {name!r} must be a finite number from 0, not {rate!r}")
+    return {name: float(rate) for name, rate in lr.items()}
+
+
+def _check_mapping(given: Any, form: str) -> None:
+    if type(given) is not dict and not isinstance(given, Mapping):
+        raise InvalidError(f"expected a dict, as in {form}, not {type(given).__name__}")

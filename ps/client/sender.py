@@ -1,0 +1,233 @@
+"""Sees a push through to the end: exactly once on each shard, across restarts and scaling."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ps.client.directory import Directory
+from ps.client.membership import Membership
+from ps.client.reading import Reading
+from ps.client.routing import Router
+from ps.client.writing import Part, Writing, remainder
+from ps.errors import Error, InvalidError, LostPushWarning
+from ps.protocol.caller import Caller, Moved, Outcome
+from ps.protocol.clock import Clock
+from ps.protocol.deadline import Deadline
+from ps.protocol.messages import Answer, Message
+from ps.protocol.rounds import finish_round
+from ps.protocol.v1.ps_pb2 import Apply, Attend, Push, Request
+from ps.protocol.view import LEADER, View
+
+_SPARE_SECONDS = 1.0  # for how long what a shard said it had to spare is believed
+_SPARE_SHARE = 16  # other workers count on the same spare memory
+_HEAD_BYTES = 512  # allowed per name when estimating a log record
+
+
+@dataclass(slots=True)
+class Job:
+    parts: Sequence[Part]
+    lr: Mapping[str, float]
+    assigning: bool = False
+    number: int = 0
+    view: View | None = None  # under which `outcome` came about
+    outcome: Outcome = field(default_factory=Outcome)
+    committed: bool = False  # it may have had an effect that `outcome` does not show
+
+    @property
+    def begun(self) -> bool:
+        return bool(self.committed or self.outcome.answers or self.outcome.unsure)
+
+
+class Sender:
+    """For one thread at a time."""
+
+    def __init__(
+        self,
+        client: str,
+        caller: Caller,
+        directory: Directory,
+        router: Router,
+        clock: Clock,
+        encoding: int,
+        membership: Membership | None,
+    ) -> None:
+        self._client, self._caller, self._directory = client, caller, directory
+        self._router, self._clock = router, clock
+        self._encoding, self._membership = encoding, membership
+        self._number = self._round = 0
+        self._unfinished: Job | None = None
+        self._must_wait = False  # for slower workers
+        self._version = 0  # of the map that the next two are about
+        self._acknowledged: dict[int, int] = {}
+        self._spare: dict[int, tuple[float, int, int]] = {}  # until when; memory; log
+
+    def send(self, job: Job, deadline: Deadline, reading: Reading | None) -> dict[int, Answer]:
+        """Returns those of the answers to `reading` that came with the push."""
+        if self._unfinished or self._must_wait:
+            try:
+                self.settle(deadline)
+                self._wait_for_others(deadline)
+            except Error as error:
+                raise type(error)(
+                    f"this push was not sent, because the one before is unfinished: {error}"
+                ) from None
+            reading = None  # the map may have changed
+        if self._membership and not self._membership.synchronous:
+            reading = None  # the pull has to come after the wait
+        self._number = job.number = self._number + 1
+        answers = self._run(job, deadline, reading)
+        if self._must_wait:
+            try:
+                self._wait_for_others(deadline)
+            except Error as error:
+                raise type(error)(f"the push was applied, but then: {error}") from None
+        if reading is None:
+            return {}
+        return {s: a for s, a in answers.items() if s in reading.shards and not a.reply.message}
+
+    def settle(self, deadline: Deadline) -> None:
+        """Finish the push that an error interrupted, if there is one."""
+        if job := self._unfinished:
+            self._unfinished = None
+            self._run(job, deadline, None)
+
+    def _run(self, job: Job, deadline: Deadline, reading: Reading | None) -> dict[int, Answer]:
+        membership = None if job.assigning else self._membership
+        step = self._take_part if membership and membership.synchronous else self._deliver
+        try:
+            while True:
+                view = self._directory.view
+                if reading and reading.version != view.layout.version:
+                    reading = None
+                with contextlib.suppress(Moved):
+                    if (answers := step(job, view, deadline, reading)) is not None:
+                        break
+        except BaseException as error:
+            if not job.begun:
+                raise
+            if isinstance(error, InvalidError) and step == self._deliver:
+                self._count(job)
+                raise InvalidError(f"{error} (other shards may have applied their part)") from None
+            job.parts, job.lr = [part.copy() for part in job.parts], dict(job.lr)
+            self._unfinished = job
+            if not isinstance(error, Error):
+                raise
+            raise type(error)(
+                f"{error}. The push may be applied in part. Do not repeat it: this client will "
+                "finish it before its next push or save"
+            ) from None
+        self._count(job)
+        if membership:
+            membership.pushes += 1
+            self._must_wait = not membership.synchronous
+        for shard, (reply, _) in answers.items():
+            if reply.lost:
+                warnings.warn(
+                    f"shard {shard} restarted without the last {reply.lost} of this worker's "
+                    "acknowledged pushes; a higher durability would have kept them",
+                    LostPushWarning,
+                    stacklevel=2,
+                )
+        return answers if reading else {}
+
+    def _deliver(
+        self, job: Job, view: View, deadline: Deadline, reading: Reading | None
+    ) -> dict[int, Answer]:
+        version = view.layout.version
+        if job.view and job.view.layout.version != version:
+            self._rebase(job, job.view, deadline)
+        if version != self._version:
+            self._version, self._acknowledged, self._spare = version, {}, {}
+        job.view = view
+        encoding = 0 if job.assigning else self._encoding
+        purpose = "assign" if job.assigning else "push"
+        writing = Writing(self._router, view, job.parts, purpose, encoding)  # type: ignore[arg-type]
+        template = self._template(job, Push.ASSIGN if job.assigning else Push.APPLY, encoding)
+        if job.committed:
+            template.resumed.extend(part.name for part in job.parts if part.resumed)
+            template.dense_rows.extend(part.name for part in job.parts if part.dense)
+        if len(writing.plan.shares) > 1 or job.committed:
+            if not job.begun and self._is_risky(writing):
+                self._caller.exchange(version, writing.checks(template, reading), deadline)
+            template.checked = True
+        messages = {}
+        for shard, (request, payload) in writing.pack(
+            self._caller.scratch, template, reading
+        ).items():
+            request.push.acknowledged = self._acknowledged.get(shard, 0)
+            into = reading.landing(shard) if reading and shard in reading.shards else None
+            messages[shard] = Message(request.SerializeToString(), payload, into)
+        answers = self._caller.exchange(version, messages, deadline, job.outcome)
+        writing.plan.accepted = True
+        until = self._clock.monotonic() + _SPARE_SECONDS
+        for shard, (reply, _) in answers.items():
+            self._spare[shard] = until, reply.spare_memory, reply.spare_log
+        return answers
+
+    def _is_risky(self, writing: Writing) -> bool:
+        """Whether one shard might refuse what another takes."""
+        plan, now = writing.plan, self._clock.monotonic()
+        if plan.one_kind and not plan.accepted:
+            return True
+        head = _HEAD_BYTES * (len(plan.limits) + 1)
+        for shard in plan.shares:
+            until, memory, log = self._spare.get(shard, (0.0, 0, 0))
+            if now > until or 2 * writing.size(shard) + head > log:
+                return True
+            if _SPARE_SHARE * writing.new_row_memory(shard) >= memory:
+                return True
+        return False
+
+    def _rebase(self, job: Job, old: View, deadline: Deadline) -> None:
+        if job.outcome.answers or job.outcome.unsure:
+            version = old.layout.version
+            applied = self._directory.applied_by(version, self._client, job.number, deadline)
+            applied |= job.outcome.answers.keys()
+            job.parts = remainder(job.parts, old, applied)
+            job.committed = job.committed or bool(applied)
+        job.view, job.outcome = None, Outcome()
+
+    def _count(self, job: Job) -> None:
+        for shard in job.outcome.answers:
+            self._acknowledged[shard] = self._acknowledged.get(shard, 0) + 1
+
+    def _take_part(
+        self, job: Job, view: View, deadline: Deadline, reading: Reading | None
+    ) -> dict[int, Answer] | None:
+        """One synchronous round; None if this worker turned out to be behind it."""
+        assert self._membership
+        caller, version, round_ = self._caller, view.layout.version, self._round + 1
+        writing = Writing(self._router, view, job.parts, "stage", self._encoding)
+        template = self._template(job, Push.STAGE, self._encoding)
+        template.round = round_
+        packed = writing.pack(caller.scratch, template, None)
+        staged = {s: Message(r.SerializeToString(), payload) for s, (r, payload) in packed.items()}
+        caller.exchange(version, staged, deadline)
+        job.committed = True
+        ready = {LEADER: self._membership.message(Attend.READY, job.number, round_)}
+        reply = caller.exchange(version, ready, deadline)[LEADER].reply
+
+        def with_pull(shard: int, apply: Apply) -> Message:
+            request = Request(apply=apply)
+            if not (reading and reply.counted and shard in reading.shards):
+                return Message(request.SerializeToString())
+            ids = reading.describe(request.apply.then_pull, shard)
+            return Message(request.SerializeToString(), ids, reading.landing(shard))
+
+        answers = finish_round(caller, view.layout, reply.decision, deadline, with_pull)
+        self._round = reply.decision.round
+        return answers if reply.counted else None
+
+    def _wait_for_others(self, deadline: Deadline) -> None:
+        if self._membership and self._must_wait:
+            self._membership.tell(self._caller, Attend.ADVANCE, deadline)
+            self._must_wait = False
+
+    def _template(self, job: Job, action: Push.Action, encoding: int) -> Push:
+        push = Push(action=action, client=self._client, number=job.number)
+        if encoding:
+            push.encoding = encoding  # type: ignore[assignment]
+        if job.lr:
+            push.lr.update(job.lr)
+        return push

@@ -1,0 +1,145 @@
+"""Connecting a worker to a cluster."""
+
+import contextlib
+import math
+import numbers
+import os
+import secrets
+import threading
+
+from ps import limits
+from ps.client.client import Client
+from ps.client.directory import Directory
+from ps.client.session import Options, Session
+from ps.errors import AuthError, InvalidError, LaunchError
+from ps.kernels.wire import ENCODINGS
+from ps.protocol.clock import SYSTEM_CLOCK
+from ps.protocol.deadline import Deadline
+from ps.protocol.messages import error_from
+from ps.protocol.peer import Peer
+from ps.protocol.transport import Endpoint
+from ps.slices import as_choice, as_integer
+from ps.tls import Tls
+from ps.transport.addresses import join_address, split_address
+from ps.transport.network import Network
+from ps.transport.tokens import find_token
+
+
+def connect(
+    address: str | None = None,
+    *,
+    mode: str | None = None,
+    rank: int | None = None,
+    workers: int | None = None,
+    max_staleness: int | None = None,
+    transport: str = "auto",
+    token: str | None = None,
+    timeout: float = 60.0,
+    wire: str = "float32",
+    tls: Tls | None = None,
+) -> Client:
+    """Connect to the cluster at `address` (default: `SHARDWELL_ADDRESS`).
+
+    mode: "async" applies each push as it comes. "sync" averages one push from every worker into a
+        single update. Default: `SHARDWELL_MODE`, else "async".
+    rank, workers: this worker's place in its group. Default: `RANK` and `WORLD_SIZE`.
+    max_staleness: in async mode, a push returns only once this worker is at most so many pushes
+        ahead of the slowest. Default: `SHARDWELL_MAX_STALENESS`, else no bound.
+    transport: "grpc", "tcp" or "shm"; "auto" takes the fastest that reaches each shard.
+    token: default: `SHARDWELL_TOKEN`, else the one that this user's launcher left on this host.
+    timeout: the seconds that a call may go without progress, waiting for other workers included.
+    wire: "bfloat16" or "float16" halves the bytes of gradients and pulled rows, by rounding them.
+    tls: default: from the `SHARDWELL_TLS_*` variables.
+    """
+    address = address or os.environ.get("SHARDWELL_ADDRESS")
+    if not address:
+        raise InvalidError("no address: pass cluster.address, or set SHARDWELL_ADDRESS")
+    address = join_address(*split_address(address))
+    options = _options(mode, rank, workers, max_staleness, timeout, wire)
+    if token is None:
+        token = os.environ.get("SHARDWELL_TOKEN", "").strip() or find_token(address)
+    network = Network(token, transport=transport, tls=tls or Tls.from_environment())
+    try:
+        session = Session(address, secrets.token_hex(8), options, network, SYSTEM_CLOCK)
+    except AuthError as error:
+        if token:
+            raise
+        raise AuthError(
+            f"found no token for {address}: pass token=, or set SHARDWELL_TOKEN ({error})"
+        ) from None
+    if session.membership:
+        beats = session.membership.keep_beating
+        threading.Thread(target=beats, name="shardwell-heartbeat", daemon=True).start()
+    return Client(session)
+
+
+def wait_ready(address: str, *, token: str, tls: Tls | None = None, timeout: float) -> None:
+    """Return once every shard serves, or raise the error of one that cannot."""
+    deadline = Deadline(SYSTEM_CLOCK, timeout)
+    peer = Peer(Network(token, tls=tls), Endpoint(address), "the coordinator")
+    with contextlib.closing(peer):
+        directory = Directory(peer)
+        while True:
+            directory.load(deadline)
+            members = directory.view.members
+            for index, member in enumerate(members):
+                if member.failure:
+                    raise error_from(member.failure, f"shard {index}: {member.message}")
+            if directory.ready:
+                return
+            if deadline.left() <= 0:
+                late = [i for i, member in enumerate(members) if not member.endpoint.address]
+                waiting = f"shards {late}" if late else "scaling"
+                raise LaunchError(f"after {timeout:g} s the cluster still waits for {waiting}")
+            SYSTEM_CLOCK.sleep(0.02)
+
+
+def _options(
+    mode: str | None,
+    rank: int | None,
+    workers: int | None,
+    max_staleness: int | None,
+    timeout: float,
+    wire: str,
+) -> Options:
+    if mode is None:
+        mode = os.environ.get("SHARDWELL_MODE") or "async"
+    as_choice(mode, "mode", ("async", "sync"))
+    if mode == "sync" and max_staleness is not None:
+        raise InvalidError('max_staleness is for mode="async"; synchronous workers are never stale')
+    if mode == "async" and max_staleness is None:
+        max_staleness = _from_environment("SHARDWELL_MAX_STALENESS")
+    if max_staleness is not None:
+        max_staleness = as_integer(max_staleness, "max_staleness", 0, 2**32 - 1)
+    grouped = mode == "sync" or max_staleness is not None
+    rank = _from_environment("RANK") if rank is None else rank
+    workers = _from_environment("WORLD_SIZE") if workers is None else workers
+    if grouped and (workers is None or (rank is None and workers != 1)):
+        raise InvalidError(
+            "a worker of a synchronous or bounded-staleness group needs rank= and workers=, "
+            "or RANK and WORLD_SIZE"
+        )
+    most = limits.WORKERS if grouped else 2**31
+    rank = as_integer(0 if rank is None else rank, "rank", 0, most - 1)
+    workers = as_integer(rank + 1 if workers is None else workers, "workers", 1, most)
+    if rank >= workers:
+        raise InvalidError(f"rank must be below workers, but they are {rank} and {workers}")
+    real = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
+    if not (real and timeout > 0 and math.isfinite(timeout)):
+        raise InvalidError(f"timeout must be a positive, finite number of seconds: {timeout!r}")
+    return Options(
+        mode=mode,
+        rank=rank,
+        workers=workers,
+        max_staleness=max_staleness,
+        timeout=float(timeout),
+        wire=as_choice(wire, "wire", ENCODINGS),
+    )
+
+
+def _from_environment(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise InvalidError(f"{name} must be an integer, not {text!r}") from None

@@ -1,0 +1,1 @@
+"""The coordinator and the shards with their sockets and threads, ready for any process to host."""

@@ -1,0 +1,115 @@
+"""A shard that serves on real sockets."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ps.errors import Error
+from ps.kernels.devices import open_backend
+from ps.node import machine
+from ps.node.occupancy import Occupancy
+from ps.protocol.peer import Peer
+from ps.protocol.transport import Endpoint
+from ps.server.enrolment import Enrolment
+from ps.server.shard import Shard
+from ps.settings import Settings
+from ps.transport.network import Network
+from ps.transport.server import Server
+
+_log = logging.getLogger(__name__)
+
+
+class ShardNode:
+    """Returns at once. It recovers in the background, and reports failures to the coordinator."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        index: int,
+        coordinator_address: str,
+        *,
+        host: str = "127.0.0.1",
+        device: str = "cpu",
+        neighbours: int = 1,
+        on_replaced: Callable[[], None] | None = None,
+    ) -> None:
+        """`neighbours` is the number of shards on this machine. `on_replaced` should end the
+        process, so that its host restarts it if it is in fact the one that should be serving.
+        """
+        self._settings, self._index, self._device = settings, index, device
+        self._neighbours, self._on_replaced = neighbours, on_replaced
+        self._network = Network(settings.token, tls=settings.tls)
+        self._coordinator = Peer(self._network, Endpoint(coordinator_address), "the coordinator")
+        self._enrolment = Enrolment(settings.run, index, self._coordinator, self._open, self._facts)
+        self._occupancy: Occupancy | None = None
+        self._writer: threading.Thread | None = None
+        self._server = Server(
+            self._enrolment.handle, host=host, token=settings.token, tls=settings.tls, lanes=True
+        )
+        self._server.set_healthy(False)
+        self._enrolment.endpoint = self._server.endpoint
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._attend, name="shardwell-shard", daemon=True)
+        self._thread.start()
+
+    def close(self, *, save: bool = True) -> None:
+        """`save` writes a last snapshot where there is no log, so that stopping loses nothing."""
+        self._closing.set()
+        self._server.close()
+        self._thread.join()
+        try:
+            if shard := self._enrolment.shard:
+                shard.has_work.set()
+                if self._writer:
+                    self._writer.join()
+                shard.close(save=save)
+        except Error as error:
+            _log.warning("shard %d stopped without a last snapshot: %s", self._index, error)
+        finally:
+            self._enrolment.shard = None
+            self._coordinator.close()
+            if self._occupancy:
+                self._occupancy.close()
+
+    def _attend(self) -> None:
+        enrolment = self._enrolment
+        while not self._closing.wait(enrolment.step()):
+            self._server.set_healthy(enrolment.shard is not None and not enrolment.shard.finished)
+            if enrolment.replaced:
+                _log.warning("shard %d has been replaced", self._index)
+                if self._on_replaced:
+                    self._on_replaced()
+                return
+
+    def _open(self, terms: dict[str, Any]) -> Shard:
+        settings, neighbours = self._settings, self._neighbours
+        backend = open_backend(self._device, settings.threads or machine.spare_threads(neighbours))
+        self._occupancy = self._occupancy or Occupancy(
+            settings.state_dir, settings.run, claim=False
+        )
+        shard = Shard(
+            settings,
+            self._index,
+            terms,
+            backend,
+            memory_limit=settings.memory_limit or machine.memory_limit(neighbours),
+            transport=self._network,
+            usage=machine.usage,
+        )
+        self._writer = threading.Thread(
+            target=self._write, args=(shard,), name="shardwell-snapshots", daemon=True
+        )
+        self._writer.start()
+        return shard
+
+    def _write(self, shard: Shard) -> None:
+        while not (shard.finished or self._closing.is_set()):
+            shard.has_work.clear()
+            if not shard.work():
+                shard.has_work.wait(1.0)
+
+    def _facts(self) -> dict[str, Any]:
+        return {"pid": os.getpid(), "node": socket.gethostname(), "device": self._device}

@@ -1,0 +1,38 @@
+"""How long a call may go on."""
+
+from collections.abc import Callable
+
+from ps.protocol.clock import Clock
+
+
+class Deadline:
+    """Expires `seconds` after it was made, or after slow work last showed progress."""
+
+    def __init__(
+        self, clock: Clock, seconds: float, on_progress: Callable[[], None] | None = None
+    ) -> None:
+        self.seconds = seconds
+        self._clock = clock
+        self._end = clock.monotonic() + seconds
+        self._on_progress = on_progress
+        self._progress: dict[object, int] = {}
+        self._pause = 0.005
+
+    def left(self) -> float:
+        return self._end - self._clock.monotonic()
+
+    def within(self, seconds: float) -> float:
+        """A timeout of at most `seconds` for one attempt."""
+        return max(min(seconds, self.left()), 0.001)
+
+    def note(self, source: object, progress: int) -> None:
+        if self._progress.setdefault(source, progress) != progress:
+            self._progress[source] = progress
+            self._end = self._clock.monotonic() + self.seconds
+            if self._on_progress:
+                self._on_progress()
+
+    def pause(self) -> None:
+        """Back off before another attempt."""
+        self._clock.sleep(self.within(self._pause))
+        self._pause = min(2 * self._pause, 0.1)

@@ -1,0 +1,120 @@
+"""Requests and replies: their statuses, and the layout of their payloads."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ps import errors
+from ps.arrays import NO_BYTES, Bytes
+from ps.protocol.v1.ps_pb2 import Control, Reply, Request
+
+_ERRORS: dict[Reply.Status, type[errors.Error]] = {  # each before its base class
+    Reply.NOT_FOUND: errors.NotFoundError,
+    Reply.CONFLICT: errors.ConflictError,
+    Reply.INVALID: errors.InvalidError,
+    Reply.LIMIT: errors.LimitError,
+    Reply.STORAGE: errors.StorageError,
+    Reply.DEVICE: errors.DeviceError,
+    Reply.LAUNCH: errors.LaunchError,
+    Reply.UNAVAILABLE: errors.UnavailableError,
+}
+
+
+class Message(NamedTuple):
+    """A serialised `Request` without the fields that address it, which differ between attempts."""
+
+    body: bytes
+    payload: Bytes = NO_BYTES
+    into: Bytes | None = None  # where the reply's payload should land
+
+
+class Answer(NamedTuple):
+    reply: Reply
+    payload: Bytes = NO_BYTES
+
+    @classmethod
+    def of_json(cls, data: Any) -> "Answer":
+        return cls(Reply(), to_payload(data))
+
+    def json(self) -> Any:
+        return from_payload(self.payload)
+
+
+class Wait(Exception):
+    """Raised by a server to answer WAIT."""
+
+    def __init__(self, message: str, progress: int = 0) -> None:
+        super().__init__(message)
+        self.progress = progress
+
+
+class Retry(Exception):
+    """Raised by a server to answer RETRY."""
+
+
+def status_of(error: Exception) -> Reply.Status:
+    known = (status for status, kind in _ERRORS.items() if isinstance(error, kind))
+    return next(known, Reply.INTERNAL)
+
+
+def reply_to(error: Exception) -> Reply:
+    if isinstance(error, Wait):
+        return Reply(status=Reply.WAIT, message=str(error), progress=error.progress)
+    if isinstance(error, Retry | errors.FencedError):
+        return Reply(status=Reply.RETRY, message=str(error))
+    text = str(error) if isinstance(error, errors.Error) else f"{type(error).__name__}: {error}"
+    return Reply(
+        status=status_of(error),
+        message=text.encode(errors="replace")[:4096].decode(errors="ignore"),
+    )
+
+
+def error_from(status: Reply.Status, message: str) -> errors.Error:
+    return _ERRORS.get(status, errors.Error)(message)
+
+
+def hold_seconds(request: Request) -> float:
+    """How long a server may keep a request waiting."""
+    return min(request.wait_seconds, 30.0) if request.wait_seconds > 0 else 1.0
+
+
+def to_payload(data: Any) -> Bytes:
+    return np.frombuffer(json.dumps(data).encode(), np.uint8)
+
+
+def from_payload(payload: Bytes) -> Any:
+    return json.loads(payload.tobytes())
+
+
+def control(key: str, action: str, data: Any = None, /, **arguments: Any) -> Message:
+    """`data` is the payload: an array of bytes, or anything for JSON that may be large."""
+    if data is None:
+        data = NO_BYTES
+    payload = data if isinstance(data, np.ndarray) else to_payload(data)
+    body = Control(key=key, action=action, arguments=json.dumps(arguments))
+    return Message(Request(control=body).SerializeToString(), payload)
+
+
+def ids_offset(value_bytes: int) -> int:
+    """Where the ids begin in a payload with so many bytes of values."""
+    return (value_bytes + 7) & ~7
+
+
+def pack_rows(values: Any, ids: Any) -> Bytes:
+    """The payload for float32 `values` and int64 `ids`."""
+    start = ids_offset(values.nbytes)
+    payload = np.zeros(start + ids.nbytes, np.uint8)
+    payload[: values.nbytes].view(np.float32)[:] = values.reshape(-1)
+    payload[start:].view(np.int64)[:] = ids.reshape(-1)
+    return payload
+
+
+def unpack_rows(payload: Bytes, values: int, ids: int) -> tuple[Any, Any]:
+    """The inverse of `pack_rows`, for so many values and ids."""
+    start = ids_offset(4 * values)
+    if len(payload) != start + 8 * ids and (ids or len(payload) != 4 * values):
+        raise errors.InvalidError(
+            f"{values} values and {ids} ids take {start + 8 * ids} bytes, not {len(payload)}"
+        )
+    return payload[: 4 * values].view(np.float32), payload[start:].view(np.int64)

@@ -1,0 +1,45 @@
+"""Carrying a synchronous round's decision to the shards, which anyone who knows it may do."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from ps.layout import Layout
+from ps.protocol.caller import Caller
+from ps.protocol.deadline import Deadline
+from ps.protocol.messages import Answer, Message
+from ps.protocol.v1.ps_pb2 import Apply, Decision, Request
+
+
+def finish_round(
+    caller: Caller,
+    layout: Layout,
+    decision: Decision,
+    deadline: Deadline,
+    extend: Callable[[int, Apply], Message] | None = None,
+) -> dict[int, Answer]:
+    """`extend` makes a shard's message out of the plain `Apply`."""
+
+    def send(shards: Iterable[int], totals: dict[str, float]) -> dict[int, Answer]:
+        make = extend or (lambda _, apply: Message(Request(apply=apply).SerializeToString()))
+        messages = {s: make(s, Apply(decision=decision, square_sums=totals)) for s in shards}
+        return caller.exchange(layout.version, messages, deadline)
+
+    answers = send(range(layout.shards), {})
+    while waiting := [shard for shard, answer in answers.items() if not answer.reply.applied]:
+        terms: dict[str, list[float]] = {}
+        for shard in waiting:
+            for name, share in answers[shard].reply.square_sums.items():
+                terms.setdefault(name, []).extend(share.terms)
+        for reply, _ in answers.values():
+            if reply.applied:
+                terms.update({name: list(s.terms) for name, s in reply.square_sums.items()})
+        answers |= send(waiting, {name: math.fsum(values) for name, values in terms.items()})
+    return answers
+
+
+def exact_terms(values: list[float]) -> list[float]:
+    """A few numbers with exactly the same sum, so that shares add up alike in any grouping."""
+    terms: list[float] = []
+    while rest := math.fsum([*values, *(-term for term in terms)]):
+        terms.append(rest)
+    return terms

@@ -1,0 +1,191 @@
+"""Reads a shard as it was at one instant, in bounded memory, while pushes go on.
+
+A table's rows are copied on write: a push first sets aside those of its rows that have not been
+read yet. Everything else is read first, and writers wait for that.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import numpy as np
+
+from ps.arrays import NO_INTS, Ints
+from ps.kernels.index import ERA_MASK, ERA_SHIFT
+from ps.layout import Layout, buckets_of
+from ps.server.store import Context, Store
+from ps.server.table import Table
+from ps.storage.checkpoint import Checkpoint
+from ps.storage.chunks import Chunk, read_chunk
+
+_ABSENT, _PENDING, _READ = range(3)  # what has become of the row that is now in a slot
+
+
+class Base(NamedTuple):
+    """The checkpoint that an increment builds on."""
+
+    checkpoint: Checkpoint
+    era: int
+
+
+class Walk:
+    """The progress through one table."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.states = np.full(len(table), _PENDING, np.uint8)
+        self.eras: tuple[int, int] | None = None  # if set, rows of other eras are left out
+        self.aside: list[Chunk] = []
+        self.aside_bytes = 0
+
+    def writing(self, slots: Ints) -> None:
+        slots = slots[slots < len(self.states)]
+        if chunk := self.read(slots[self.states[slots] == _PENDING]):
+            self.aside.append(chunk)
+            self.aside_bytes += chunk.rows * self.table.spec.row_bytes
+
+    def removing(self, slots: Ints, movers: Ints) -> None:
+        self.writing(np.concatenate([slots, movers]))
+        gaps = slots[: len(movers)]
+        known = gaps < len(self.states)
+        self.states[gaps[known]] = self.state_of(movers[known])
+        self.states[len(self.table) - len(slots) :] = _ABSENT
+
+    def state_of(self, slots: Ints) -> np.ndarray:
+        states = np.full(len(slots), _ABSENT, np.uint8)
+        known = (slots >= 0) & (slots < len(self.states))
+        states[known] = self.states[slots[known]]
+        return states
+
+    def read(self, slots: Ints) -> Chunk | None:
+        self.states[slots] = _READ
+        if self.eras:
+            first, last = self.eras
+            age = ((self.table.index.tags[slots] >> ERA_SHIFT) - first) & ERA_MASK
+            slots = slots[age <= last - first]
+        if not len(slots):
+            return None
+        in_a_row = slots[-1] - slots[0] == len(slots) - 1 and (np.diff(slots) == 1).all()
+        return self.table.export(slice(slots[0], slots[-1] + 1) if in_a_row else slots)
+
+    def take_aside(self) -> list[Chunk]:
+        chunks, self.aside, self.aside_bytes = self.aside, [], 0
+        return chunks
+
+
+class Capture:
+    """Made under the shard's lock; `chunks` runs outside it and takes it for each piece of work."""
+
+    def __init__(
+        self,
+        context: Context,
+        stores: Sequence[Store],
+        lock: AbstractContextManager[object],
+        base: Base | None = None,
+    ) -> None:
+        self._context, self._stores, self._lock, self._base = context, stores, lock, base
+        self._era = context.era
+        self.progress = 0  # chunks written
+        size = sum(store.bytes for store in stores)
+        self._chunk_bytes = min(max(size // 64, 256 << 10), 8 << 20)
+        self._walks = [Walk(store) for store in stores if isinstance(store, Table)]
+        self._fixed_left = any(not isinstance(s, Table) or s.admission for s in stores)
+        for walk in self._walks:
+            walk.table.watchers.append(walk)
+
+    @property
+    def blocking(self) -> bool:
+        """Whether writers must wait for the reader to catch up."""
+        return self._fixed_left or self._aside_bytes() > 3 * self._chunk_bytes
+
+    def chunks(self) -> Iterator[Chunk]:
+        for store in self._stores:
+            source = store.fixed_chunks(self._rows_per_chunk(store))
+            while True:
+                with self._lock:
+                    chunk = next(source, None)
+                if chunk is None:
+                    break
+                yield chunk
+        self._fixed_left = False
+        for walk in self._walks:
+            if self._base:
+                if walk.table.evicts:
+                    yield from self._deleted(walk, self._base.checkpoint)
+                # Only now: until here, a row that was evicted had to be kept whatever its era.
+                walk.eras = self._base.era, self._era
+            yield from self._rows(walk)
+
+    def close(self) -> None:
+        with self._lock:
+            for walk in self._walks:
+                if walk in walk.table.watchers:
+                    walk.table.watchers.remove(walk)
+            self._walks, self._fixed_left = [], False
+
+    def _rows(self, walk: Walk) -> Iterator[Chunk]:
+        count = self._rows_per_chunk(walk.table)
+        for start in range(0, len(walk.states), count):
+            yield from self._relieve()
+            with self._lock:
+                pending = start + np.flatnonzero(walk.states[start : start + count] == _PENDING)
+                chunk = walk.read(pending)
+            if chunk:
+                yield chunk
+        with self._lock:
+            walk.table.watchers.remove(walk)
+        yield from self._flush(walk)
+
+    def _deleted(self, walk: Walk, base: Checkpoint) -> Iterator[Chunk]:
+        """The base's ids that had gone at the instant. Finding them needs no tombstones."""
+        name, owned = walk.table.spec.name, self._context.owned
+        gone_before = NO_INTS  # since the link at hand, and so listed already
+        for link in reversed(base.chain):
+            sources = sources_of(Layout.from_json(link.manifest.state["layout"]), owned)
+            entries = [e for e in link.manifest.chunks if e.name == name and e.shard in sources]
+            listed = [gone_before]
+            for entry in entries:
+                if entry.kind == "counts":
+                    continue
+                ids = read_chunk(link.folder, entry).tensors["ids"]
+                ids = ids[owned[buckets_of(ids)]]
+                if entry.kind == "deleted":
+                    listed.append(ids)
+                    continue
+                ids = ids[~_contains(gone_before, ids)]
+                with self._lock:
+                    gone = ids[walk.state_of(walk.table.index.find(ids, owned)) == _ABSENT]
+                if len(gone):
+                    yield Chunk(name, "deleted", {"ids": gone})
+                yield from self._relieve()
+            gone_before = np.unique(np.concatenate(listed))
+
+    def _relieve(self) -> Iterator[Chunk]:
+        while self._aside_bytes() > self._chunk_bytes:
+            yield from self._flush(max(self._walks, key=lambda walk: walk.aside_bytes))
+
+    def _flush(self, walk: Walk) -> Iterator[Chunk]:
+        with self._lock:
+            parts = [chunk.tensors for chunk in walk.take_aside()]
+        if parts:
+            joined = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+            del parts
+            yield Chunk(walk.table.spec.name, "rows", joined)
+
+    def _aside_bytes(self) -> int:
+        return sum(walk.aside_bytes for walk in self._walks)
+
+    def _rows_per_chunk(self, store: Store) -> int:
+        return max(self._chunk_bytes // (store.spec.row_bytes + 16 * store.spec.is_table), 1)
+
+
+def sources_of(layout: Layout, owned: np.ndarray) -> set[int]:
+    """The shards that held any of these buckets under another layout."""
+    return set(layout.owner_array[owned].tolist())
+
+
+def _contains(ordered: Ints, ids: Ints) -> np.ndarray:
+    if not len(ordered):
+        return np.zeros(len(ids), np.bool_)
+    found: np.ndarray = ordered[np.searchsorted(ordered, ids) % len(ordered)] == ids
+    return found

@@ -1,0 +1,292 @@
+"""Keeps the catalog and the map, and directs what involves all shards. It is off the data path."""
+
+import hmac
+import json
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from ps import limits
+from ps.arrays import Bytes
+from ps.errors import Error, InvalidError
+from ps.protocol.clock import SYSTEM_CLOCK, Clock
+from ps.protocol.messages import Answer, Retry, Wait, hold_seconds, reply_to, status_of
+from ps.protocol.transport import Allocate, Transport
+from ps.protocol.v1 import ps_pb2
+from ps.protocol.v1.ps_pb2 import Control, Describe, Reply, Request
+from ps.server import catalog, saving, scaling, status
+from ps.server.fleet import Fleet, Provisioner
+from ps.server.founding import starting_state
+from ps.server.records import Records
+from ps.server.roster import Roster
+from ps.server.shard import shard_folder
+from ps.settings import Settings
+from ps.slices import as_integer
+from ps.storage.checkpoint import Opener, prune
+from ps.storage.folder import open_folder, resolve
+
+_PAGE = 1000  # parameters in one View, so that it fits in a frame
+_FINISHED_JOBS = 256
+_PERIODIC = "periodic-"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Job:
+    run: Callable[[], Any] | None  # None once it has finished
+    result: Any = None
+    error: Exception | None = None
+
+
+class Coordinator:
+    """`handle` may be called from many threads, once `open` has been. One more thread calls `work`,
+    which does the slow things one at a time, and `idle` whenever that returns False.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        shards: int,
+        provisioner: Provisioner,
+        *,
+        transport: Transport,
+        clock: Clock = SYSTEM_CLOCK,
+        opener: Opener = open_folder,
+    ) -> None:
+        self._settings, self._provisioner = settings, provisioner
+        self._transport, self._clock, self._opener = transport, clock, opener
+        self._folder = opener(settings.state_dir)
+        self._records = Records(
+            self._folder, starting_state(settings, shards, self._folder, opener)
+        )
+        self._roster = Roster(self._records)
+        self._fleet = Fleet(settings.run, self._records, transport, clock)
+        self._jobs: dict[str, _Job] = {}
+        self._address = ""
+        self._started = False
+        self._saved_at = clock.monotonic()
+        self._save_error: str | None = None
+        self._resize_error: Exception | None = None
+
+    @property
+    def port(self) -> int:
+        """The port that this run had before a restart, or 0."""
+        return self._records.state.port
+
+    def open(self, address: str, port: int) -> None:
+        self._address = address
+        self._records.update(port=port)
+
+    def handle(self, head: bytes, payload: Bytes, _: Allocate) -> tuple[bytes, Bytes]:
+        try:
+            if not self._address:
+                raise Retry("the coordinator is starting")
+            answer = self._dispatch(Request.FromString(head), payload)
+        except DecodeError:
+            answer = Answer(reply_to(InvalidError("the request is not a valid ps.v1.Request")))
+        except Exception as error:
+            if not isinstance(error, Error | Wait | Retry):
+                _log.exception("a request failed")
+            answer = Answer(reply_to(error))
+        return answer.reply.SerializeToString(), answer.payload
+
+    def status(self) -> dict[str, Any]:
+        data = status.collect(
+            self._settings, self._records, self._roster, self._transport, self._clock
+        )
+        data["checkpoint"]["error"] = self._save_error
+        return {"address": self._address, **data}
+
+    def work(self) -> bool:
+        try:
+            return self._maintain() or self._run_job() or self._save_periodically()
+        except Retry:
+            self._fleet.close()
+            return False
+        except Error as error:
+            _log.warning("will try again: %s", error)
+            self._clock.sleep(1.0)
+            return True
+
+    def idle(self, seconds: float) -> None:
+        with self._records.lock:
+            if not any(job.run for job in self._jobs.values()):
+                self._records.lock.wait(seconds)
+
+    def close(self) -> None:
+        """Ends the work under way, which the next coordinator will take up."""
+        self._records.close()
+
+    def _dispatch(self, request: Request, payload: Bytes) -> Answer:
+        kind, records, fleet = request.WhichOneof("body"), self._records, self._fleet
+        if kind == "describe":
+            return Answer(Reply(view=self._describe(request.describe), progress=fleet.progress))
+        if kind == "inspect":
+            return Answer.of_json(self.status())
+        if kind == "control":
+            return Answer.of_json(self._control(request.control))
+        if kind == "create":
+            spec = catalog.read_spec(request.create)
+            if catalog.exists(records.state, spec):
+                return Answer(Reply())
+            value = payload.copy()
+            job = f"create {request.create.spec}"
+            self._await(
+                request, job, lambda: catalog.create(records, fleet, spec, request.create, value)
+            )
+            return Answer(Reply())
+        if kind == "save":
+            root, save = self._settings.checkpoint_root, request.save
+            path, base = resolve(save.path, root), resolve(save.base, root) if save.base else None
+            job = f"save {save.id} {path}"
+            return self._await(request, job, lambda: self._save(path, base), once=bool(save.id))
+        if kind == "scale":
+            shards = as_integer(request.scale.shards, "shards", 1, limits.SHARDS)
+            job = f"scale {request.scale.id} {shards}"
+            return self._await(request, job, lambda: self._scale(shards), bool(request.scale.id))
+        raise InvalidError(f"the coordinator does not take {kind!r}; send it to a shard")
+
+    def _control(self, request: Control) -> Any:
+        if not hmac.compare_digest(request.key.encode(), self._settings.run.encode()):
+            raise InvalidError("Control is for the cluster's own processes")
+        arguments = json.loads(request.arguments)
+        if request.action == "enlist":
+            return self._roster.enlist(**arguments)
+        return self._roster.report(**arguments)
+
+    def _describe(self, request: Describe) -> ps_pb2.View:
+        with self._records.lock:
+            state, members = self._records.state, self._records.view.members
+        if self._resize_error:
+            raise self._resize_error
+        layout = state.layout
+        current = request.known_version == layout.version
+        first = min(request.known_parameters, len(state.entries)) if current else 0
+        view = ps_pb2.View(
+            cluster=state.cluster,
+            map_version=layout.version,
+            owners=layout.owners,
+            any_path=self._settings.checkpoint_root is None,
+            first_parameter=first,
+            parameter_count=len(state.entries),
+            ready=not (state.move or state.asked_for) and all(m.endpoint.address for m in members),
+        )
+        for (address, tcp, local), epoch, failure, message in members[: layout.shards]:
+            view.shards.add(
+                address=address, tcp=tcp, local=local, epoch=epoch, failure=failure, message=message
+            )
+        for spec, home in islice(state.entries.values(), first, first + _PAGE):
+            view.parameters.add(spec=json.dumps(spec.to_json()), home=home)
+        if request.client and not current:
+            version, client, number = request.known_version, request.client, request.number
+            view.applied.extend(scaling.applied_by(state, version, client, number))
+        return view
+
+    def _await(
+        self, request: Request, key: str, run: Callable[[], Any], once: bool = False
+    ) -> Answer:
+        """Queue a job, unless a repeat of this request did. With `once`, keep its outcome."""
+        lock, until = self._records.lock, self._clock.monotonic() + hold_seconds(request)
+        with lock:
+            job = self._jobs.setdefault(key, _Job(run))
+            lock.notify_all()
+            while job.run:
+                left = until - self._clock.monotonic()
+                if left <= 0:
+                    raise Wait("it is still at work", self._fleet.progress)
+                lock.wait(left)
+            if not once and self._jobs.get(key) is job:
+                del self._jobs[key]
+        if job.error:
+            raise job.error
+        return Answer.of_json(job.result)
+
+    def _run_job(self) -> bool:
+        lock = self._records.lock
+        with lock:
+            job = next((job for job in self._jobs.values() if job.run), None)
+        if job is None or job.run is None:
+            return False
+        try:
+            job.result = job.run()
+        except Exception as error:
+            if not isinstance(error, Error | Retry):
+                _log.exception("a job failed")
+            job.error = error.with_traceback(None)
+        self._fleet.advance()
+        with lock:
+            job.run = None
+            for key in [key for key, job in self._jobs.items() if not job.run][:-_FINISHED_JOBS]:
+                del self._jobs[key]
+            lock.notify_all()
+        return True
+
+    def _maintain(self) -> bool:
+        """Bring the shards in line with the records."""
+        state = self._records.state
+        if state.retired:
+            self._retire()
+        elif not self._started:
+            self._started = True
+            for index in range(state.wanted):
+                try:
+                    self._provisioner.start(index, self._address)
+                except Error as error:
+                    self._records.failures[index] = status_of(error), str(error)
+        elif state.move:
+            scaling.carry_on(self._records, self._fleet, self._start_new_shards)
+        elif state.asked_for == state.layout.shards:
+            self._records.update(asked_for=None)
+        elif state.asked_for and all(m.endpoint.address for m in self._records.view.members):
+            try:
+                self._scale(state.asked_for)
+            except Error as error:
+                self._resize_error = error
+            self._records.update(asked_for=None)
+        else:
+            return False
+        return True
+
+    def _start_new_shards(self) -> None:
+        state = self._records.state
+        for index in range(state.layout.shards, state.wanted):
+            self._provisioner.start(index, self._address)
+
+    def _retire(self) -> None:
+        for index in self._records.state.retired:
+            self._provisioner.stop(index)
+            self._folder.child(shard_folder(index)).remove_all()
+            self._roster.vacate(index)
+
+    def _scale(self, shards: int) -> None:
+        scaling.plan_move(self._records, shards)
+        try:
+            scaling.carry_on(self._records, self._fleet, self._start_new_shards)
+        finally:
+            self._retire()
+
+    def _save(self, path: str, base: str | None) -> dict[str, Any]:
+        return saving.save(self._records, self._fleet, self._opener, path, base)
+
+    def _save_periodically(self) -> bool:
+        folder, every = self._settings.checkpoint_dir, self._settings.checkpoint_every
+        if not (folder and every and self._records.state.entries):
+            return False
+        if self._clock.monotonic() - self._saved_at < every:
+            return False
+        name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{self._records.state.era + 1}"
+        try:
+            self._save(f"{folder}/{_PERIODIC}{name}", None)
+            prune(folder, self._settings.checkpoint_keep, _PERIODIC, self._opener)
+            self._save_error = None
+        except Error as error:
+            _log.warning("the periodic checkpoint failed: %s", error)
+            self._save_error = str(error)
+        self._saved_at = self._clock.monotonic()
+        return True

@@ -1,0 +1,53 @@
+"""The state that a coordinator starts with: new, restored from a checkpoint, or resumed."""
+
+import hashlib
+from dataclasses import replace
+
+from ps.errors import ConflictError, StorageError
+from ps.layout import SPREAD, Layout
+from ps.protocol.view import Entry
+from ps.server.holdings import entry_from_json
+from ps.server.records import FILE, SPLIT_BYTES, State, place, read_state
+from ps.settings import Settings
+from ps.storage.checkpoint import MANIFEST, Checkpoint, Opener
+from ps.storage.failures import parsing
+from ps.storage.folder import Folder
+from ps.storage.paths import absolute
+
+
+def starting_state(settings: Settings, shards: int, folder: Folder, opener: Opener) -> State:
+    state = read_state(folder)
+    if state and state.run == settings.run:
+        return replace(state, restarts=state.restarts + 1)
+    if state is None or not any(seat.has_state for seat in state.seats):
+        if state is None and any(name.startswith("shard-") for name in folder.names()):
+            raise StorageError(
+                f"{folder.path}/{FILE} is missing, though the shards' files are there; put it back, "
+                "or launch on an empty state_dir with restore= a checkpoint"
+            )
+        seats = state.seats if state else ()  # of a launch that failed; epochs must not repeat
+        state = replace(_found(settings, shards, opener), seats=seats)
+    elif settings.restore and (state.restored or {}).get("path") != absolute(settings.restore):
+        raise ConflictError(
+            f"{folder.path} already holds a cluster, which restoring {settings.restore} would "
+            "overwrite; leave out restore to resume it, or choose an empty state_dir"
+        )
+    seats = tuple(replace(seat, endpoint=None, starts=0) for seat in state.seats)
+    return replace(state, run=settings.run, port=0, restarts=0, seats=seats, asked_for=shards)
+
+
+def _found(settings: Settings, shards: int, opener: Opener) -> State:
+    cluster = hashlib.sha256(settings.run.encode()).hexdigest()[:16]
+    state = State(cluster, Layout.even(shards))
+    if not settings.restore:
+        return state
+    checkpoint = Checkpoint.open(settings.restore, opener=opener)
+    manifest = checkpoint.manifest
+    entries: dict[str, Entry] = {}
+    with parsing(f"{checkpoint.path}/{MANIFEST}"):
+        for name, saved in manifest.state["parameters"].items():
+            spec, home = entry_from_json(saved)
+            split_bytes = 0 if home == SPREAD else SPLIT_BYTES
+            entries[name] = Entry(spec, place(spec, entries, shards, split_bytes))
+        restored = {"path": checkpoint.path, "id": manifest.id}
+        return replace(state, entries=entries, era=manifest.state["era"], restored=restored)

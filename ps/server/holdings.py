@@ -1,0 +1,130 @@
+"""Everything about a shard that survives a restart, and the log that makes it so."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ps.arrays import NO_BYTES, Bytes
+from ps.errors import FencedError
+from ps.layout import Layout
+from ps.protocol.clock import Clock
+from ps.protocol.messages import Retry, Wait, control
+from ps.protocol.spec import Spec
+from ps.protocol.view import Entry
+from ps.server.capture import Capture
+from ps.server.group import Group
+from ps.server.ledger import Ledger
+from ps.server.model import Model
+from ps.server.staging import Staging
+from ps.server.store import Store
+from ps.server.table import Table
+from ps.settings import Settings
+from ps.storage.journal import Journal
+
+_log = logging.getLogger(__name__)
+
+
+class Holdings:
+    """Used only under the shard's lock."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        model: Model,
+        journal: Journal,
+        clock: Clock,
+        changed: Callable[[], None],
+    ) -> None:
+        self.model = model
+        self.journal = journal
+        self.ledger = Ledger()
+        self.staging = Staging()
+        self.group = Group(clock, settings.run, settings.worker_timeout, self._record, changed)
+        self.frozen = False  # for a move; no write is taken
+        self.logs_pushes = settings.durability != "checkpoint"
+        # The rest is not stored.
+        self.replaying = True
+        self.broken = False  # memory no longer matches the log
+        self.records = 0  # in the log
+        self.writes = 0  # logged or not
+        self.captures: list[Capture] = []
+
+    def check_writable(self) -> None:
+        if self.frozen:
+            raise Retry("the cluster is being scaled")
+        self.check_captures()
+
+    def check_captures(self) -> None:
+        for capture in self.captures:
+            if capture.blocking:
+                raise Wait("a snapshot is catching up", capture.progress)
+
+    @contextmanager
+    def committing(self, head: bytes, payload: Bytes, *, push: bool = False) -> Iterator[None]:
+        """Log a request, then let the body carry it out. Whatever can refuse it comes before.
+
+        Only pushes may go unlogged: a shard must never forget a table, a move or a decision.
+        """
+        if not self.replaying and (self.logs_pushes or not push):
+            self.journal.append(head, payload)
+            self.records += 1
+        self.writes += 1
+        try:
+            yield
+        except Exception as error:
+            if self.replaying:
+                raise
+            _log.exception("a logged request failed; the shard will reload itself")
+            self.broken = True
+            raise FencedError("the shard is reloading after an internal error") from error
+
+    def to_json(self) -> dict[str, Any]:
+        context = self.model.context
+        return {
+            "layout": context.layout.to_json(),
+            "era": context.era,
+            "stores": [describe(store) for store in self.model.stores.values()],
+            "ledger": self.ledger.to_json(),
+            "round": self.staging.round,
+            "square_sums": self.staging.square_sums,
+            "group": self.group.to_json(),
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        """The inverse of `to_json`; the rows follow as chunks."""
+        context = self.model.context
+        context.set_layout(Layout.from_json(state["layout"]))
+        context.era = state["era"]
+        self.declare(state["stores"])
+        self.ledger = Ledger.from_json(state["ledger"])
+        self.staging.finish(state["round"], state["square_sums"])
+        self.group.load(state["group"])
+
+    def declare(self, descriptions: Iterable[dict[str, Any]]) -> None:
+        """Make the stores that `describe` described, with room for their rows."""
+        stores = []
+        for data in descriptions:
+            if (store := self.model.new_store(entry_from_json(data), data["serial"])) is not None:
+                store.resume(data)
+                if isinstance(store, Table):
+                    store.reserve(data["rows"])
+                stores.append(store)
+        self.model.set_stores(stores)
+
+    def _record(self, event: str, data: dict[str, Any]) -> None:
+        with self.committing(control("", "group", event=event, data=data).body, NO_BYTES):
+            pass
+
+
+def describe(store: Store) -> dict[str, Any]:
+    entry = entry_to_json(store.entry)
+    return {**entry, "serial": store.serial, "rows": len(store), **store.progress()}
+
+
+def entry_to_json(entry: Entry) -> dict[str, Any]:
+    return {"spec": entry.spec.to_json(), "home": entry.home}
+
+
+def entry_from_json(data: dict[str, Any]) -> Entry:
+    return Entry(Spec.from_json(data["spec"]), data["home"])

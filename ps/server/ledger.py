@@ -1,0 +1,53 @@
+"""Which pushes a shard has applied. It is stored with the rows, so the two always agree."""
+
+from typing import Any, NamedTuple
+
+_CLIENTS = 100_000  # beyond this, those that have been silent longest are forgotten
+
+
+class Receipt(NamedTuple):
+    """For a client's latest push."""
+
+    number: int
+    pushes: int  # that the client has had acknowledged here, under this map
+    lost: int  # of those, how many turned out to be missing when this one came
+    stepped: tuple[str, ...]  # the names whose step count it advanced
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._receipts: dict[str, Receipt] = {}
+
+    def duplicate(self, client: str, number: int) -> Receipt | None:
+        receipt = self._receipts.get(client)
+        return receipt if receipt and number <= receipt.number else None
+
+    def record(
+        self, client: str, number: int, acknowledged: int, stepped: tuple[str, ...]
+    ) -> Receipt:
+        last = self._receipts.pop(client, None)
+        known = last.pushes if last else 0
+        lost = max(acknowledged - known, 0)
+        receipt = self._receipts[client] = Receipt(number, known + lost + 1, lost, stepped)
+        if len(self._receipts) > _CLIENTS:
+            del self._receipts[next(iter(self._receipts))]
+        return receipt
+
+    def to_json(self) -> dict[str, Any]:
+        """Most clients push the same names, so each list of names is stored once."""
+        lists: dict[tuple[str, ...], int] = {}
+        receipts = {
+            client: [*receipt[:3], lists.setdefault(receipt.stepped, len(lists))]
+            for client, receipt in self._receipts.items()
+        }
+        return {"receipts": receipts, "names": [list(names) for names in lists]}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Ledger":
+        ledger, lists = cls(), [tuple(names) for names in data["names"]]
+        for client, (number, pushes, lost, names) in data["receipts"].items():
+            ledger._receipts[client] = Receipt(number, pushes, lost, lists[names])
+        return ledger
+
+    def receipts(self) -> dict[str, Receipt]:
+        return self._receipts

@@ -1,0 +1,148 @@
+"""All that a shard holds: finding rows, reading them, and making room for more."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ps.arrays import Floats, Ints
+from ps.errors import InvalidError, LimitError, NotFoundError
+from ps.kernels import index as loops
+from ps.kernels import route
+from ps.protocol.v1.ps_pb2 import Parts
+from ps.protocol.view import Entry
+from ps.server.batch import Batch, Plan
+from ps.server.piece import Piece
+from ps.server.store import Context, Store
+from ps.server.table import Table
+
+_PLANS = 256
+
+
+class Found(NamedTuple):
+    slots: Ints
+    missing: Ints  # how many ids of each part have no row
+    any_missing: bool
+
+
+class Model:
+    def __init__(self, context: Context, memory_limit: int) -> None:
+        self.context = context
+        self.memory_limit = memory_limit
+        self.stores: dict[str, Store] = {}
+        self._plans: dict[tuple[tuple[str, ...], tuple[str, ...]], Plan] = {}
+        self._bytes: int | None = None
+        self._scratch = np.empty(0, np.int32)
+
+    @property
+    def bytes(self) -> int:
+        if self._bytes is None:
+            self._bytes = sum(store.bytes for store in self.stores.values())
+        return self._bytes
+
+    def resized(self) -> None:
+        """To be called when rows have come or gone."""
+        self._bytes = None
+
+    def tables(self) -> list[Table]:
+        return [store for store in self.stores.values() if isinstance(store, Table)]
+
+    def new_store(self, entry: Entry, serial: int) -> Store | None:
+        """An unfilled store, or None if this shard holds nothing of it."""
+        context = self.context
+        if entry.spec.is_table:
+            return Table(context, entry, serial)
+        span = entry.span(context.layout, context.shard)
+        return Piece(context, entry, serial, span) if span[0] < span[1] else None
+
+    def set_stores(self, stores: Iterable[Store]) -> None:
+        self.stores = {store.spec.name: store for store in stores}
+        self._plans.clear()
+        self.resized()
+
+    def plan(self, parts: Parts) -> Plan:
+        key = names, whole = tuple(parts.names[:]), tuple(parts.whole[:])
+        if plan := self._plans.get(key):
+            return plan
+        seen = set()
+        for name in names + whole:
+            if name not in self.stores:
+                raise NotFoundError(f"this shard holds nothing called {name!r}")
+            if name in seen:
+                raise InvalidError(f"{name!r} is named twice")
+            seen.add(name)
+        pieces = []
+        for name in whole:
+            if not isinstance(store := self.stores[name], Piece):
+                raise InvalidError(f"{name!r} is a table, so it needs ids")
+            pieces.append(store)
+        if len(self._plans) >= _PLANS:
+            self._plans.clear()
+        plan = self._plans[key] = Plan([self.stores[name] for name in names], pieces)
+        return plan
+
+    def find(self, batch: Batch) -> Found:
+        slots = np.empty(len(batch.ids), np.int64)
+        missing = np.empty(len(batch.counts), np.int64)
+        plan, owned = batch.plan, self.context.owned
+        total = loops.find(plan.addresses, batch.counts, batch.ids, owned, slots, missing)
+        if total < 0:
+            part = int(np.searchsorted(np.cumsum(batch.counts), -1 - total, "right"))
+            raise InvalidError(
+                f"id {batch.ids[-1 - total]} of {plan.names[part]!r} is out of range or belongs "
+                "to another shard"
+            )
+        return Found(slots, missing, total > 0)
+
+    def has_repeats(self, batch: Batch) -> bool:
+        size = route.table_size(len(batch.ids))
+        scratch = self._scratch if size <= len(self._scratch) else np.empty(size, np.int32)
+        if size <= 1 << 22:
+            self._scratch = scratch
+        return route.first_repeat(batch.ids, batch.counts, scratch) >= 0
+
+    def gather(self, batch: Batch, out: Floats) -> None:
+        plan, backend = batch.plan, self.context.backend
+        if len(batch.ids):
+            slots, missing, any_missing = self.find(batch)
+            backend.gather(plan.rows, batch.counts, slots, out[: batch.size])
+            if any_missing:
+                for (store, ids, values), absent in zip(batch.spans(), missing, strict=True):
+                    if absent:
+                        assert isinstance(store, Table)
+                        new = slots[ids] < 0
+                        rows = out[values].reshape(len(new), -1)
+                        rows[new] = store.initial(batch.ids[ids][new])
+        start = batch.size
+        for piece in plan.whole:
+            backend.gather_all(piece.rows, out[start : start + piece.size])
+            start += piece.size
+
+    def new_rows(self, batch: Batch, found: Found) -> dict[Table, int]:
+        if not found.any_missing:
+            return {}
+        pairs = zip(batch.plan.listed, found.missing.tolist(), strict=True)
+        return {store: new for store, new in pairs if new and isinstance(store, Table)}
+
+    def reserve(self, new_rows: Mapping[Table, int], limited: bool) -> None:
+        """Afterwards, adding so many rows cannot run out of memory."""
+        if new_rows and limited:
+            largest = max(new_rows, key=lambda table: table.growth(new_rows[table]))
+            growth = sum(table.growth(new) for table, new in new_rows.items())
+            self.check_budget(growth, f"new rows of {largest.spec.name!r}")
+        for table, new in new_rows.items():
+            table.reserve(new)
+
+    def check_budget(self, growth: int, what: str) -> None:
+        if growth and self.bytes + growth > self.memory_limit:
+            raise LimitError(
+                f"no memory for {what}: it holds {self.bytes:,} bytes, needs {growth:,} more, and "
+                f"its memory_limit is {self.memory_limit:,}; add shards, raise the limit, or bound "
+                "tables with max_rows, max_age or min_count"
+            )
+
+    def spare_memory(self) -> int:
+        """A GPU can run out whatever the limit says, so there every push has to ask first."""
+        if self.context.backend.name == "cuda":
+            return 0
+        return max(self.memory_limit - self.bytes, 1)

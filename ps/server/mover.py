@@ -1,0 +1,171 @@
+"""A shard's steps in scaling; `ps.server.scaling` directs them. Each is logged and idempotent."""
+
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from ps.arrays import Bytes
+from ps.errors import InvalidError
+from ps.layout import BUCKETS, Layout, buckets_of
+from ps.protocol.messages import Answer, Wait, control, from_payload, to_payload
+from ps.protocol.v1.ps_pb2 import Reply
+from ps.server.group import decision_to_json
+from ps.server.holdings import Holdings, entry_from_json
+from ps.server.ledger import Ledger
+from ps.server.piece import Piece
+from ps.server.store import Store
+from ps.server.table import Table
+from ps.storage.chunks import Chunk
+
+_CHUNK_BYTES = 8 << 20
+
+Arguments = dict[str, Any]
+
+
+class Mover:
+    """No snapshot starts while the shard is frozen, so all of this is rebuilt from the log."""
+
+    def __init__(self, holdings: Holdings) -> None:
+        self._holdings = holdings
+        self._model = holdings.model
+        self._context = holdings.model.context
+        self._target: Layout | None = None
+        self._homes: dict[str, int] = {}
+        self._incoming: dict[str, Store] = {}  # what this shard will hold under the target
+
+    def freeze(self, _: Arguments, head: bytes, payload: Bytes) -> Answer:
+        holdings = self._holdings
+        if not holdings.frozen:
+            with holdings.committing(head, payload):
+                holdings.frozen = True
+        return Answer.of_json(
+            {
+                "decision": decision_to_json(holdings.group.decision),
+                "ledger": holdings.ledger.to_json(),
+                "progress": {name: s.progress() for name, s in self._model.stores.items()},
+            }
+        )
+
+    def prepare(self, arguments: Arguments, head: bytes, payload: Bytes) -> None:
+        if self._target:
+            return
+        self._wait_for_captures()
+        context, target = self._context, Layout.from_json(arguments["target"])
+        incoming: dict[str, Store] = {}
+        homes = {}
+        for data in from_payload(payload):
+            entry = entry_from_json(data)
+            name, held = entry.spec.name, self._model.stores.get(entry.spec.name)
+            homes[name] = entry.home
+            span = entry.span(target, context.shard)
+            if entry.spec.is_table:
+                incoming[name] = Table(context, entry, 0) if held is None else held
+            elif isinstance(held, Piece) and held.span == span:
+                incoming[name] = held
+            elif span[0] < span[1]:
+                incoming[name] = piece = Piece(context, entry, 0, span)
+                if isinstance(held, Piece):
+                    start, stop = max(span[0], held.span[0]), min(span[1], held.span[1])
+                    for chunk in held.chunks(start, stop, _rows_per_chunk(held)):
+                        piece.load(chunk)
+        with self._holdings.committing(head, payload):
+            self._holdings.frozen = True
+            self._target, self._homes, self._incoming = target, homes, incoming
+            for store in incoming.values():
+                if isinstance(store, Table):
+                    store.accepted = context.owned | (target.owner_array == context.shard)
+
+    def export(self, arguments: Arguments, *_: object) -> Answer:
+        """The next chunk for shard `to`. A cursor holds only until this shard restarts."""
+        if self._target is None:
+            raise InvalidError("no move has been prepared")
+        stores = [s for name, s in sorted(self._model.stores.items()) if name in self._homes]
+        item, position = arguments["cursor"]
+        while item < len(stores):
+            chunk, position = self._next_chunk(stores[item], arguments["to"], position)
+            item += position == 0
+            if chunk:
+                label = to_payload([chunk.name, chunk.kind, [item, position]])
+                data = safetensors.numpy.save({**chunk.tensors, "label": label})
+                return Answer(Reply(), np.frombuffer(data, np.uint8))
+        return Answer(Reply())
+
+    def take(self, _: Arguments, head: bytes, payload: Bytes) -> list[int]:
+        """Store what `export` gave, and return the cursor that came with it."""
+        tensors = safetensors.numpy.load(payload.tobytes())
+        name, kind, cursor = from_payload(tensors.pop("label"))
+        store, chunk = self._incoming[name], Chunk(name, kind, tensors)
+        if isinstance(store, Table):
+            if not self._holdings.replaying:
+                held = {*self._model.stores.values(), *self._incoming.values()}
+                extra = sum(store.bytes for store in held) - self._model.bytes
+                self._model.check_budget(extra + chunk.rows * store.spec.row_bytes, "moved rows")
+            store.reserve(chunk.rows)
+        with self._holdings.committing(head, payload):
+            store.load(chunk)
+            self._model.resized()
+        return list(cursor)
+
+    def commit(self, arguments: Arguments, head: bytes, payload: Bytes) -> None:
+        """Take up the new map. For an abandoned move that is the old one under a new version."""
+        self._wait_for_captures()
+        holdings, context = self._holdings, self._context
+        progress = from_payload(payload)
+        with holdings.committing(head, payload):
+            context.set_layout(Layout.from_json(arguments["layout"]))
+            context.era = arguments["era"]
+            stores = self._model.stores if arguments["abandoned"] else self._incoming
+            kept = [store for name, store in stores.items() if name in progress]
+            for store in kept:
+                store.resume(progress[store.spec.name])
+                if not arguments["abandoned"]:
+                    store.entry = store.entry._replace(home=self._homes[store.spec.name])
+                if isinstance(store, Table):
+                    store.drop_foreign()
+            self._model.set_stores(kept)
+            self._target, self._homes, self._incoming = None, {}, {}
+            # Pushes and rounds that were under way start again under the new map.
+            holdings.ledger = Ledger()
+            holdings.staging.clear()
+            holdings.staging.round = max(holdings.staging.round, arguments["round"])
+            holdings.group.forget_ready()
+            holdings.frozen = False
+
+    def _next_chunk(self, store: Store, to: int, position: int) -> tuple[Chunk | None, int]:
+        """A position of 0 means that the store is finished."""
+        assert self._target
+        count = _rows_per_chunk(store)
+        if isinstance(store, Piece):
+            first, last = self._target.span(store.spec.rows, self._homes[store.spec.name], to)
+            start, stop = max(first, store.span[0], position), min(last, store.span[1])
+            if start >= stop:
+                return None, 0
+            return store.export(start, min(start + count, stop)), start + count
+        assert isinstance(store, Table)
+        leaving = self._context.owned & (self._target.owner_array == to)
+        if position < BUCKETS:  # the buckets' counts come first, then the slots
+            buckets = position + np.flatnonzero(leaving[position:])
+            if not (store.admission and len(buckets)):
+                return None, BUCKETS if leaving.any() else 0
+            buckets = buckets[: max(_CHUNK_BYTES // store.admission.bucket_bytes, 1)]
+            counts = store.admission.export(buckets)
+            return Chunk(store.spec.name, "counts", counts), int(buckets[-1]) + 1
+        start = position - BUCKETS
+        stop = start + count * min(self._context.buckets // int(leaving.sum()), 16)
+        slots = start + np.flatnonzero(leaving[buckets_of(store.index.ids[start:stop].copy())])
+        chunk = store.export(slots) if len(slots) else None
+        return chunk, BUCKETS + stop if stop < len(store) else 0
+
+    def _wait_for_captures(self) -> None:
+        if captures := self._holdings.captures:
+            raise Wait("a snapshot is being written", captures[0].progress)
+
+
+def take_record(version: int) -> bytes:
+    """The head under which a fetched chunk is logged."""
+    return control("", "take", version=version).body
+
+
+def _rows_per_chunk(store: Store) -> int:
+    return max(_CHUNK_BYTES // (store.spec.row_bytes + 16), 1)

@@ -1,0 +1,140 @@
+"""What the coordinator must remember, and the file in which it does."""
+
+import threading
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from ps.layout import SPREAD, Layout
+from ps.protocol.messages import Retry
+from ps.protocol.spec import Spec
+from ps.protocol.transport import Endpoint
+from ps.protocol.view import Entry, Member, View
+from ps.server.holdings import entry_from_json, entry_to_json
+from ps.storage.documents import read_document, write_document
+from ps.storage.failures import parsing
+from ps.storage.folder import Folder
+
+FILE = "cluster.json"
+_KIND = "cluster"
+SPLIT_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One shard's place in the cluster, through all its incarnations."""
+
+    issued: int = 0  # the highest epoch handed out
+    epoch: int = 0  # the highest that has reported
+    endpoint: tuple[str, str, str] | None = None  # where that one serves
+    has_state: bool = False  # so an incarnation that finds none must not start afresh
+    starts: int = 0  # in this run
+
+
+@dataclass(frozen=True)
+class State:
+    cluster: str
+    layout: Layout
+    run: str = ""
+    port: int = 0
+    restarts: int = 0
+    asked_for: int | None = None  # the shards that this launch wants, until it has them
+    entries: dict[str, Entry] = field(default_factory=dict)
+    seats: tuple[Seat, ...] = ()  # of removed shards too, because epochs may never repeat
+    serial: int = 0  # of the last attempt to create something
+    era: int = 0  # of the last attempt to save
+    restored: dict[str, Any] | None = None  # the checkpoint that the cluster began from
+    checkpoint: dict[str, Any] | None = None  # the last one saved
+    move: dict[str, Any] | None = None  # see `ps.server.scaling`
+    cuts: dict[str, Any] = field(default_factory=dict)  # likewise
+    retired: list[int] = field(default_factory=list)  # shards that have yet to be stopped
+
+    @property
+    def wanted(self) -> int:
+        """How many shards should be running."""
+        return max(self.layout.shards, self.move["target"]["shards"] if self.move else 0)
+
+    def seat(self, index: int) -> Seat:
+        return self.seats[index] if index < len(self.seats) else Seat()
+
+    def with_seat(self, index: int, **changes: Any) -> tuple[Seat, ...]:
+        seats = [self.seat(i) for i in range(max(index + 1, len(self.seats)))]
+        seats[index] = replace(seats[index], **changes)
+        return tuple(seats)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **{item.name: getattr(self, item.name) for item in fields(self)},
+            "layout": self.layout.to_json(),
+            "entries": [entry_to_json(entry) for entry in self.entries.values()],
+            "seats": [vars(seat) for seat in self.seats],
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "State":
+        entries = map(entry_from_json, data["entries"])
+        seats = ({**s, "endpoint": s["endpoint"] and tuple(s["endpoint"])} for s in data["seats"])
+        parsed = {
+            "layout": Layout.from_json(data["layout"]),
+            "entries": {entry.spec.name: entry for entry in entries},
+            "seats": tuple(Seat(**seat) for seat in seats),
+        }
+        return cls(**{**data, **parsed})
+
+
+def read_state(folder: Folder) -> State | None:
+    data = read_document(folder, FILE, _KIND)
+    with parsing(f"{folder.path}/{FILE}"):
+        return None if data is None else State.from_json(data)
+
+
+class Records:
+    """Holds the state, and changes it only once the change is on disk."""
+
+    def __init__(self, folder: Folder, state: State) -> None:
+        self._folder = folder
+        self.lock = threading.Condition()
+        self.failures: dict[int, tuple[Any, str]] = {}  # by shard: a status and a message
+        self.state = state
+        self._closed = False
+
+    def close(self) -> None:
+        """Whoever holds the folder next must not see a late write from here."""
+        with self.lock:
+            self._closed = True
+            self.lock.notify_all()
+
+    def update(self, **changes: Any) -> State:
+        with self.lock:
+            self.refresh(None)
+            state = replace(self.state, **changes)
+            write_document(self._folder, FILE, _KIND, state.to_json())
+            self.state = state
+            self.lock.notify_all()
+            return state
+
+    @property
+    def view(self) -> View:
+        """Includes the shards that a move is adding."""
+        state, members = self.state, []
+        for index in range(state.wanted):
+            seat = state.seat(index)
+            endpoint = Endpoint(*seat.endpoint or ("",))
+            members.append(Member(endpoint, seat.epoch, *self.failures.get(index, ())))
+        return View(state.cluster, state.layout, tuple(members), state.entries)
+
+    def refresh(self, _: object) -> None:
+        """As a `Directory`, it is always up to date."""
+        if self._closed:
+            raise Retry("the coordinator has stopped")
+
+
+def place(spec: Spec, others: dict[str, Entry], shards: int, split_bytes: int = SPLIT_BYTES) -> int:
+    """Spread what is large, and put the rest on the shard with the fewest such bytes."""
+    large = 4 * spec.rows * spec.width >= split_bytes and spec.rows >= shards
+    if spec.is_table or (large and spec.may_split):
+        return SPREAD
+    loads = [0] * shards
+    for other, home in others.values():
+        if 0 <= home < shards:
+            loads[home] += other.rows * other.row_bytes
+    return loads.index(min(loads))

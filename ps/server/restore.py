@@ -1,0 +1,45 @@
+"""Fills a new shard with its share of a checkpoint that any number of shards wrote."""
+
+from typing import Any
+
+from ps.errors import StorageError
+from ps.layout import BUCKETS, Layout
+from ps.server.capture import sources_of
+from ps.server.holdings import Holdings
+from ps.server.piece import Piece
+from ps.storage.checkpoint import Checkpoint, Manifest, Opener
+from ps.storage.chunks import ChunkEntry
+
+
+def restore(holdings: Holdings, terms: dict[str, Any], opener: Opener) -> None:
+    checkpoint = Checkpoint.open(terms["path"], opener=opener)
+    last, model = checkpoint.manifest, holdings.model
+    if last.id != terms["id"]:
+        raise StorageError(f"the checkpoint {checkpoint.path} was replaced while being restored")
+    context = model.context
+    context.era = last.state["era"]
+    share = 1.02 * context.buckets / BUCKETS
+    holdings.declare(
+        {**saved, "home": terms["homes"][name], "serial": 0, "rows": int(saved["rows"] * share)}
+        for name, saved in last.state["parameters"].items()
+    )
+    layouts = {
+        c.manifest.id: Layout.from_json(c.manifest.state["layout"]) for c in checkpoint.chain
+    }
+    sources = {id_: sources_of(layout, context.owned) for id_, layout in layouts.items()}
+
+    def wanted(manifest: Manifest, entry: ChunkEntry) -> bool:
+        store = model.stores.get(entry.name)
+        if store is None or (entry.kind in ("range", "counts") and manifest.id != last.id):
+            return False
+        if isinstance(store, Piece):
+            home = last.state["parameters"][entry.name]["home"]
+            start, stop = layouts[last.id].span(store.spec.rows, home, entry.shard)
+            return start < store.span[1] and store.span[0] < stop
+        return entry.shard in sources[manifest.id]
+
+    for chunk in checkpoint.chunks(wanted):
+        model.stores[chunk.name].load(chunk)
+        model.resized()
+        if model.bytes > model.memory_limit:
+            model.check_budget(1, f"the rest of {checkpoint.path}")

@@ -1,0 +1,58 @@
+"""Which ids get a row, and which rows leave."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ps.arrays import NO_INTS, Bytes, Ints
+from ps.kernels.admission import HEADER, screen
+from ps.kernels.arena import Arena
+from ps.kernels.index import STEP_SHIFT, USES_MASK
+from ps.layout import BUCKETS, mix
+from ps.protocol.spec import Spec
+from ps.server.index import Index
+
+# Finding rows to evict reads every row's tag, so it is done in batches: once per this fraction of
+# `max_age`, and for this fraction of the cap at a time.
+_BATCHES = 32
+
+
+class Admission:
+    """The counts of ids that have no row yet."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._min_count = spec.min_count
+        self.bucket_bytes = spec.counters // BUCKETS // HEADER * HEADER
+        self._arena = Arena(BUCKETS * self.bucket_bytes)
+        self.sketches: Bytes = self._arena.bytes.reshape(BUCKETS, -1)
+
+    def screen(self, ids: Ints, slots: Ints) -> None:
+        screen(self.sketches, ids, self._min_count, slots)
+
+    def export(self, buckets: Ints) -> dict[str, NDArray[np.generic]]:
+        return {"buckets": buckets, "sketches": self.sketches[buckets]}
+
+
+def too_old(spec: Spec, index: Index, step: int) -> Ints:
+    """The slots of rows that none of the last `max_age` steps updated."""
+    if spec.max_age is None or step < spec.max_age or step % max(spec.max_age // _BATCHES, 1):
+        return NO_INTS
+    return np.flatnonzero(index.tags < (step - spec.max_age + 1) << STEP_SHIFT)
+
+
+def row_cap(spec: Spec, buckets: int) -> int | None:
+    return None if spec.max_rows is None else max(spec.max_rows * buckets // BUCKETS, 1)
+
+
+def too_many(spec: Spec, index: Index, buckets: int) -> Ints:
+    """The sorted slots of the rows to evict for the cap. The choice does not depend on slots."""
+    cap = row_cap(spec, buckets)
+    if cap is None or len(index) <= cap:
+        return NO_INTS
+    excess = len(index) - cap + cap // _BATCHES
+    worth = index.tags >> STEP_SHIFT
+    if spec.evict == "lfu":
+        worth |= (index.tags & USES_MASK) << (63 - STEP_SHIFT)
+    bar = np.partition(worth, excess - 1)[excess - 1]
+    below, level = np.flatnonzero(worth < bar), np.flatnonzero(worth == bar)
+    draw = np.argsort(mix(mix(index.ids[level].view(np.uint64))))
+    return np.sort(np.concatenate([below, level[draw[: excess - len(below)]]]))

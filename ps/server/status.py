@@ -1,0 +1,82 @@
+"""The cluster's status, as plain data."""
+
+import contextlib
+import time
+from typing import Any
+
+from ps.errors import Error
+from ps.protocol.caller import Caller, Outcome
+from ps.protocol.clock import Clock
+from ps.protocol.deadline import Deadline
+from ps.protocol.messages import control
+from ps.protocol.transport import Transport
+from ps.protocol.view import LEADER, View
+from ps.server.records import Records
+from ps.server.roster import Roster
+from ps.settings import Settings
+
+_TIMEOUT = 2.0
+
+
+def collect(
+    settings: Settings, records: Records, roster: Roster, transport: Transport, clock: Clock
+) -> dict[str, Any]:
+    state, view = records.state, records.view
+    found = _ask_shards(settings.run, records, view, transport, clock)
+    stores = [answer.pop("stores") for answer in found.values()]
+    groups = {index: answer.pop("group") for index, answer in found.items()}
+    shards = []
+    for index, member in enumerate(view.members):
+        shards.append(
+            {
+                "index": index,
+                "state": "serving" if index in found else roster.condition(index),
+                "error": member.message or None,
+                "address": member.endpoint.address or None,
+                "restarts": max(state.seat(index).starts - 1, 0),
+                **dict.fromkeys(("pid", "node", "device")),
+                **roster.facts.get(index, {}),
+                **found.get(index, {}),
+            }
+        )
+    parameters = {}
+    for name, (spec, _) in state.entries.items():
+        parts = [held[name] for held in stores if name in held] or [[0, 0, 0]]
+        steps, rows, sizes = zip(*parts, strict=True)
+        parameters[name] = {
+            "kind": "table" if spec.is_table else "parameter",
+            "shape": list(spec.shape),
+            "optimizer": spec.optimizer and type(spec.optimizer).__name__,
+            "step": max(steps),
+            "rows": sum(rows),
+            "bytes": sum(sizes),
+        }
+    counts = [answer["rows"] for answer in found.values()]
+    saved = state.checkpoint
+    return {
+        "cluster": state.cluster,
+        "state_dir": settings.state_dir,
+        "durability": settings.durability,
+        "map_version": state.layout.version,
+        "scaling": state.move is not None,
+        "restarts": state.restarts,
+        "checkpoint": {
+            "path": saved and saved["path"],
+            "age_seconds": saved and time.time() - saved["created"],
+        },
+        "skew": max(counts) * len(counts) / sum(counts) if sum(counts) else 1.0,
+        "group": groups.get(LEADER),
+        "parameters": parameters,
+        "shards": shards,
+    }
+
+
+def _ask_shards(
+    key: str, records: Records, view: View, transport: Transport, clock: Clock
+) -> dict[int, dict[str, Any]]:
+    """Those that answer at the first try."""
+    message, outcome = control(key, "status"), Outcome()
+    messages = {i: message for i, member in enumerate(view.members) if member.endpoint.address}
+    with contextlib.closing(Caller(transport, records)) as caller, contextlib.suppress(Error):
+        caller.attempt(view, messages, _TIMEOUT, Deadline(clock, _TIMEOUT), outcome)
+    return {index: answer.json() for index, answer in outcome.answers.items()}

@@ -1,0 +1,171 @@
+"""Writing a batch. `prepare` may refuse it and changes nothing; what follows cannot fail."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ps.arrays import NO_INTS, Floats, Ints
+from ps.kernels import index as loops
+from ps.kernels.backend import Backend, Update
+from ps.layout import mix
+from ps.optim.step import Step
+from ps.server.batch import Batch, check_gradients
+from ps.server.model import Found, Model
+from ps.server.piece import Piece
+from ps.server.store import Store
+
+
+class Prepared(NamedTuple):
+    batch: Batch
+    found: Found
+    distinct: bool
+
+
+def prepare(model: Model, batch: Batch, limited: bool) -> Prepared:
+    check_gradients(batch)
+    distinct = not model.has_repeats(batch)
+    if not distinct and any(_dedup_mode(store) for store in batch.plan.listed):
+        backend = model.context.backend
+        merged = Batch.of([dedup(backend, *part) for part in batch.listed()], batch.whole())
+        batch = replace(
+            batch, counts=merged.counts, ids=merged.ids, size=merged.size, values=merged.values
+        )
+        check_gradients(batch)
+        distinct = not model.has_repeats(batch)
+    found = model.find(batch)
+    model.reserve(model.new_rows(batch, found), limited)
+    return Prepared(batch, found, distinct)
+
+
+def dedup(backend: Backend, store: Store, ids: Ints, values: Floats) -> tuple[Store, Ints, Floats]:
+    mode = _dedup_mode(store)
+    if mode is None or len(ids) < 2:
+        return store, ids, values
+    return store, *backend.dedup(ids, values, mode == "mean")
+
+
+def apply_gradients(model: Model, prepared: Prepared) -> None:
+    if prepared.batch.plan.listed:
+        _update_listed(model, *prepared)
+    if prepared.batch.plan.whole:
+        for piece, values in prepared.batch.whole():
+            _update_whole(model.context.backend, prepared.batch, piece, values)
+
+
+def assign(model: Model, batch: Batch, found: Found) -> None:
+    for (store, ids, values), (_, span, _) in zip(batch.listed(), batch.spans(), strict=True):
+        # The last of each id wins; rows are added in an order that no grouping by shard changes.
+        last = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
+        if len(last) < len(ids):
+            store.assign(ids[last], found.slots[span][last], values[last])
+        else:
+            store.assign(ids, found.slots[span], values)
+    for piece, values in batch.whole():
+        piece.assign(NO_INTS, slice(0, len(piece)), values.reshape(len(piece), -1))
+    model.resized()
+
+
+def square_sums(backend: Backend, values: Floats) -> list[float]:
+    """One per row."""
+    sums: list[float] = backend.square_sums(values).tolist() if len(values) else []
+    return sums
+
+
+def _dedup_mode(store: Store) -> str | None:
+    return store.spec.optimizer.slice_dedup if store.spec.optimizer else None
+
+
+def _update_listed(model: Model, batch: Batch, found: Found, distinct: bool) -> None:
+    plan, context, slots = batch.plan, model.context, found.slots
+    backend = context.backend
+    lr, resumed, dense_rows = dict(batch.lr), batch.resumed[:], batch.dense_rows[:]
+    spans = None
+    updates, steps, hooked = [], [], []
+    for part, store in enumerate(plan.listed):
+        name = plan.names[part]
+        fresh = name not in resumed
+        store.step += fresh
+        store.sparse = name not in dense_rows
+        if store.hooks or store.total is not None or (found.any_missing and found.missing[part]):
+            spans = spans or batch.spans()
+            _, ids, values = spans[part]
+            if store.total is not None and fresh:
+                _add_sum(backend, batch, store, batch.values[values])
+            store.before_update(batch.ids[ids], slots[ids])
+            hooked.append(store)
+        steps.append(store.step)
+        if step := _step(store, lr.get(name)):
+            updates.append(Update(store.rows, step))
+        else:
+            updates.append(None)  # type: ignore[arg-type]
+    loops.touch(plan.addresses, batch.counts, slots, np.array(steps), context.era)
+    noise = _noise(batch) if plan.noisy else None
+    if all(updates):
+        backend.update(updates, batch.counts, slots, batch.values[: batch.size], noise, distinct)
+    else:
+        for part, (_, ids, values) in enumerate(batch.spans()):
+            if updates[part]:
+                backend.update(
+                    updates[part : part + 1],
+                    batch.counts[part : part + 1],
+                    slots[ids],
+                    batch.values[values],
+                    None if noise is None else noise[ids],
+                    distinct,
+                )
+    for store in hooked:
+        store.after_update()
+    if hooked:
+        model.resized()
+
+
+def _update_whole(backend: Backend, batch: Batch, piece: Piece, values: Floats) -> None:
+    spec = piece.spec
+    assert spec.optimizer
+    piece.step += spec.name not in batch.resumed
+    piece.sparse = False
+    norms = None
+    if piece.total is not None:
+        _add_sum(backend, batch, piece, values)
+    if spec.optimizer.needs_norms(False):
+        gradient = float(backend.square_sums(values.reshape(1, -1))[0])
+        norms = backend.weight_square_sum(piece.rows, piece.size), gradient
+    if step := _step(piece, batch.lr.get(spec.name), norms):
+        backend.update_all(Update(piece.rows, step), values)
+    if piece.hooks:
+        piece.after_update()
+
+
+def _step(store: Store, lr: float | None, norms: tuple[float, float] | None = None) -> Step | None:
+    spec = store.spec
+    assert spec.optimizer and store.sparse is not None
+    return spec.optimizer.step(
+        max(store.step, 1),
+        sparse=store.sparse,
+        ndim=spec.ndim,
+        lr=lr,
+        norms=norms,
+        total=store.total,
+    )
+
+
+def _add_sum(backend: Backend, batch: Batch, store: Store, values: Floats) -> None:
+    spec = store.spec
+    assert spec.optimizer and store.total is not None
+    if spec.is_table:
+        added = batch.square_sums[spec.name]
+    else:
+        rows = values.reshape(-1, spec.width) if store.sparse else values.reshape(1, -1)
+        added = math.fsum(square_sums(backend, rows))
+    if spec.optimizer.enabled:
+        store.total = spec.optimizer.add_sum(store.total, added)
+
+
+def _noise(batch: Batch) -> Ints:
+    """A function of the table, the step and the id, so that replay rounds the same way."""
+    seeds = np.array([store.spec.key ^ store.step for store in batch.plan.listed], np.int64)
+    salt = np.repeat(mix(seeds.view(np.uint64)), batch.counts)
+    noise: Ints = mix(batch.ids.view(np.uint64) ^ salt).view(np.int64)
+    return noise

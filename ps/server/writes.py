@@ -1,0 +1,134 @@
+"""Pushes and rounds. Check, log, apply and record are one critical section."""
+
+from ps.arrays import NO_BYTES, Bytes, aligned_bytes
+from ps.errors import InvalidError
+from ps.protocol.messages import ids_offset
+from ps.protocol.v1.ps_pb2 import Apply, Push, Reply
+from ps.server import update
+from ps.server.batch import (
+    Batch,
+    check_gradients,
+    check_kinds,
+    check_weights,
+    item_bytes,
+    read_ids,
+    read_push,
+)
+from ps.server.holdings import Holdings
+from ps.server.staging import Staged, shares
+
+_CLIENT_LENGTH = 64
+
+
+def push(holdings: Holdings, request: Push, head: bytes, payload: Bytes, reply: Reply) -> Bytes:
+    """Returns the part of the payload that is for `then_pull`."""
+    client, number, action = request.client, request.number, request.action
+    if not 0 < len(client) <= _CLIENT_LENGTH or not number:
+        raise InvalidError(f"a push needs a client of 1 to {_CLIENT_LENGTH} bytes and a number")
+    plan = holdings.model.plan(request.parts)
+    if action == Push.CHECK:
+        _check(holdings, request, read_ids(plan, request.parts, payload), len(head))
+        return NO_BYTES
+    if action == Push.STAGE:
+        _stage(holdings, request, head, payload)
+        return NO_BYTES
+    batch, rest = read_push(plan, request, payload)
+    receipt = holdings.ledger.duplicate(client, number)
+    if receipt is None:
+        holdings.check_writable()
+        limited = not (request.checked or holdings.replaying)
+        if action == Push.APPLY:
+            stepped = _apply(holdings, batch, head, payload, limited)
+        elif action == Push.ASSIGN:
+            stepped = _assign(holdings, batch, head, payload, limited)
+        else:
+            raise InvalidError(f"there is no push action {action}")
+        receipt = holdings.ledger.record(client, number, request.acknowledged, stepped)
+    if receipt.lost:
+        reply.lost = receipt.lost
+    return rest
+
+
+def apply_round(
+    holdings: Holdings, request: Apply, head: bytes, payload: Bytes, reply: Reply
+) -> None:
+    staging, model, decision = holdings.staging, holdings.model, request.decision
+    if decision.round > staging.round:
+        holdings.check_captures()  # even when frozen: a move first finishes the decided round
+        batch = staging.merge(model, decision)
+        batch.square_sums = totals = dict(request.square_sums)
+        if not totals.keys() >= set(batch.plan.summed):
+            for name, terms in shares(model, batch).items():
+                reply.square_sums[name].terms.extend(terms)
+            return
+        if not all(0 <= total < float("inf") for total in totals.values()):
+            raise InvalidError(f"sums of squares cannot be {totals}")
+        prepared = update.prepare(model, batch, limited=False)
+        with holdings.committing(head, payload, push=True):
+            update.apply_gradients(model, prepared)
+            reply.lost = decision.round - staging.round - 1
+            staging.finish(decision.round, totals)
+    reply.applied = True
+    for name, total in staging.square_sums.items():
+        reply.square_sums[name].terms.append(total)
+
+
+def _apply(
+    holdings: Holdings, batch: Batch, head: bytes, payload: Bytes, limited: bool
+) -> tuple[str, ...]:
+    for name in batch.plan.summed:
+        if name not in batch.square_sums and name not in batch.resumed:
+            raise InvalidError(f"a push to {name!r} needs its entry in square_sums")
+    prepared = update.prepare(holdings.model, batch, limited)
+    with holdings.committing(head, payload, push=True):
+        update.apply_gradients(holdings.model, prepared)
+    names = batch.plan.names
+    return tuple(name for name in names if name not in batch.resumed) if batch.resumed else names
+
+
+def _assign(
+    holdings: Holdings, batch: Batch, head: bytes, payload: Bytes, limited: bool
+) -> tuple[str, ...]:
+    model = holdings.model
+    check_weights(batch)
+    found = model.find(batch)
+    model.reserve(model.new_rows(batch, found), limited)
+    with holdings.committing(head, payload, push=True):
+        update.assign(model, batch, found)
+    return ()
+
+
+def _check(holdings: Holdings, request: Push, batch: Batch, head_bytes: int) -> None:
+    model = holdings.model
+    if holdings.ledger.duplicate(request.client, request.number):
+        return
+    holdings.check_writable()
+    if not request.assigning:
+        batch.dense_rows = request.dense_rows
+        check_kinds(batch)
+    model.reserve(model.new_rows(batch, model.find(batch)), limited=True)
+    if holdings.logs_pushes:
+        values = (batch.size + batch.plan.whole_size) * item_bytes(request.encoding)
+        pulled = 8 * sum(request.then_pull.parts.counts)
+        holdings.journal.reserve(2 * head_bytes + ids_offset(values) + batch.ids.nbytes + pulled)
+
+
+def _stage(holdings: Holdings, request: Push, head: bytes, payload: Bytes) -> None:
+    model, staging = holdings.model, holdings.staging
+    if not staging.is_news(request.client, request.number, request.round):
+        return
+    if not holdings.replaying:
+        holdings.check_writable()
+    if request.dense_rows or request.resumed:
+        raise InvalidError("a staged push cannot be resumed")
+    kept = aligned_bytes(len(payload))
+    kept[:] = payload
+    batch, _ = read_push(model.plan(request.parts), request, kept)
+    check_gradients(batch)
+    new_rows = model.new_rows(batch, model.find(batch))
+    model.reserve(staging.new_rows(request.client, new_rows), not holdings.replaying)
+    with holdings.committing(head, kept, push=True):
+        for store, sparse in batch.plan.fussy:
+            store.sparse = sparse  # so that the other workers cannot bring the other kind
+        staged = Staged(request.number, request.round, batch, new_rows, head, kept)
+        staging.keep(request.client, staged)

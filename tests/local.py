@@ -1,0 +1,87 @@
+"""A cluster in the test's own process: the real servers on real sockets, with no Ray."""
+
+import secrets
+import shutil
+import tempfile
+
+import ps
+from ps.connection import wait_ready
+from ps.node.coordinator import CoordinatorNode
+from ps.node.shard import ShardNode
+from ps.settings import Settings
+from ps.transport import tokens
+
+
+class LocalCluster:
+    def __init__(self, shards=2, *, device="cpu", state_dir=None, **settings):
+        self._temporary = None if state_dir else tempfile.mkdtemp(prefix="shardwell-test-")
+        self._device, self._count = device, shards
+        self.token = settings.pop("token", None) or tokens.new_token()
+        if settings.get("restore"):
+            settings["restore"] = str(settings["restore"])
+        self.settings = Settings(
+            state_dir=str(state_dir or self._temporary),
+            token=self.token,
+            run=secrets.token_hex(16),
+            **settings,
+        )
+        self.shards, self.coordinator, self.address = {}, None, None
+        try:
+            self.start_coordinator()
+            tokens.publish(self.address, self.token)
+            self.wait()
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def start(self, index, coordinator_address=None):
+        if index not in self.shards:
+            devices = [self._device] if isinstance(self._device, str) else self._device
+            self.shards[index] = ShardNode(
+                self.settings,
+                index,
+                coordinator_address or self.address,
+                device=devices[index % len(devices)],
+                neighbours=self._count,
+            )
+
+    def stop(self, index, *, save=False):
+        if node := self.shards.pop(index, None):
+            node.close(save=save)
+
+    def restart(self, index):
+        """Like a crash, in that a shard with no log writes no last snapshot."""
+        self.stop(index)
+        self.start(index)
+
+    def start_coordinator(self):
+        self.coordinator = CoordinatorNode(self.settings, self._count, self)
+        self.address = self.coordinator.address
+
+    def stop_coordinator(self):
+        coordinator, self.coordinator = self.coordinator, None
+        if coordinator:
+            coordinator.close()
+
+    def wait(self):
+        wait_ready(self.address, token=self.token, tls=self.settings.tls, timeout=120)
+
+    def connect(self, **options):
+        return ps.connect(
+            self.address, **{"token": self.token, "tls": self.settings.tls, **options}
+        )
+
+    def shutdown(self):
+        self.stop_coordinator()
+        for index in list(self.shards):
+            self.stop(index, save=not self._temporary)
+        if self.address:
+            tokens.withdraw(self.address)
+        if self._temporary:
+            shutil.rmtree(self._temporary, ignore_errors=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
