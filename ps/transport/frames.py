@@ -9,7 +9,7 @@ from ps.transport.admission import MalformedError, check_sizes
 SERVICE, METHOD = "ps.v1.ParameterServer", "Exchange"
 ACCEPTED = ("shardwell-protocol", "1")  # initial metadata: the token was right
 REQUEST, REPLY, _SIZE, _DATA = 1, 2, 3, 4  # field numbers
-CHUNK_BYTES = 1 << 20  # of data, in a frame that we send
+CHUNK_BYTES = 512 << 10  # of data per frame; larger ones cost grpcio fresh pages each time
 FRAME_BYTES = 16 << 20  # the largest frame that we accept
 
 _VARINT, _FIXED64, _DELIMITED, _GROUP, _GROUP_END, _FIXED32 = range(6)  # wire types
