@@ -180,6 +180,7 @@ install_wheel() {
   [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ] || return 0
   ! running || die "Ray runs from the installed version; run 'node.sh stop' first"
   [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
+  export PIP_DISABLE_PIP_VERSION_CHECK=1
   "$venv/bin/pip" install --quiet "$1"
   "$venv/bin/pip" install --quiet --force-reinstall --no-deps "$wheel" # the version may be the same
   echo "$wanted" >"$venv/installed"

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Request = tuple[str, int, str]  # "start" or "stop", a shard's index, the coordinator's address
+Request = tuple[str, int]  # "start" or "stop", and a shard's index
 _ANSWER_SECONDS = 120.0
 
 
@@ -36,10 +36,10 @@ class Relay:
         self._taken: Future[Error | None] | None = None
 
     def start(self, index: int, coordinator_address: str) -> None:
-        self._ask(("start", index, coordinator_address))
+        self._ask(("start", index))
 
     def stop(self, index: int) -> None:
-        self._ask(("stop", index, ""))
+        self._ask(("stop", index))
 
     def exchange(self, outcome: Error | None) -> Request | None:
         """Answer the last request, and wait a while for the next."""
@@ -64,21 +64,34 @@ class Relay:
 
 
 class Coordinator:
-    """Needs a few threads: `exchange` and `address` block."""
+    """Most methods block, each on one of Ray's threads."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._relay = Relay()
         self._node: CoordinatorNode | None = None
         self._first: Future[str | Error] = Future()
-        # An exception in __init__ would be final, and the node calls the relay while it is made.
+        # An exception in __init__ would be final.
         threading.Thread(target=self._open, daemon=True).start()
 
     def exchange(self, outcome: Error | None) -> Request | None:
         return self._relay.exchange(outcome)
 
     def address(self) -> str | Error:
-        return self._first.result()
+        first = self._first.result()
+        return first if self._node is None else self._node.address
+
+    def ready(self, seconds: float) -> Error | None:
+        from ps.connection import wait_ready
+
+        address, settings = self.address(), self._plan.settings
+        if isinstance(address, Error):
+            return address
+        try:
+            wait_ready(address, token=settings.token, tls=settings.tls, timeout=seconds)
+        except Error as error:
+            return error
+        return None
 
     def status(self) -> dict[str, Any] | None:
         return None if self._node is None else self._node.status()
@@ -108,34 +121,46 @@ class Coordinator:
 
 
 class Shard:
-    def __init__(self, plan: Plan, index: int, coordinator_address: str, neighbours: int) -> None:
+    """Takes the coordinator as an actor, so that both can load their code at the same time."""
+
+    def __init__(self, plan: Plan, index: int, coordinator: Any, neighbours: int) -> None:
         self._plan = plan
         try:
             host = _settle(plan, f"shard-{index}")
             from ps.node.shard import ShardNode
 
+            address = ray.get(coordinator.address.options(max_task_retries=-1).remote())
+            if isinstance(address, Error):
+                raise address
             self._node = ShardNode(
                 plan.settings,
                 index,
-                coordinator_address,
+                address,
                 host=host,
                 device=plan.device(index),
                 neighbours=neighbours,
+                on_replaced=_restart,
             )
         except Exception:
             if not ray.get_runtime_context().was_current_actor_reconstructed:
                 raise  # the launch fails with it
             log.exception("shard %d cannot start", index)
             time.sleep(1)
-            os._exit(1)  # unlike an exception, this makes Ray try again
+            _restart()
 
     def started(self) -> None:
         """Returns once `__init__` has."""
 
     def close(self, last: bool) -> None:
-        self._node.close()
+        """`last` is for the end of the cluster; otherwise its rows have moved to other shards."""
+        self._node.close(save=last and not self._plan.temporary)
         if last:
             _discard(self._plan)
+
+
+def _restart() -> None:
+    """Unlike an exception, this makes Ray start the actor again, unless it runs elsewhere."""
+    os._exit(1)
 
 
 def _settle(plan: Plan, name: str) -> str:

@@ -21,12 +21,7 @@ def drive(plan: Plan, supervisor: Channel, launcher: Channel | None) -> None:
         if plan.ray_address is not None or not plan.temporary:  # else nothing is worth closing
             cleanup.callback(fleet.close)
         metrics_address = _export(plan, fleet)
-        from ps.connection import wait_ready  # slow to load, so while the coordinator starts
-
-        address = fleet.address(deadline)
-        fleet.check_shards(deadline)
-        left = max(deadline - time.monotonic(), 0.001)
-        wait_ready(address, token=plan.settings.token, tls=plan.settings.tls, timeout=left)
+        address = fleet.wait_ready(deadline)
         supervisor.send({"address": address, "metrics_address": metrics_address})
         if launcher is not None:
             crew = Crew(plan, launcher)

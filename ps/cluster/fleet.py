@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayError
+from ray.exceptions import GetTimeoutError, RayError
 
 from ps.cluster import actors, nodes, placement
 from ps.cluster.placement import Node, Resources
@@ -37,25 +37,25 @@ class Fleet:
         on_gpu = sum(plan.device(index) == "cuda" for index in range(plan.shards))
         self._gpus = plan.gpus_per_shard or placement.gpu_share(found, max(on_gpu, 1))
         first = nodes.place("shard", [self._need(index) for index in range(plan.shards)], {})
-        self._planned = dict(enumerate(first))
         head = next(node for node in found if node.head)  # it never moves, nor does the address
         self.host = plan.host or str(ray.util.get_node_ip_address())
         self._coordinator = nodes.start_actor(
             actors.Coordinator, head, {}, plan, max_restarts=-1, max_concurrency=8
         )
+        for index, node in enumerate(first):
+            self._start(index, node)
         threading.Thread(target=self._provision, daemon=True).start()
 
-    def address(self, deadline: float) -> str:
-        outcome: str | Error = _started("the coordinator", self._coordinator.address, deadline)
-        if isinstance(outcome, Error):
-            raise outcome
-        return outcome
-
-    def check_shards(self, deadline: float) -> None:
-        """A shard that cannot be made, say for want of Shardwell on its node, reports nothing."""
-        with self._lock:  # or one that a resumed cluster no longer needs could be stopped meanwhile
+    def wait_ready(self, deadline: float) -> str:
+        """Returns the cluster's address once every shard serves."""
+        address: str = _ask("the coordinator", self._coordinator.address, deadline)
+        with self._lock:  # or a resumed cluster might stop one of them meanwhile
+            # One that cannot be made, say for want of Shardwell on its node, tells nobody else.
             for index, shard in self._shards.items():
-                _started(f"shard {index}", shard.actor.started, deadline)
+                _ask(f"shard {index}", shard.actor.started, deadline)
+        left = max(deadline - time.monotonic(), 0.001)
+        _ask("the shards", self._coordinator.ready, deadline + 30, left)
+        return address
 
     def status(self) -> dict[str, Any] | None:
         """None while the coordinator is down."""
@@ -80,28 +80,26 @@ class Fleet:
             except RayError:  # restarting; it will ask for everything again
                 request = None
                 time.sleep(0.05)
-            try:
-                outcome = None
-                if request is not None:
-                    self._serve(*request)
-            except Error as error:
-                outcome = error
-            except Exception as error:
-                outcome = LaunchError(f"Ray cannot {request[0]} shard {request[1]}: {error}")
+            outcome = None if request is None else self._serve(*request)
 
-    def _serve(self, verb: str, index: int, coordinator_address: str) -> None:
-        with self._lock:
-            if verb == "stop" and index in self._shards:
-                _close([self._shards.pop(index).actor], _CLOSE_SECONDS, False)
-            elif verb == "start" and index not in self._shards and not self._closed:
-                self._start(index, coordinator_address)
+    def _serve(self, verb: str, index: int) -> Error | None:
+        try:
+            with self._lock:
+                if verb == "stop" and index in self._shards:
+                    _close([self._shards.pop(index).actor], _CLOSE_SECONDS, False)
+                elif verb == "start" and index not in self._shards and not self._closed:
+                    self._start(index, self._choose(self._need(index)))
+        except Error as error:
+            return error
+        except Exception as error:
+            return LaunchError(f"Ray cannot {verb} shard {index}: {error}")
+        return None
 
-    def _start(self, index: int, coordinator_address: str) -> None:
+    def _start(self, index: int, node: Node) -> None:
         need = self._need(index)
-        node = self._planned.pop(index, None) or self._choose(need)
         shards = max(self._plan.shards, index + 1)
         neighbours = math.ceil(shards / len(placement.usable(nodes.alive())))
-        arguments = (self._plan, index, coordinator_address, neighbours)
+        arguments = (self._plan, index, self._coordinator, neighbours)
         actor = nodes.start_actor(
             actors.Shard, node, need, *arguments, movable=True, max_restarts=-1
         )
@@ -122,14 +120,18 @@ class Fleet:
         return {name: amount for name, amount in need.items() if amount}
 
 
-def _started(what: str, method: Any, deadline: float) -> Any:
+def _ask(what: str, method: Any, deadline: float, *args: Any) -> Any:
+    """Actors return our errors, which Ray would wrap in its own if they were raised."""
     try:
-        call = method.options(max_task_retries=-1).remote()
-        return ray.get(call, timeout=max(deadline - time.monotonic(), 0.001))
+        call = method.options(max_task_retries=-1).remote(*args)
+        outcome = ray.get(call, timeout=max(deadline - time.monotonic(), 0.001))
     except GetTimeoutError:
-        raise LaunchError(f"Ray did not start {what} in time; raise `timeout`") from None
-    except RayActorError as error:
+        raise LaunchError(f"{what} did not start in time; raise `timeout`") from None
+    except RayError as error:
         raise LaunchError(f"{what} cannot start: {str(error).strip().splitlines()[-1]}") from None
+    if isinstance(outcome, Error):
+        raise outcome
+    return outcome
 
 
 def _close(handles: Sequence[Any], seconds: float, *args: Any) -> None:

@@ -85,7 +85,7 @@ def _supervise(order: Message, launcher: Channel, cleanup: contextlib.ExitStack)
     for folder in plan.own_folders():
         os.mkdir(folder, 0o700)
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-    with log.open("wb") as file:
+    with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     cleanup.callback(_end_descendants)
@@ -93,8 +93,7 @@ def _supervise(order: Message, launcher: Channel, cleanup: contextlib.ExitStack)
     if watch.wait(driver) is None:
         return
     if (ready := driver.receive()) is None:
-        tail = log.read_text(errors="replace").strip().splitlines()[-15:]
-        raise LaunchError("\n".join(["Ray ended while the cluster was starting:", *tail]))
+        raise _ended("while the cluster was starting", log)
     tokens.publish(ready["address"], plan.settings.token)
     cleanup.callback(tokens.withdraw, ready["address"])
     cleanup.callback(_stop_driver, driver)
@@ -105,7 +104,12 @@ def _supervise(order: Message, launcher: Channel, cleanup: contextlib.ExitStack)
         watch.owner = None
         launcher.send({"detached": True})
     if watch.wait(driver) is driver:
-        raise LaunchError(f"Ray ended under the cluster; its last words are in {log}")
+        raise _ended("under the cluster", log)
+
+
+def _ended(when: str, log: Path) -> LaunchError:
+    tail = log.read_text(errors="replace").strip().splitlines()[-15:]
+    return LaunchError("\n".join([f"Ray ended {when}. It last said:", *tail]))
 
 
 def _record(plan: Plan, ready: Message) -> record.Record:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import zipfile
 from collections import Counter
 
 import pytest
@@ -20,6 +21,10 @@ import sys, ps
 with ps.connect(sys.argv[1]) as client:
     print(*set(client.pull("counts", list(range(500))).ravel().tolist()))
 """
+
+
+def place_of(shard):
+    return shard["address"].partition(":")[0]
 
 
 class Site:
@@ -40,12 +45,12 @@ class Site:
         return self.hosts[0].shardwell(f"status --state-dir {self.state} --json")
 
     def places(self):
-        return [shard["node"] for shard in self.status()["shards"]]
+        return [place_of(shard) for shard in self.status()["shards"]]
 
     def wait_for_training(self, without):
         def moved():
             shards = self.status()["shards"]
-            return all(each["state"] == "serving" and each["node"] != without for each in shards)
+            return all(each["state"] == "serving" and place_of(each) != without for each in shards)
 
         def step():
             return self.status()["parameters"]["counts"]["step"]
@@ -142,3 +147,30 @@ def test_gpus_are_reserved_and_failures_leave_a_joined_ray_as_it_was():
         assert "raylet" in host.names()
         host.ssh(f"{node} stop")
         wait_until(lambda: host.names() == ["sshd"], 30)
+
+
+def test_a_wheel_is_installed_once_and_a_lost_host_is_named(tmp_path):
+    """The wheel has no dependencies, since the hosts can fetch none. So Ray is then missing."""
+    wheel = tmp_path / "tiny-1-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("tiny.py", "")
+        archive.writestr(
+            "tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1"
+        )
+        archive.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        archive.writestr("tiny-1.dist-info/RECORD", "")
+    with Network(1) as network:
+        network.build()
+        (host,) = network.hosts
+        (tmp_path / "hosts").write_text(host.ip)
+        script = ["env", "-u", "SHARDWELL_BIN", DEPLOY / "hosts.sh"]
+        place = [tmp_path / "hosts", tmp_path / "state"]
+        installed = []
+        for _ in range(2):
+            done = network.run(*script, "up", *place, "--wheel", wheel, code=1)
+            assert "ray is not installed" in done.stderr
+            (module,) = host.home.glob(".shardwell/venv/lib/*/site-packages/tiny.py")
+            installed.append(module.stat().st_mtime_ns)
+        assert installed[0] == installed[1]
+        host.kill()
+        assert f"cannot reach {host.ip}" in network.run(*script, "down", *place, code=1).stderr
