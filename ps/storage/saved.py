@@ -19,7 +19,6 @@ from ps.storage.weights import Weights, find_checkpoint, lookup
 class SavedModel:
     """The weights in a checkpoint, pulled as from a `Client`. It is safe to share among threads.
 
-    `path` is a checkpoint, full or incremental, or the `--out` folder of `shardwell train`.
     A parameter is read, verified and then kept in memory when it is first pulled.
     """
 
@@ -52,6 +51,11 @@ class SavedModel:
         if not isinstance(wanted, Mapping):
             raise InvalidError(f"give a dict of name to ids or None, not {type(wanted).__name__}")
         return {name: self.pull(name, ids, source=source) for name, ids in wanted.items()}
+
+
+def load(path: str | os.PathLike[str]) -> SavedModel:
+    """Open a checkpoint, full or incremental, or the `--out` folder of `shardwell train`."""
+    return SavedModel(path)
 
 
 class _Whole:

@@ -9,6 +9,7 @@ import numpy as np
 from ps.arrays import NO_INTS, Floats, Ints
 from ps.errors import InvalidError, NotFoundError
 from ps.kernels.backend import WEIGHTS
+from ps.kernels.index import STEP_SHIFT
 from ps.protocol.spec import Spec
 from ps.slices import as_choice
 from ps.storage.checkpoint import MANIFEST, Checkpoint
@@ -116,6 +117,12 @@ class Weights:
             values = tensors[self.column]
             if values.dtype != np.float32 or values.shape != (len(ids), self.spec.width):
                 raise ValueError(f"its rows are {values.dtype} of shape {values.shape}")
+            if entry.kind == "rows" and self.column != WEIGHTS and self.spec.optimizer:
+                # A row's average is stored as of its last update, and has drifted since.
+                updated = tensors["tags"] >> STEP_SHIFT
+                keep = self.spec.optimizer.keep(self.column, updated, self.step)
+                share = np.asarray(keep, np.float32)[:, None]
+                values = share * values + (1 - share) * tensors[WEIGHTS]
         return ids, values
 
 
