@@ -21,7 +21,7 @@ from ps.optim.policies import as_flag, is_policy_argument, take_schedule
 if TYPE_CHECKING:
     from torch import nn
 
-    from ps.client import Client
+    from ps.client.client import Client
     from ps.torch import Optimizer as TorchOptimizer
 
 __all__ = [

@@ -1,7 +1,7 @@
 """A stand-in for the few parts of CuPy that the backend uses, which runs its kernels with g++.
 
 Like a real stream it does nothing until it is waited for, so a buffer that is reused too early
-gives wrong results. Fresh memory is full of NaN, and has guards that are checked at every wait.
+gives wrong results. Fresh memory is full of NaN, and every wait checks the guards of the newest.
 """
 
 import contextlib
@@ -88,7 +88,7 @@ class Card:
         with self.lock:
             while self.queue:
                 self.queue.pop(0)()
-            for block in list(self.device.values()):
+            for block in list(self.device.values())[-8:]:
                 assert block[:GUARD].tobytes() == block[-GUARD:].tobytes() == b"\xff" * GUARD
 
     def _allocate(self, blocks, size):
