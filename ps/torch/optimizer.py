@@ -18,7 +18,7 @@ from ps.torch.plan import Key, plan
 from ps.torch.table import Table, host_floats
 
 if TYPE_CHECKING:
-    from ps.client import Client
+    from ps.client.client import Client
 
 
 class Optimizer(torch.optim.Optimizer):

@@ -16,7 +16,7 @@ from ps.train.metrics import Quality, measure
 from ps.train.saved import Saved
 
 if TYPE_CHECKING:
-    from ps.client import Client
+    from ps.client.client import Client
     from ps.train.charts import Charts
 
 _LEG_STEPS = 1000

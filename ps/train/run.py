@@ -18,7 +18,7 @@ from ps.train.metrics import Quality
 from ps.train.saved import MODEL_FILE, Progress, Saved, claimed
 
 if TYPE_CHECKING:
-    from ps.client import Client
+    from ps.client.client import Client
 
 _GENERATED_ROWS = {"train": 200_000, "valid": 20_000, "test": 20_000}
 

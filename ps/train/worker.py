@@ -15,6 +15,7 @@ import torch
 import ps
 import ps.torch
 from ps.errors import Error
+from ps.storage.saved import SavedModel
 from ps.train.job import REPORT_STEPS, Assignment
 from ps.train.metrics import SCORING_ROWS, Scored
 from ps.train.models import Inputs, build
@@ -97,7 +98,7 @@ class Worker:
 
     def score(self, name: str, checkpoint: str | None) -> list[Scored]:
         """This worker's share of a dataset, under the live model or a saved one."""
-        source = self._client if checkpoint is None else ps.load(checkpoint)
+        source = self._client if checkpoint is None else SavedModel(checkpoint)
         model = ps.torch.bind(source, build(self._assignment.recipe, self._data.schema)).eval()
         data, parts = self._assignment.datasets[name], []
         with torch.no_grad():

@@ -1,0 +1,59 @@
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.local import LocalCluster
+from tests.shared import ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+def losses(command, **environment):
+    """The losses that the workers printed, by step."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | environment
+    done = subprocess.run(
+        [sys.executable, *command], env=environment, capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stderr
+    found = {}
+    for step, loss in re.findall(r"step (\d+): loss (\d+\.\d{4})", done.stdout):
+        found.setdefault(int(step), []).append(float(loss))
+    return found
+
+
+@pytest.mark.ray
+def test_the_numpy_worker():
+    run = ["-m", "ps", "run", "--shards", "2", "--workers", "2", "--", sys.executable]
+    found = losses([*run, EXAMPLES / "numpy_worker.py"])
+    assert len(found[300]) == 2 and max(found[300]) < 0.05 < 1 < max(found[0])
+
+
+def test_dlrm():
+    with LocalCluster() as cluster:
+        found = losses([EXAMPLES / "dlrm.py"], SHARDWELL_ADDRESS=cluster.address)
+    assert found[150][0] < 0.5  # the numbers alone reach no lower than 0.6
+
+
+def test_the_ddp_hybrid_under_torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    with LocalCluster() as cluster, cluster.connect() as client:
+        found = losses(
+            [*torchrun, EXAMPLES / "ddp_hybrid.py"],
+            SHARDWELL_ADDRESS=cluster.address,
+            GLOO_SOCKET_IFNAME="lo",
+        )
+        held = client.status()["parameters"]
+    assert {name: each["step"] for name, each in held.items()} == {"history": 101}
+    assert len(found[100]) == 2 and max(found[100]) < 0.1
+
+
+def test_every_example_is_run_above():
+    source = (ROOT / "tests/examples/test_examples.py").read_text()
+    assert all(f'EXAMPLES / "{path.name}"' in source for path in EXAMPLES.glob("*.py"))

@@ -1,0 +1,94 @@
+"""Running the commands, in this process without Ray or as a user would."""
+
+import io
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
+from unittest import mock
+
+import psutil
+
+import ps
+from ps.cli import main
+from tests.local import LocalCluster
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out.splitlines()[-1])
+
+
+def _launch(shards, *, restore=None, **options):
+    return LocalCluster(shards, **options, **({"restore": str(restore)} if restore else {}))
+
+
+def shardwell(*words):
+    """Real workers and sockets, with the shards in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(ps, "launch", _launch),
+        mock.patch.object(sys, "argv", ["shardwell", *map(str, words)]),
+        redirect_stdout(out),
+        redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as end:
+            return Outcome(end.code or 0, out.getvalue(), err.getvalue())
+    raise AssertionError("the command did not exit")
+
+
+@contextmanager
+def started(*words, **options):
+    """The real command. Everything that it starts must be gone soon after it."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = psutil.Popen([sys.executable, "-m", "ps", *map(str, words)], **pipes, **options)
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+        process.wait()
+
+
+def outcome(process):
+    out, err = process.communicate(timeout=240)
+    return Outcome(process.returncode, out, err)
+
+
+def command(*words):
+    with started(*words) as process:
+        return outcome(process)
+
+
+def wait_until(condition, process=None):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert process is None or process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def assert_gone(processes):
+    def gone(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert processes
+    wait_until(lambda: all(map(gone, processes)))
+
+
+def progress_of(folder):
+    return json.loads((folder / "model.json").read_text())["progress"]
