@@ -18,9 +18,6 @@ class NumpyBackend:
     def rows(self, columns: Mapping[str, int], dtype: str = "float32") -> Rows:
         return HostRows(columns, dtype)
 
-    def reserve(self, rows: int, values: int) -> None:
-        """Temporaries come from the process's heap, which cannot be set aside."""
-
     def gather(self, sources: Sequence[Rows], counts: Ints, slots: Ints, out: Floats) -> None:
         for source, own, block in parts(cast("Sequence[HostRows]", sources), counts, out):
             present = slots[own] >= 0

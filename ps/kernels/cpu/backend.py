@@ -53,9 +53,6 @@ class CpuBackend:
     def rows(self, columns: Mapping[str, int], dtype: str = "float32") -> Rows:
         return CpuRows(columns, dtype)
 
-    def reserve(self, rows: int, values: int) -> None:
-        """Gathers and updates need no working memory here."""
-
     def gather(self, sources: Sequence[Rows], counts: Ints, slots: Ints, out: Floats) -> None:
         if not out.flags.writeable:
             raise ValueError("cannot gather into a read-only array")

@@ -31,9 +31,6 @@ class CudaBackend:
     def rows(self, columns: Mapping[str, int], dtype: str = "float32") -> Rows:
         return CudaRows(self._gpu, self._staging, self._kernels, columns, dtype)
 
-    def reserve(self, rows: int, values: int) -> None:
-        """Calls of any size stream through the staging buffer."""
-
     def gather(self, sources: Sequence[Rows], counts: Ints, slots: Ints, out: Floats) -> None:
         with self._staging.call():
             for rows, own, block in parts(cast("Sequence[CudaRows]", sources), counts, out):
