@@ -1,6 +1,7 @@
 """A file system in memory that knows what has reached the platter and what has not."""
 
 import posixpath
+from collections import defaultdict
 
 import numpy as np
 
@@ -56,8 +57,9 @@ def _apply(files, change):
 
 class Disk:
     def __init__(self, capacity=None):
-        self.directories = {}
+        self.directories = defaultdict(Directory)
         self.capacity = capacity
+        self.is_full = lambda path: False  # whatever the capacity
 
     def folder(self, path, step=lambda verb, path: None):
         """`step` is called between the steps of every operation, and may raise or stall."""
@@ -74,7 +76,7 @@ class Disk:
     def grow(self, inode, size, path):
         extra = size - len(inode.data)
         if extra > 0:
-            if self.capacity is not None and self.used() + extra > self.capacity:
+            if self.is_full(path) or (self.capacity and self.used() + extra > self.capacity):
                 raise LimitError(f"cannot write {path}: No space left on device")
             inode.data += bytes(extra)
 
@@ -121,7 +123,7 @@ class MemoryFolder:
 
     @property
     def directory(self):
-        return self.disk.directories.setdefault(self.path, Directory())
+        return self.disk.directories[self.path]
 
     def child(self, name):
         return self.disk.folder(posixpath.join(self.path, name), self.step)

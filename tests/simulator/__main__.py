@@ -1,0 +1,34 @@
+"""Runs the deterministic simulator: `python -m tests.simulator --seed N`, or `--seeds A:B`."""
+
+import argparse
+import sys
+from collections import Counter
+
+from tests.simulator.simulation import simulate
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    choice = parser.add_mutually_exclusive_group(required=True)
+    choice.add_argument("--seed", type=int, help="run one seed, and print every event")
+    choice.add_argument("--seeds", metavar="A:B", help="run the seeds from A up to B")
+    options = parser.parse_args()
+    if options.seeds is None:
+        simulate(options.seed, verbose=True)
+        print(f"seed {options.seed} passed")
+        return 0
+    seeds, failed, events = range(*map(int, options.seeds.split(":"))), 0, Counter()
+    for seed in seeds:
+        try:
+            events += simulate(seed).events
+        except Exception as error:
+            failed += 1
+            reason = str(error).partition("\n")[0]
+            print(f"seed {seed} failed: {type(error).__name__}: {reason}", flush=True)
+    print(", ".join(f"{event}: {count}" for event, count in sorted(events.items())))
+    print(f"{len(seeds) - failed} of {len(seeds)} seeds passed")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,139 @@
+"""The real coordinator, shards and clients, hosted as `ps.node` and Ray would host them."""
+
+import itertools
+
+from ps.client.client import Client
+from ps.client.session import Options, Session
+from ps.errors import Error
+from ps.kernels.devices import open_backend
+from ps.protocol.peer import Peer
+from ps.protocol.transport import Endpoint
+from ps.server.coordinator import Coordinator
+from ps.server.enrolment import Enrolment
+from ps.server.shard import Shard
+from ps.settings import Settings
+
+TIMEOUT = 1000.0  # faults end long before, so a call that gives up has found a bug
+
+
+class Cluster:
+    """Also the coordinator's `Provisioner`. A process that dies is restarted after a while."""
+
+    def __init__(self, world, name, shards, state_dir, **settings):
+        self.world, self.scheduler = world, world.scheduler
+        self.address = f"{name}:0"
+        self.settings = Settings(state_dir=state_dir, token="", run=name, **settings)
+        self.coordinator = None
+        self.current = {}  # each shard's process
+        self.indices = {}  # of every shard process that there has been
+        self.recovered = set()
+        self._shards = {}  # by index and epoch
+        self.on_start = lambda process: None
+        self._count, self._running = shards, True
+        self._numbers = itertools.count(1)
+        self._start_coordinator(0.0)
+
+    def connect(self, name, **options):
+        scheduler = self.scheduler
+        while True:
+            try:
+                terms = Options(timeout=TIMEOUT, **options)
+                session = Session(self.address, name, terms, self.world.network, scheduler)
+                break
+            except Error as error:  # connecting is impatient by design
+                self.world.log(f"{name} cannot connect: {error}")
+                scheduler.sleep(1.0)
+        if session.membership:
+            scheduler.spawn(scheduler.process, session.membership.keep_beating)
+        return Client(session)
+
+    def start(self, index, coordinator_address):
+        self.scheduler.step(f"start shard {index}")
+        if index not in self.current:
+            self.replace(index, 0.0)
+
+    def stop(self, index):
+        self.scheduler.step(f"stop shard {index}")
+        if process := self.current.pop(index, None):
+            self.scheduler.kill(process)
+
+    def replace(self, index, delay):
+        """Starts another process for a shard, whether or not the last one is dead."""
+        name = f"shard {index}.{next(self._numbers)}"
+        process = self.scheduler.start_process(name, lambda: self._host_shard(index), delay)
+        self.current[index], self.indices[process] = process, index
+
+        def restart():
+            if self._running and self.current.get(index) is process:
+                self.replace(index, self._downtime())
+
+        process.on_death.append(restart)
+        self.on_start(process)
+
+    def processes(self):
+        return [process for process in (self.coordinator, *self.indices) if process.alive]
+
+    def stores(self, name):
+        """Looks behind the protocol, for what each shard holds."""
+        latest = {index: shard for (index, _), shard in sorted(self._shards.items())}
+        held = (latest[index]._model.stores for index in self.current)
+        return [stores[name] for stores in held if name in stores]
+
+    def kill_all(self):
+        self._running = False
+        for process in self.processes():
+            self.scheduler.kill(process)
+
+    def _downtime(self):
+        return self.world.random.choice([0.0, 0.02, 0.2, 1.0])
+
+    def _start_coordinator(self, delay):
+        name = f"coordinator {next(self._numbers)}"
+        self.coordinator = self.scheduler.start_process(name, self._host_coordinator, delay)
+        self.coordinator.on_death.append(
+            lambda: self._running and self._start_coordinator(self._downtime())
+        )
+        self.on_start(self.coordinator)
+
+    def _surroundings(self):
+        world = self.world
+        return {"transport": world.network, "clock": self.scheduler, "opener": world.open_folder}
+
+    def _host_coordinator(self):
+        coordinator = Coordinator(self.settings, self._count, self, **self._surroundings())
+        self.world.network.listen(self.address, coordinator.handle)
+        coordinator.open(self.address, 1)
+        while True:
+            if not coordinator.work():
+                coordinator.idle(0.25)
+
+    def _host_shard(self, index):
+        scheduler, network, process = self.scheduler, self.world.network, self.scheduler.process
+
+        def open_shard(terms):
+            self.world.log(f"{process} recovers with epoch {terms['epoch']}")
+            backend = open_backend("cpu", 1)
+            shard = Shard(
+                self.settings, index, terms, backend, memory_limit=1 << 30, **self._surroundings()
+            )
+            self.recovered.add(process)
+            self._shards[index, terms["epoch"]] = shard
+            scheduler.spawn(process, lambda: write(shard))
+            return shard
+
+        def write(shard):
+            while not shard.finished:
+                shard.has_work.clear()
+                if not shard.work():
+                    shard.has_work.wait(1.0)
+
+        peer = Peer(network, Endpoint(self.address), "the coordinator")
+        enrolment = Enrolment(self.settings.run, index, peer, open_shard, dict)
+        # The lowest free port, so that late requests reach other shards and later incarnations.
+        ports = (f"host:{port}" for port in itertools.count(1))
+        enrolment.endpoint = Endpoint(next(a for a in ports if not network.listening(a)))
+        network.listen(enrolment.endpoint.address, enrolment.handle)
+        while not enrolment.replaced:
+            scheduler.sleep(enrolment.step())
+        self.world.log(f"{process} learns that it was replaced")
+        scheduler.kill(process)

@@ -1,0 +1,115 @@
+"""One run's clock, network and disk, and the patches that put the product inside them."""
+
+import hashlib
+import logging
+import os
+import random
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+from ps.errors import Error
+from ps.server import capture, mover, shard, snapshots
+from ps.storage.journal import Journal
+from tests.simulator.disk import Disk
+from tests.simulator.network import Network
+from tests.simulator.scheduler import Scheduler
+from tests.simulator.threads import simulated_threading
+
+_LAYERS = ("ps.client.", "ps.server.", "ps.protocol.", "ps.storage.")
+_LIMIT = 3000.0  # simulated seconds
+
+
+class World:
+    def __init__(self, seed, verbose=False):
+        self.random = random.Random(seed)
+        self.scheduler = Scheduler(self.random)
+        self.threading = simulated_threading(self.scheduler)
+        self.network = Network(self.scheduler, self.log)
+        self.disk = Disk()
+        self.history = hashlib.sha256()  # of every event, to show that a run repeats exactly
+        self._verbose = verbose
+        self._failure = None
+
+    def log(self, text):
+        line = f"{self.scheduler.now:11.6f}  {text}"
+        self.history.update(line.encode())
+        if self._verbose:
+            print(line)
+
+    def open_folder(self, path):
+        return self.disk.folder(path, lambda verb, path: self.scheduler.step(f"{verb} {path}"))
+
+    def run(self, function):
+        """Runs `function` as a process, until it returns or any thread fails."""
+        with self._inside():
+            process = self.scheduler.start_process("test", function)
+            (task,) = process.tasks
+            try:
+                self.scheduler.run(lambda: task.dead or self._failure, _LIMIT)
+            finally:
+                failure, self._verbose = self._failure, False
+                self.scheduler.close()
+        if failure:
+            raise failure
+
+    def _on_record(self, record):
+        """The servers turn their own bugs into replies and log lines. Here they end the run."""
+        error = record.exc_info and record.exc_info[1]
+        if self.scheduler.process.alive:
+            self.log(f"{self.scheduler.process}: {record.getMessage()} {error or ''}")
+            if error and not isinstance(error, Error):
+                self._failure = self._failure or error
+
+    @contextmanager
+    def _inside(self):
+        handler, logger = logging.Handler(), logging.getLogger("ps")
+        handler.emit, handler.lock = self._on_record, None
+        with ExitStack() as stack:
+            for owner, name, value in [*self._determinism(), *self._miniature()]:
+                stack.enter_context(mock.patch.object(owner, name, value))
+            stack.enter_context(mock.patch.object(logger, "handlers", [handler]))
+            stack.enter_context(mock.patch.object(logger, "propagate", False))
+            stack.enter_context(mock.patch.dict(os.environ, SHARDWELL_SPLIT_BYTES="40"))
+            yield
+
+    def _determinism(self):
+        rng, clock = self.random, self.scheduler
+        stand_ins = {
+            "threading": self.threading,
+            "secrets": SimpleNamespace(
+                randbits=rng.getrandbits, token_hex=lambda size: rng.randbytes(size).hex()
+            ),
+            "time": SimpleNamespace(
+                time=clock.monotonic,
+                perf_counter=clock.monotonic,
+                gmtime=lambda: time.gmtime(clock.now),
+                strftime=time.strftime,
+            ),
+            # A dead worker's client must not say goodbye when it is collected.
+            "weakref": SimpleNamespace(finalize=lambda _, *call: partial(*call)),
+        }
+        modules = [module for name, module in sys.modules.items() if name.startswith(_LAYERS)]
+        return [
+            (m, name, new) for m in modules for name, new in stand_ins.items() if name in vars(m)
+        ]
+
+    def _miniature(self):
+        """Sizes at which a few dozen rows take several segments, snapshots and chunks."""
+        choose, start_capture = self.random.choice, capture.Capture.__init__
+        chunk_bytes = choose([150, 400, 4000])
+
+        def small_capture(self, *arguments, **options):
+            start_capture(self, *arguments, **options)
+            assert self._chunk_bytes > chunk_bytes
+            self._chunk_bytes = chunk_bytes
+
+        return [
+            (shard, "Journal", partial(Journal, segment_bytes=choose([600, 2000, 8000]))),
+            (snapshots, "LEAST_LOG", snapshots.RECORD_COST * choose([3, 8, 30])),
+            (mover, "_CHUNK_BYTES", choose([200, 4000])),
+            (capture.Capture, "__init__", small_capture),
+        ]
