@@ -45,31 +45,45 @@ _TARGETS = [
     ("Sparse Adam update", "adam", "Shardwell", ["PyTorch"], 5),
     ("Dense Adam update", "dense adam", "Shardwell", ["PyTorch"], 1),
 ]
+_VARIANTS = {"log": 'with `durability="log"`', "whole push": "as a whole push, checks included"}
 
 
 def compare(folder, *, systems, parts, rounds, quick):
     runs = [run[1:] for run in _RUNS if run[0] in parts and run[1] in systems]
     pythons = {system: install.ensure(system) for system, _, _ in runs if system != "shardwell"}
     samples = {}  # by work, then by system: a {"ms", "error"} for each round
+    failures = []
     with tempfile.TemporaryDirectory() as scratch:
         data = str(Path(scratch, "workload.npz"))
         Workload.generate(quick).save(data)
         for turn in range(1, rounds + 1):
             for system, module, arguments in runs:
                 start, python = time.monotonic(), pythons.get(system, sys.executable)
-                results = jobs.run(
-                    f"benchmarks.{module}:measure", {"data": data, **arguments}, python=python
-                )
-                _collect(samples, results, f"round {turn}, {time.monotonic() - start:.0f} s")
+                target = f"benchmarks.{module}:measure"
+                try:
+                    results = jobs.run(target, {"data": data, **arguments}, python=python)
+                except jobs.JobError as error:  # the other runs are still worth having
+                    print(error, file=sys.stderr)
+                    failures.append(f"{module} in round {turn}")
+                else:
+                    _collect(samples, results, f"round {turn}, {time.monotonic() - start:.0f} s")
     medians = {
         work: {system: statistics.median(s["ms"] for s in each) for system, each in row.items()}
         for work, row in samples.items()
     }
-    result = {"findings": ratios(medians), "medians": medians, "rounds": samples}
-    publish(folder, "compare", result, quick, _preface(samples, medians, rounds))
+    result = {
+        "findings": ratios(medians),
+        "medians": medians,
+        "rounds": samples,
+        "failures": failures,
+    }
+    warning = f"**These runs failed: {', '.join(failures)}.**\n\n" if failures else ""
+    publish(folder, "compare", result, quick, warning + _preface(samples, medians, rounds))
     charts.bars(
         folder / "compare.png", {work: medians[work] for work in STEPS[:3] if work in medians}
     )
+    if failures:
+        raise jobs.JobError(", ".join(failures))
 
 
 def ratios(medians):
@@ -84,10 +98,9 @@ def ratios(medians):
             found.append(
                 finding(f"{name}, {against}", times[best] / times[ours], "x", at_least=target)
             )
-        if (logged := f"{ours}, log") in times:
-            found.append(
-                finding('The same with `durability="log"`', times[best] / times[logged], "x")
-            )
+        for variant, label in _VARIANTS.items():
+            if ms := times.get(f"{ours}, {variant}"):
+                found.append(finding(f"{name}, {label}", times[best] / ms, "x"))
     for system, ms in medians.get("26 tables", {}).items():
         name = f"Time of W in 26 tables over that in one ({system})"
         found.append(finding(name, ms / medians["W"][system], "x", at_most=1.3))
@@ -110,7 +123,7 @@ def _preface(samples, medians, rounds):
 
     errors = [s.get("error", 0) for row in samples.values() for each in row.values() for s in each]
     text = (
-        f"Milliseconds: the median of {rounds} rounds' medians, and their range. Every system"
+        f"Milliseconds: the median of {rounds} rounds' medians, and their range. Every system shown"
         f" matched one float64 reference to within {max(errors, default=0):.1e}.\n\n"
     )
     for title, works in (("Step", STEPS), ("Update on one thread", KERNELS)):

@@ -76,21 +76,18 @@ def checkpoint(quick, transport):
             saving, saving_peak = time.perf_counter() - start, probes.peak(shards)
         megabytes = sum(file.stat().st_size for file in path.rglob("*") if file.is_file()) / 1e6
         start = time.perf_counter()
-        with ps.launch(SHARDS, durability="checkpoint"):
-            empty = time.perf_counter() - start
-        start = time.perf_counter()
         with ps.launch(SHARDS, durability="checkpoint", restore=path) as cluster:
-            restoring = time.perf_counter() - start
+            ready = time.perf_counter()
             with ps.connect(cluster.address, transport=transport) as client:
+                # A shard's uptime begins just before it restores, and so leaves out Ray's start.
+                restoring = max(shard["uptime_seconds"] for shard in client.status()["shards"])
                 restoring_peak = probes.peak(probes.pids(client))
                 _expect(client, work.ids[0], expected)
-    speed = megabytes / max(restoring - empty, 1e-3)
     findings = [
         finding("Checkpoint of 2 shards", megabytes, "MB"),
         finding("Saving", megabytes / saving, "MB/s", at_least=500),
-        finding("Launch with nothing to restore", empty, "s"),
-        finding("Launch with `restore=`, from the page cache", restoring, "s"),
-        finding("Restoring, by the difference of those", speed, "MB/s", at_least=500),
+        finding("Restoring, from the page cache", megabytes / restoring, "MB/s", at_least=500),
+        finding("The whole launch with `restore=`", ready - start, "s"),
         finding("Extra memory to save", 100 * (saving_peak / resident - 1), "%", at_most=15),
         finding("Extra memory to restore", 100 * (restoring_peak / resident - 1), "%", at_most=15),
     ]

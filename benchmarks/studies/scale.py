@@ -81,8 +81,8 @@ def _estimate(large, small):
     """
 
     def cpu_per_step(side):
-        per_byte = (large[side] - small[side]) / (large["bytes_in"] - small["bytes_in"])
-        per_shard = (small[side] - per_byte * small["bytes_in"]) / SHARDS
+        per_byte = max(large[side] - small[side], 0) / (large["bytes_in"] - small["bytes_in"])
+        per_shard = max(small[side] - per_byte * small["bytes_in"], 0) / SHARDS
         return _MANY_SHARDS * per_shard + per_byte * large["bytes_in"]
 
     worker, shard = cpu_per_step("worker"), cpu_per_step("shards") / _MANY_SHARDS

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.compare import ratios
+from benchmarks import our_kernels
+from benchmarks.compare import KERNELS, ratios
 from benchmarks.reference import Reference, WrongAnswerError, check_dense
 from benchmarks.workload import LR, Workload, first_rows
 
@@ -55,3 +56,11 @@ def test_ratios_are_against_the_fastest_peer_on_the_same_path():
         (1.4, False),
     ]
     assert found[0]["name"] == "W over TCP, against MXNet, tcp"
+
+
+def test_our_kernels_are_measured_and_right(tmp_path):
+    """That rig reaches into the client and the shard, so it breaks when they change."""
+    WORK._replace(seconds=0.0).save(tmp_path / "work.npz")
+    for samples in our_kernels.measure(tmp_path / "work.npz").values():
+        assert set(samples) == set(KERNELS)
+        assert all(sample["error"] < 1e-5 for sample in samples.values())
