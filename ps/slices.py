@@ -39,7 +39,7 @@ def as_ids(ids: Any, name: str) -> Ints:
             f"id {array.max()} for {name!r} does not fit in int64; "
             "reinterpret unsigned hashes with ids.view(np.int64)"
         )
-    return np.require(array, _INT64, "CA")
+    return np.require(array, _INT64, ["C", "A"])
 
 
 def as_values(values: Any, name: str, shape: tuple[int, ...] | None = None) -> Floats:
@@ -51,7 +51,7 @@ def as_values(values: Any, name: str, shape: tuple[int, ...] | None = None) -> F
                 f"the values for {name!r} must be real numbers, but they are {array.dtype}"
             )
         with np.errstate(over="ignore"):
-            values = np.require(array, _FLOAT32, "CA")
+            values = np.require(array, _FLOAT32, ["C", "A"])
     result: Floats = values
     if shape is None or result.shape == shape:
         return result

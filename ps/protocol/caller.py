@@ -11,7 +11,7 @@ from ps.errors import Error, UnavailableError
 from ps.protocol.deadline import Deadline
 from ps.protocol.messages import Answer, Message, error_from
 from ps.protocol.transport import Link, Transport
-from ps.protocol.v1.ps_pb2 import Reply
+from ps.protocol.v1.ps_pb2 import Reply, Request
 from ps.protocol.view import Member, View
 
 # A host that is cut off says nothing, so an attempt must end in time to find its replacement. The
@@ -100,7 +100,9 @@ class Caller:
         asked: dict[int, tuple[Link, float]] = {}
         refusal: Error | None = None
         stale = False
-        patience = max(patience, 0.001)
+        patience, hold = max(patience, 0.001), b""
+        if patience < 2:  # let a shard say what it is waiting for before the time is up
+            hold = Request(wait_seconds=patience / 2).SerializeToString()
         try:
             for shard, message in messages.items():
                 if shard in outcome.answers:
@@ -109,20 +111,26 @@ class Caller:
                 try:
                     link = self._link(view, shard, patience, deadline)
                     asked[shard] = link, timeout
-                    link.send(view.headers[shard] + message.body, message.payload, timeout)
+                    link.send(view.headers[shard] + hold + message.body, message.payload, timeout)
                 except Error as error:
-                    stale, refusal = True, self._fail(shard, error, asked, outcome) or refusal
+                    stale, refusal = (
+                        True,
+                        self._fail(shard, error, asked, deadline, outcome) or refusal,
+                    )
             for shard, (link, timeout) in list(asked.items()):
                 try:
                     head, payload = link.receive(timeout, messages[shard].into)
                 except Error as error:
-                    stale, refusal = True, self._fail(shard, error, asked, outcome) or refusal
+                    stale, refusal = (
+                        True,
+                        self._fail(shard, error, asked, deadline, outcome) or refusal,
+                    )
                     continue
                 reply = Reply.FromString(head)
                 status = reply.status
                 if status == _OK:
                     outcome.answers[shard] = Answer(reply, payload)
-                elif status == _WAIT or status == _RETRY:
+                elif status in (_WAIT, _RETRY):
                     outcome.troubles[shard] = reply.message
                     deadline.note(shard, reply.progress)
                     stale = stale or status == _RETRY
@@ -159,7 +167,12 @@ class Caller:
         return link
 
     def _fail(
-        self, shard: int, error: Error, asked: dict[int, tuple[Link, float]], outcome: Outcome
+        self,
+        shard: int,
+        error: Error,
+        asked: dict[int, tuple[Link, float]],
+        deadline: Deadline,
+        outcome: Outcome,
     ) -> Error | None:
         """Returns the error if another attempt cannot mend it."""
         self._drop(shard)
@@ -168,7 +181,8 @@ class Caller:
             return error
         if was_asked:
             outcome.unsure.add(shard)
-        outcome.troubles[shard] = str(error)
+        if deadline.left() > 0 or shard not in outcome.troubles:  # else it was only cut short
+            outcome.troubles[shard] = str(error)
         return None
 
     def _drop(self, shard: int) -> None:

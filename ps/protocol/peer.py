@@ -43,14 +43,16 @@ class Peer:
     def call(self, message: Message, deadline: Deadline) -> Answer:
         """Repeats the request until it is answered with OK or refused."""
         # Let the server hold a large request for longer, because every repeat sends it again.
-        hold = min(1 + len(message.payload) / _SLOW_LINK, 30)
+        hold = min(1 + len(message.payload) / _SLOW_LINK, deadline.seconds / 3)
         body = Request(wait_seconds=hold).SerializeToString() + message.body
         timeout = _PATIENCE + hold + len(message.payload) / _SLOW_LINK
+        trouble = ""
         while True:
             try:
                 answer = self.attempt(message._replace(body=body), deadline.within(timeout))
             except UnavailableError as error:
-                trouble = str(error)
+                if deadline.left() > 0 or not trouble:  # else it was only cut short
+                    trouble = str(error)
                 deadline.pause()
             else:
                 reply = answer.reply

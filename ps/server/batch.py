@@ -100,6 +100,10 @@ class Batch:
             start += piece.size
         return parts
 
+    def parts(self) -> list[tuple[Store, Floats]]:
+        """Every store with its flat values."""
+        return [(store, self.values[values]) for store, _, values in self.spans()] + [*self.whole()]
+
 
 def read_ids(plan: Plan, parts: Parts, payload: Bytes) -> Batch:
     """For a payload of ids alone."""
@@ -158,9 +162,9 @@ def check_kinds(batch: Batch) -> None:
 
 
 def check_weights(batch: Batch) -> None:
-    for store, *_, values in (*batch.listed(), *batch.whole()):
+    for store, values in batch.parts():
         limit = wire.LARGEST[wire.ENCODINGS.index(store.spec.dtype)]
-        if wire.exceeds(values.reshape(-1), limit):
+        if wire.exceeds(values, limit):
             raise InvalidError(f"the values for {store.spec.name!r} have NaN or infinity")
 
 

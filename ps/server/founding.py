@@ -22,7 +22,7 @@ def starting_state(settings: Settings, shards: int, folder: Folder, opener: Open
     if state is None or not any(seat.has_state for seat in state.seats):
         if state is None and any(name.startswith("shard-") for name in folder.names()):
             raise StorageError(
-                f"{folder.path}/{FILE} is missing, though the shards' files are there; put it back, "
+                f"{folder.path}/{FILE} is missing, though shards' files are there; put it back, "
                 "or launch on an empty state_dir with restore= a checkpoint"
             )
         seats = state.seats if state else ()  # of a launch that failed; epochs must not repeat

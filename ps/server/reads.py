@@ -37,6 +37,6 @@ def _column(model: Model, batch: Batch, request: Pull, allocate: Allocate, reply
         values = store.rows.read(column, slice(0, len(store)))
     else:
         values = store.read(column, batch.ids, model.find(batch).slots)
-    reply.state.CopyFrom(State(step=store.step, sum=store.total, sparse=store.sparse))
+    reply.state.CopyFrom(State(**store.progress()))
     out = allocate(values.size * item_bytes(request.encoding))
     return wire.encode(values.reshape(-1), request.encoding, out)

@@ -52,12 +52,12 @@ class Roster:
             if not seat.has_state and epoch < seat.issued:
                 return "again"
             if epoch > seat.epoch:
-                changes = {"epoch": epoch, "endpoint": None, "starts": seat.starts + 1}
-                state = records.update(seats=state.with_seat(index, **changes))
+                seats = state.with_seat(index, epoch=epoch, endpoint=None, starts=seat.starts + 1)
+                state = records.update(seats=seats)
                 records.failures.pop(index, None)
             if endpoint and tuple(endpoint) != state.seat(index).endpoint:
-                changes = {"endpoint": tuple(endpoint), "has_state": True}
-                records.update(seats=state.with_seat(index, **changes))
+                seats = state.with_seat(index, endpoint=tuple(endpoint), has_state=True)
+                records.update(seats=seats)
             if failure != Reply.OK:
                 records.failures[index] = failure, message
             self.facts[index] = facts

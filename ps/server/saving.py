@@ -88,7 +88,8 @@ def _write(
         "parameters": parameters,
     }
     chunks = [ChunkEntry.from_json(entry) for entries in written.values() for entry in entries]
-    return Manifest(id_, time.time(), summary, chunks, base and (base.path, base.manifest.id))
+    link = (base.path, base.manifest.id) if base else None
+    return Manifest(id_, time.time(), summary, chunks, link)
 
 
 def _check_base(state: State, base: Checkpoint, path: str) -> None:

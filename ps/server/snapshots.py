@@ -92,7 +92,7 @@ class Snapshots:
         return (long or old or self.disk_was_full) and now >= self._retry_at
 
     def work(self) -> bool:
-        """Write one chunk of each task. Called without the lock; False if there is nothing to do."""
+        """Write one chunk of each task. Called without the lock; False if there is none."""
         with self._lock:
             if self.due():
                 try:

@@ -74,9 +74,8 @@ class Staging:
         batch = Batch.of(listed, whole)
         batch.values /= np.float32(max(len(decision.clients), 1))
         # A decided round cannot be refused, so a sum that overflowed saturates.
-        for part, limit in zip([*batch.listed(), *batch.whole()], batch.plan.limits, strict=True):
-            values = part[-1]
-            if wire.exceeds(values.reshape(-1), limit):
+        for (_, values), limit in zip(batch.parts(), batch.plan.limits, strict=True):
+            if wire.exceeds(values, limit):
                 np.clip(np.nan_to_num(values), -limit, limit, out=values)
         return replace(batch, lr=lr)
 

@@ -1,0 +1,74 @@
+"""A client that knows only protos/ and its comments. Usage: foreign_client.py ADDRESS < TOKEN"""
+
+import json
+import queue
+import struct
+import sys
+
+import grpc
+import ps_pb2 as pb
+import ps_pb2_grpc
+
+TOKEN = sys.stdin.read()
+MASK = 2**64 - 1
+
+
+class Stream:
+    def __init__(self, address):
+        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        self.outbox = queue.Queue()
+        self.inbox = ps_pb2_grpc.ParameterServerStub(self.channel).Exchange(
+            iter(self.outbox.get, None),
+            metadata=[("authorization", f"Bearer {TOKEN}")],
+            timeout=120,
+        )
+
+    def call(self, request, payload=b""):
+        while True:
+            self.outbox.put(pb.Frame(request=request, size=len(payload), data=payload[:5]))
+            if payload[5:]:
+                self.outbox.put(pb.Frame(data=payload[5:]))
+            first = next(self.inbox)
+            data = first.data
+            while len(data) < first.size:
+                data += next(self.inbox).data
+            if first.reply.status != pb.Reply.WAIT:
+                assert first.reply.status == pb.Reply.OK, first.reply
+                return first.reply, data
+
+
+def bucket(id_):
+    x = (id_ + 0x9E3779B97F4A7C15) & MASK
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 & MASK
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB & MASK
+    return (x ^ (x >> 31)) >> 52
+
+
+coordinator = Stream(sys.argv[1])
+spec = {
+    "name": "foreign",
+    "kind": "table",
+    "shape": [1],
+    "optimizer": {"type": "Adagrad", "lr": 0.5},
+    "init": {"type": "Constant", "value": 10},
+}
+coordinator.call(pb.Request(create=pb.Create(spec=json.dumps(spec))))
+view = coordinator.call(pb.Request(describe=pb.Describe()))[0].view
+gradients = [(id_, 1.0) for id_ in range(-10, 10)] + [(3, -4.0), (-7, 2.0), (3, 1.0)]
+rows = {}
+for index, shard in enumerate(view.shards):
+    stream = Stream(shard.address)
+    to = dict(cluster=view.cluster, shard=index, epoch=shard.epoch, map_version=view.map_version)
+    mine = [pair for pair in gradients if view.owners[bucket(pair[0])] == index]
+    ids = struct.pack(f"<{len(mine)}q", *(id_ for id_, _ in mine))
+    values = struct.pack(f"<{len(mine)}f", *(value for _, value in mine))
+    parts = pb.Parts(names=["foreign"], counts=[len(mine)])
+    push = pb.Request(**to, push=pb.Push(client="someone", number=1, parts=parts))
+    for _ in range(2):  # the second time as if the reply had been lost
+        stream.call(push, values + bytes(-len(values) % 8) + ids)
+    data = stream.call(pb.Request(**to, pull=pb.Pull(parts=parts)), ids)[1]
+    rows.update(zip((id_ for id_, _ in mine), struct.unpack(f"<{len(mine)}f", data), strict=True))
+    stream.channel.close()
+coordinator.channel.close()
+assert "ps" not in sys.modules
+print(json.dumps(rows))

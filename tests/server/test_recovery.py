@@ -1,0 +1,220 @@
+"""Restarts of the real servers, on every transport. tests/cluster does the same with kill -9."""
+
+import shutil
+import subprocess
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import ps
+from ps.server import snapshots
+from tests import training
+from tests.local import LocalCluster
+from tests.training import counter, ones
+
+IDS = np.arange(200)
+
+
+@pytest.mark.parametrize("durability", ["log", "fsync"])
+def test_restarts_change_no_bit(undisturbed, transport, durability, monkeypatch):
+    monkeypatch.setattr(snapshots, "LEAST_LOG", 1 << 20)
+    monkeypatch.setattr(snapshots, "LOG_RATIO", 0.5)
+    with LocalCluster(3, durability=durability) as cluster:
+        with cluster.connect(transport=transport) as client:
+            training.create(client)
+            for step in range(12):
+                client.push(training.gradients(step))
+                if step % 3 == 1:
+                    cluster.restart(step // 3 % 3)
+            assert not training.differences(training.everything(client), undisturbed)
+        assert cluster.coordinator.status()["shards"][0]["restarts"] == 2
+
+
+def test_training_goes_on_while_the_coordinator_is_down(transport):
+    with (
+        LocalCluster(2) as cluster,
+        cluster.connect(transport=transport, mode="sync", workers=1) as client,
+    ):
+        counter(client)
+        cluster.stop_coordinator()
+        client.push(ones(IDS))
+        assert (client.pull("count", IDS) == 1).all()
+        cluster.start_coordinator()
+        assert client.status()["restarts"] == 1
+
+
+@pytest.mark.parametrize("durability", ["checkpoint", "log"])
+def test_a_state_dir_resumes_on_any_number_of_shards(undisturbed, tmp_path, durability):
+    for part, shards in enumerate([2, 2, 3, 1]):
+        with LocalCluster(shards, state_dir=tmp_path, durability=durability) as cluster:
+            with cluster.connect() as client:
+                training.create(client)
+                training.train(client, range(3 * part, 3 * part + 3))
+                found = training.everything(client)
+            assert len(cluster.shards) == shards
+    assert not training.differences(found, undisturbed)
+
+
+def test_two_live_clusters_cannot_share_a_state_dir(tmp_path):
+    with LocalCluster(1, state_dir=tmp_path) as cluster:
+        cluster.stop_coordinator()  # its shard still holds the folder
+        with pytest.raises(ps.ConflictError, match="in use"):
+            LocalCluster(1, state_dir=tmp_path)
+
+
+def test_restoring_never_overwrites_a_state_dir(tmp_path):
+    with LocalCluster(1, state_dir=tmp_path / "state") as cluster, cluster.connect() as client:
+        client.save(tmp_path / "saved")
+    with pytest.raises(ps.ConflictError, match="already holds a cluster"):
+        LocalCluster(1, state_dir=tmp_path / "state", restore=tmp_path / "saved")
+
+
+def test_a_shard_without_its_state_says_so(tmp_path, transport):
+    with (
+        LocalCluster(2, state_dir=tmp_path) as cluster,
+        cluster.connect(transport=transport) as client,
+    ):
+        counter(client)
+        client.push(ones(IDS))
+        cluster.stop(1)
+        shutil.move(tmp_path / "shard-0001", tmp_path / "aside")
+        cluster.start(1)
+        with pytest.raises(ps.StorageError, match=r"shard 1.*missing"):
+            client.pull("count", IDS)
+        assert client.status()["shards"][1]["state"] == "failed"
+        cluster.stop(1)
+        shutil.rmtree(tmp_path / "shard-0001", ignore_errors=True)
+        shutil.move(tmp_path / "aside", tmp_path / "shard-0001")
+        cluster.start(1)
+        while client.status()["shards"][1]["state"] != "serving":
+            time.sleep(0.02)
+        assert (client.pull("count", IDS) == 1).all()
+
+
+def test_a_replaced_shard_acknowledges_nothing(transport):
+    with LocalCluster(1) as cluster, cluster.connect(transport=transport) as old:
+        counter(old)
+        old.push(ones(IDS))
+        zombie = cluster.shards.pop(0)
+        zombie._coordinator.attempt = lambda *_: (_ for _ in ()).throw(ps.UnavailableError("cut"))
+        try:
+            cluster.start(0)
+            while cluster.coordinator.status()["shards"][0]["restarts"] == 0:
+                time.sleep(0.02)
+            cluster.wait()
+            old.push(ones(IDS))  # first goes to the zombie, over a link that is still open
+            with cluster.connect() as new:
+                assert (new.pull("count", IDS) == 2).all()
+        finally:
+            zombie.close()
+
+
+def test_without_a_log_the_tail_is_lost_and_reported(tmp_path):
+    with LocalCluster(1, durability="checkpoint") as cluster, cluster.connect() as client:
+        counter(client)
+        client.push(ones(IDS))
+        client.save(tmp_path)
+        counter(client, "later")
+        for _ in range(3):
+            client.push(ones(IDS))
+        cluster.restart(0)
+        with pytest.warns(ps.LostPushWarning, match="shard 0 .* last 3 "):
+            client.push(ones(IDS))
+        assert (client.pull("count", IDS) == 2).all()
+        assert client.status()["shards"][0]["lost_pushes"] == 3
+        client.push(ones(IDS, "later"))
+
+
+def test_a_push_that_times_out_is_finished_by_the_next(transport):
+    with LocalCluster(2) as cluster, cluster.connect(transport=transport, timeout=3) as client:
+        counter(client)
+        client.push(ones(IDS))
+        client.push(ones(IDS))
+        client._session._sender._is_risky = lambda _: False  # so that shard 0 is not spared
+        cluster.stop(1)
+        gradients = ones(IDS.copy())
+        with pytest.raises(ps.UnavailableError, match=r"shard 1.*Do not repeat"):
+            client.push(gradients)
+        gradients["count"].values[:] = 1000
+        cluster.start(1)
+        while cluster.coordinator.status()["shards"][1]["state"] != "serving":
+            time.sleep(0.02)
+        client.push(ones(IDS))
+        assert (client.pull("count", IDS) == 4).all()
+
+
+def test_the_log_stays_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshots, "LEAST_LOG", 2 << 20)
+    with LocalCluster(1, state_dir=tmp_path) as cluster, cluster.connect() as client:
+        counter(client, dim=256)
+        for _ in range(500):  # 100 MB
+            client.push(ones(IDS, dim=256))
+        assert client.status()["shards"][0]["log_bytes"] < 30 << 20
+        cluster.restart(0)
+        assert (client.pull("count", IDS) == 500).all()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    mount = ["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", tmp_path]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("cannot mount a tmpfs here")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_full_disk_refuses_the_push_everywhere_and_harms_nothing(small_disk, transport):
+    with LocalCluster(3, state_dir=small_disk / "state") as cluster:
+        client = cluster.connect(transport=transport)
+        counter(client, dim=256)
+        client.push(ones(IDS, dim=256))
+        client.save(small_disk / "good")
+        ballast = small_disk / "ballast"
+        with pytest.raises(OSError), ballast.open("wb", buffering=0) as file:
+            for _ in range(24 << 8):
+                file.write(bytes(4096))
+        with pytest.raises(ps.LimitError, match="state/shard-"):
+            for pushes in range(1, 200):  # noqa: B007
+                client.push(ones(IDS, dim=256))
+        assert (client.pull("count", IDS) == pushes).all()
+        with pytest.raises(ps.LimitError):
+            client.save(small_disk / "good")
+        assert (ps.load(small_disk / "good").pull("count", IDS) == 1).all()
+        ballast.unlink()
+        client.push(ones(IDS, dim=256))
+        cluster.restart(1)
+        assert (client.pull("count", IDS) == pushes + 1).all()
+        client.close()
+
+
+def test_workers_count_exactly_through_restarts_and_scaling(transport):
+    with LocalCluster(2) as cluster, cluster.connect() as operator:
+        counter(operator)
+        operator.create_parameter("split", np.zeros(300_000), optimizer=ps.Sgd(lr=1.0))
+        stop, done = threading.Event(), []
+
+        def work():
+            with cluster.connect(transport=transport) as client:
+                for pushes in range(1, 3000):  # noqa: B007
+                    client.push({**ones(IDS), "split": -np.ones(300_000, np.float32)})
+                    if stop.is_set():
+                        break
+            done.append(pushes)
+
+        workers = [threading.Thread(target=work) for _ in range(3)]
+        for worker in workers:
+            worker.start()
+        try:
+            for shards in (4, 3, 1, 2):
+                operator.scale(shards)
+                cluster.restart(shards - 1)
+        finally:
+            stop.set()
+            for worker in workers:
+                worker.join()
+        assert len(done) == 3
+        assert (operator.pull("count", IDS) == sum(done)).all()
+        assert (operator.pull("split") == sum(done)).all()
+        assert operator.state("count")["step"] == operator.state("split")["step"] == sum(done)

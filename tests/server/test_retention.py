@@ -1,0 +1,100 @@
+"""Admission, eviction and the memory budget."""
+
+import numpy as np
+import pytest
+
+import ps
+from tests.local import LocalCluster
+from tests.training import counter, ones
+
+
+def table(client, **options):
+    client.create_table("count", 1, optimizer=ps.Sgd(lr=1.0), init=ps.Zeros(), **options)
+
+
+def rows(client):
+    return client.status()["parameters"]["count"]["rows"]
+
+
+def test_an_id_gets_a_row_with_its_third_push():
+    with LocalCluster(2) as cluster, cluster.connect() as client:
+        table(client, min_count=3)
+        ids = np.arange(2000)
+        for expected in (0, 0, 1, 2):
+            client.push(ones(ids))
+            client.push(ones(np.random.default_rng().integers(10**6, 10**18, 500)))
+            assert (client.pull("count", ids) == expected).all()
+        assert rows(client) == 2000
+
+
+def test_the_counts_do_not_fill_up():
+    with LocalCluster(1) as cluster, cluster.connect() as client:
+        table(client, min_count=2, counters=1 << 20)
+        for start in range(0, 3_000_000, 100_000):  # each id once, and three times the counters
+            client.push(ones(np.arange(start, start + 100_000)))
+        assert rows(client) < 0.02 * 3_000_000
+
+
+def test_rows_leave_by_age_and_start_afresh():
+    with LocalCluster(2) as cluster, cluster.connect() as client:
+        client.create_table("count", 1, optimizer=ps.Adagrad(lr=1), init=ps.Constant(5), max_age=3)
+        client.push(ones([1, 2]))
+        for expected in (6, 6, 5):
+            client.push(ones([2]))
+            assert client.pull("count", 1).item() == expected
+        assert rows(client) == 1
+        client.push(ones([1]))  # as if it had been pulled before its eviction
+        assert client.pull("count", 1).item() == 6
+        assert client.state("count", [1, 2])["h"].tolist() == [[1], [4]]
+
+
+@pytest.mark.parametrize(("evict", "survivor"), [("lru", "recent"), ("lfu", "frequent")])
+def test_a_cap_evicts_the_least_valuable(evict, survivor):
+    groups = {"frequent": np.arange(600), "recent": np.arange(1000, 1600)}
+    with LocalCluster(2) as cluster, cluster.connect() as client:
+        table(client, max_rows=1000, evict=evict)
+        for _ in range(3):
+            client.push(ones(groups["frequent"]))
+        client.push(ones(groups["recent"]))
+        assert 950 <= rows(client) <= 1000
+        assert (client.pull("count", groups[survivor]) == (3 if evict == "lfu" else 1)).all()
+
+
+@pytest.mark.parametrize("evict", ["lru", "lfu"])
+def test_eviction_under_a_cap_replays_exactly(evict, tmp_path):
+    def run(disturb):
+        with LocalCluster(2) as cluster, cluster.connect() as client:
+            table(client, max_rows=300, evict=evict, min_count=2, max_age=9)
+            rng = np.random.default_rng(0)
+            for step in range(40):
+                client.push(ones(rng.zipf(1.1, 300) % 2000))
+                if disturb and step % 13 == 5:
+                    cluster.restart(step % 2)
+            evicted = sum(shard["evicted_rows"] for shard in client.status()["shards"])
+            assert evicted > 0
+            return client.pull("count", np.arange(2000))
+
+    assert (run(disturb=True) == run(disturb=False)).all()
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_a_full_shard_refuses_the_push_for_all(mode):
+    with LocalCluster(3, memory_limit=200_000) as cluster:
+        client = cluster.connect(mode=mode, workers=1)
+        counter(client)
+        with pytest.raises(ps.LimitError, match="'count'.*memory_limit"):
+            for pushes in range(100):
+                ids = np.arange(1000) + 1000 * pushes
+                client.push(ones(ids))
+        status = client.status()
+        assert all(150_000 < shard["bytes"] <= 200_000 for shard in status["shards"])
+        assert (rows(client), client.state("count")["step"]) == (1000 * pushes, pushes)
+        assert not client.pull("count", ids).any()
+        client.push(ones(np.arange(1000)))  # rows that exist still train
+        assert (client.pull("count", np.arange(1000)) == 2).all()
+        with pytest.raises(ps.LimitError, match="'big'"):
+            client.create_parameter("big", np.zeros(10**6), optimizer=None)
+        client.scale(4)
+        client.push(ones(ids))
+        assert (client.pull("count", ids) == 1).all()
+        client.close()
