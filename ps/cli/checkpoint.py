@@ -38,11 +38,11 @@ def save(
 ) -> None:
     """Save a running cluster."""
     with connect(address, state_dir, timeout=timeout) as client:
-        client.save(path, base=base)
+        saved = client.save(path, base=base)
     if as_json:
-        print_json({"path": path, "base": base})
+        print_json(saved)
     else:
-        print(f"Saved {printable(path)}")
+        print(f"Saved {printable(saved['path'])}: {decimal(saved['bytes'])}")
 
 
 @app.command("list")
