@@ -253,6 +253,8 @@ class Shard:
         # A step that names an earlier map is a late repeat of one that is done.
         if arguments.get("version") in (None, self._context.layout.version):
             result = self._actions[request.control.action](arguments, head, payload)
+        elif request.control.action == "export":  # whose answer would be taken for a chunk
+            raise Retry("the move is over")
         return result if isinstance(result, Answer) else Answer.of_json(result)
 
     def _arguments(self, request: Request) -> dict[str, Any]:
