@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Request = tuple[str, int]  # "start" or "stop", and a shard's index
+LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 _ANSWER_SECONDS = 120.0
 
 
@@ -82,7 +83,7 @@ class Coordinator:
         return first if self._node is None else self._node.address
 
     def ready(self, seconds: float) -> Error | None:
-        from ps.connection import wait_ready
+        from ps.node.readiness import wait_ready
 
         address, settings = self.address(), self._plan.settings
         if isinstance(address, Error):
@@ -159,7 +160,7 @@ class Shard:
 
 
 def _restart() -> None:
-    """Unlike an exception, this makes Ray start the actor again, unless it runs elsewhere."""
+    """Unlike an exception, this makes Ray start the actor again."""
     os._exit(1)
 
 
@@ -179,7 +180,7 @@ def _settle(plan: Plan, name: str) -> str:
         except OSError:  # the node says what is wrong with the folder
             log.exception("cannot open the log file")
         else:
-            file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+            file.setFormatter(logging.Formatter(LOG_FORMAT))
             logger.addHandler(file)
             logger.setLevel(logging.INFO)
     return plan.host or str(ray.util.get_node_ip_address())
