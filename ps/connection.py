@@ -1,6 +1,5 @@
 """Connecting a worker to a cluster."""
 
-import contextlib
 import math
 import numbers
 import os
@@ -9,15 +8,10 @@ import threading
 
 from ps import limits
 from ps.client.client import Client
-from ps.client.directory import Directory
 from ps.client.session import Options, Session
-from ps.errors import AuthError, InvalidError, LaunchError
+from ps.errors import AuthError, InvalidError
 from ps.kernels.wire import ENCODINGS
 from ps.protocol.clock import SYSTEM_CLOCK
-from ps.protocol.deadline import Deadline
-from ps.protocol.messages import error_from
-from ps.protocol.peer import Peer
-from ps.protocol.transport import Endpoint
 from ps.slices import as_choice, as_integer
 from ps.tls import Tls
 from ps.transport.addresses import join_address, split_address
@@ -71,27 +65,6 @@ def connect(
         beats = session.membership.keep_beating
         threading.Thread(target=beats, name="shardwell-heartbeat", daemon=True).start()
     return Client(session)
-
-
-def wait_ready(address: str, *, token: str, tls: Tls | None = None, timeout: float) -> None:
-    """Return once every shard serves, or raise the error of one that cannot."""
-    deadline = Deadline(SYSTEM_CLOCK, timeout)
-    peer = Peer(Network(token, tls=tls), Endpoint(address), "the coordinator")
-    with contextlib.closing(peer):
-        directory = Directory(peer)
-        while True:
-            directory.load(deadline)
-            members = directory.view.members
-            for index, member in enumerate(members):
-                if member.failure:
-                    raise error_from(member.failure, f"shard {index}: {member.message}")
-            if directory.ready:
-                return
-            if deadline.left() <= 0:
-                late = [i for i, member in enumerate(members) if not member.endpoint.address]
-                waiting = f"shards {late}" if late else "scaling"
-                raise LaunchError(f"after {timeout:g} s the cluster still waits for {waiting}")
-            SYSTEM_CLOCK.sleep(0.02)
 
 
 def _options(

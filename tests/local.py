@@ -5,8 +5,8 @@ import shutil
 import tempfile
 
 import ps
-from ps.connection import wait_ready
 from ps.node.coordinator import CoordinatorNode
+from ps.node.readiness import wait_ready
 from ps.node.shard import ShardNode
 from ps.settings import Settings
 from ps.transport import tokens

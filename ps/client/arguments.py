@@ -45,7 +45,15 @@ def gradients(directory: Directory, given: Any, lr: Any, deadline: Deadline) -> 
         else:
             spec.check_gradient(False)
             parts.append(Part(name, None, as_values(gradient, name, spec.shape).reshape(-1)))
-    return Job(parts, {} if lr is None else _rates(lr, given))
+    rates = {} if lr is None else _rates(lr, given)
+    for name, rate in rates.items():
+        optimizer = spec_of(directory, name, deadline).optimizer
+        if rate and optimizer and not optimizer.enabled:
+            raise InvalidError(
+                f"{name!r} was created with lr=0, which switches its optimizer off for good; "
+                "create it with a positive lr, and push lr=0 while it should rest"
+            )
+    return Job(parts, rates)
 
 
 def assignment(spec: Spec, ids: Any, values: Any) -> Job:

@@ -10,7 +10,6 @@ from ps import limits
 from ps.arrays import NO_INTS, Ints
 from ps.errors import InvalidError, LimitError
 from ps.kernels import route as loops
-from ps.kernels import wire
 from ps.protocol.spec import Spec
 from ps.protocol.v1.ps_pb2 import Parts
 from ps.protocol.view import View
@@ -164,5 +163,5 @@ def _merge_rule(spec: Spec, purpose: Purpose) -> int:
 
 def _limit(spec: Spec, purpose: Purpose) -> float:
     if purpose == "assign" or spec.optimizer is None:
-        return wire.LARGEST[wire.ENCODINGS.index(spec.dtype)]
+        return spec.largest_weight
     return spec.optimizer.gradient_limit

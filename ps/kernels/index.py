@@ -12,6 +12,7 @@ from ps.arrays import Ints
 from ps.kernels.hashing import USES, bucket, hash_id, position
 from ps.kernels.jit import BOOL, I64, VOID, inline, kernel, reads, writes
 from ps.kernels.pointers import ints_at, prefetch, uint32s_at
+from ps.kernels.tags import ERA_MASK, ERA_SHIFT, STEP_SHIFT, USES_MASK
 
 # SIZE is the number of entries. It is 0 for a piece of a parameter, which holds COUNT rows from
 # row START on and needs no index.
@@ -20,11 +21,6 @@ WORDS = 5
 ENTRY_BYTES, RECORD_BYTES = 12, 16
 
 MISSING, REJECTED = -1, -2  # in place of a slot
-
-# A tag is, from the top: the step of the row's last update; the era, which rises with every
-# checkpoint and wraps; and the number of updates, which saturates. It is part of the stored format.
-STEP_SHIFT, ERA_SHIFT = 27, 12
-ERA_MASK, USES_MASK = (1 << 15) - 1, (1 << 12) - 1
 
 _AHEAD = 16
 
@@ -160,7 +156,7 @@ def remove(index: Ints, slots: Ints, movers: Ints) -> None:
     index[COUNT] -= len(slots)
 
 
-@kernel(VOID(reads(I64), reads(I64), reads(I64), reads(I64), I64))
+@kernel(VOID(reads(I64), reads(I64), reads(I64), reads(I64), I64), uses=("tags.py",))
 def touch(indexes: Ints, counts: Ints, slots: Ints, steps: Ints, era: int) -> None:
     """Note in their tags that these rows were written at `steps[i]`."""
     start = 0

@@ -12,6 +12,7 @@ from ps.errors import ConflictError, InvalidError
 from ps.kernels.backend import WEIGHTS
 from ps.optim import Optimizer
 from ps.optim.data import optimizer_from_json, to_json
+from ps.optim.fields import FLOAT_MAX
 from ps.optim.initializers import Initializer, Normal, initializer_from_json
 from ps.slices import as_choice, as_integer
 
@@ -120,6 +121,10 @@ class Spec:
     def initial_sum(self) -> float | None:
         """Set for STORM alone, which keeps a sum over the whole parameter."""
         return self.optimizer.initial_sum if self.optimizer else None
+
+    @property
+    def largest_weight(self) -> float:
+        return 3.38e38 if self.dtype == "bfloat16" else FLOAT_MAX
 
     @property
     def may_split(self) -> bool:

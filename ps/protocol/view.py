@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ps.layout import SPREAD, Layout
 from ps.protocol.spec import Spec
@@ -22,6 +22,13 @@ class Entry(NamedTuple):
 
     def span(self, layout: Layout, shard: int) -> tuple[int, int]:
         return layout.span(self.spec.rows, self.home, shard)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"spec": self.spec.to_json(), "home": self.home}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Entry":
+        return cls(Spec.from_json(data["spec"]), data["home"])
 
 
 class Member(NamedTuple):

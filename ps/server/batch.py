@@ -163,8 +163,7 @@ def check_kinds(batch: Batch) -> None:
 
 def check_weights(batch: Batch) -> None:
     for store, values in batch.parts():
-        limit = wire.LARGEST[wire.ENCODINGS.index(store.spec.dtype)]
-        if wire.exceeds(values, limit):
+        if wire.exceeds(values, store.spec.largest_weight):
             raise InvalidError(f"the values for {store.spec.name!r} have NaN or infinity")
 
 

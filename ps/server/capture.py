@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ps.arrays import NO_INTS, Ints
-from ps.kernels.index import ERA_MASK, ERA_SHIFT
+from ps.kernels.tags import ERA_MASK, ERA_SHIFT
 from ps.layout import Layout, buckets_of
 from ps.server.store import Context, Store
 from ps.server.table import Table

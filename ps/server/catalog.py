@@ -8,13 +8,11 @@ import numpy as np
 from ps import limits
 from ps.arrays import Bytes
 from ps.errors import Error, InvalidError, LimitError
-from ps.kernels import wire
 from ps.protocol.messages import pack_rows, unpack_rows
 from ps.protocol.spec import Spec
 from ps.protocol.v1.ps_pb2 import Create
 from ps.protocol.view import Entry
 from ps.server.fleet import Fleet
-from ps.server.holdings import entry_to_json
 from ps.server.records import SPLIT_BYTES, Records, State, place
 
 
@@ -39,14 +37,19 @@ def create(records: Records, fleet: Fleet, spec: Spec, request: Create, payload:
         raise LimitError(f"a cluster holds at most {limits.PARAMETERS:,} tables and parameters")
     id_count = request.rows if spec.is_table else 0
     values, ids = unpack_rows(payload, (id_count or spec.rows) * spec.width, id_count)
-    if wire.exceeds(values, wire.LARGEST[wire.ENCODINGS.index(spec.dtype)]):
+    if (
+        not -spec.largest_weight
+        <= values.min(initial=0)
+        <= values.max(initial=0)
+        <= spec.largest_weight
+    ):
         raise InvalidError(f"the first value of {spec.name!r} has NaN or infinity")
     values = values.reshape(-1, spec.width)
     state = records.update(serial=records.state.serial + 1)
     layout = state.layout
     split_bytes = request.split_bytes if request.HasField("split_bytes") else SPLIT_BYTES
     entry = Entry(spec, place(spec, state.entries, layout.shards, split_bytes))
-    arguments = {**entry_to_json(entry), "serial": state.serial, "version": layout.version}
+    arguments = {**entry.to_json(), "serial": state.serial, "version": layout.version}
     owners, messages = layout.owners_of(ids), {}
     for shard in entry.holders(layout):
         if spec.is_table:

@@ -22,9 +22,8 @@ from ps.protocol.v1.ps_pb2 import Control, Describe, Reply, Request
 from ps.server import catalog, saving, scaling, status
 from ps.server.fleet import Fleet, Provisioner
 from ps.server.founding import starting_state
-from ps.server.records import Records
+from ps.server.records import Records, shard_folder
 from ps.server.roster import Roster
-from ps.server.shard import shard_folder
 from ps.settings import Settings
 from ps.slices import as_integer
 from ps.storage.checkpoint import Opener, prune

@@ -4,16 +4,17 @@ from typing import Any
 
 from ps.arrays import Bytes
 from ps.protocol.messages import unpack_rows
+from ps.protocol.view import Entry
 from ps.server import update
 from ps.server.batch import Batch
-from ps.server.holdings import Holdings, entry_from_json
+from ps.server.holdings import Holdings
 from ps.server.piece import Piece
 from ps.server.table import Table
 
 
 def create(holdings: Holdings, arguments: dict[str, Any], head: bytes, payload: Bytes) -> None:
     """A store that is here already is what a failed attempt left, and a later one replaces it."""
-    model, entry, serial = holdings.model, entry_from_json(arguments), arguments["serial"]
+    model, entry, serial = holdings.model, Entry.from_json(arguments), arguments["serial"]
     spec = entry.spec
     existing = model.stores.get(spec.name)
     if existing is not None and existing.serial >= serial:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from ps.errors import ConflictError, StorageError
 from ps.layout import SPREAD, Layout
 from ps.protocol.view import Entry
-from ps.server.holdings import entry_from_json
 from ps.server.records import FILE, SPLIT_BYTES, State, place, read_state
 from ps.settings import Settings
 from ps.storage.checkpoint import MANIFEST, Checkpoint, Opener
@@ -46,7 +45,7 @@ def _found(settings: Settings, shards: int, opener: Opener) -> State:
     entries: dict[str, Entry] = {}
     with parsing(f"{checkpoint.path}/{MANIFEST}"):
         for name, saved in manifest.state["parameters"].items():
-            spec, home = entry_from_json(saved)
+            spec, home = Entry.from_json(saved)
             split_bytes = 0 if home == SPREAD else SPLIT_BYTES
             entries[name] = Entry(spec, place(spec, entries, shards, split_bytes))
         restored = {"path": checkpoint.path, "id": manifest.id}

@@ -10,7 +10,6 @@ from ps.errors import FencedError
 from ps.layout import Layout
 from ps.protocol.clock import Clock
 from ps.protocol.messages import Retry, Wait, control
-from ps.protocol.spec import Spec
 from ps.protocol.view import Entry
 from ps.server.capture import Capture
 from ps.server.group import Group
@@ -105,7 +104,7 @@ class Holdings:
         """Make the stores that `describe` described, with room for their rows."""
         stores = []
         for data in descriptions:
-            if (store := self.model.new_store(entry_from_json(data), data["serial"])) is not None:
+            if (store := self.model.new_store(Entry.from_json(data), data["serial"])) is not None:
                 store.resume(data)
                 if isinstance(store, Table):
                     store.reserve(data["rows"])
@@ -118,13 +117,5 @@ class Holdings:
 
 
 def describe(store: Store) -> dict[str, Any]:
-    entry = entry_to_json(store.entry)
+    entry = store.entry.to_json()
     return {**entry, "serial": store.serial, "rows": len(store), **store.progress()}
-
-
-def entry_to_json(entry: Entry) -> dict[str, Any]:
-    return {"spec": entry.spec.to_json(), "home": entry.home}
-
-
-def entry_from_json(data: dict[str, Any]) -> Entry:
-    return Entry(Spec.from_json(data["spec"]), data["home"])

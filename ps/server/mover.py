@@ -10,8 +10,9 @@ from ps.errors import InvalidError
 from ps.layout import BUCKETS, Layout, buckets_of
 from ps.protocol.messages import Answer, Wait, control, from_payload, to_payload
 from ps.protocol.v1.ps_pb2 import Reply
+from ps.protocol.view import Entry
 from ps.server.group import decision_to_json
-from ps.server.holdings import Holdings, entry_from_json
+from ps.server.holdings import Holdings
 from ps.server.ledger import Ledger
 from ps.server.piece import Piece
 from ps.server.store import Store
@@ -55,7 +56,7 @@ class Mover:
         incoming: dict[str, Store] = {}
         homes = {}
         for data in from_payload(payload):
-            entry = entry_from_json(data)
+            entry = Entry.from_json(data)
             name, held = entry.spec.name, self._model.stores.get(entry.spec.name)
             homes[name] = entry.home
             span = entry.span(target, context.shard)

@@ -9,7 +9,6 @@ from ps.protocol.messages import Retry
 from ps.protocol.spec import Spec
 from ps.protocol.transport import Endpoint
 from ps.protocol.view import Entry, Member, View
-from ps.server.holdings import entry_from_json, entry_to_json
 from ps.storage.documents import read_document, write_document
 from ps.storage.failures import parsing
 from ps.storage.folder import Folder
@@ -65,13 +64,13 @@ class State:
         return {
             **{item.name: getattr(self, item.name) for item in fields(self)},
             "layout": self.layout.to_json(),
-            "entries": [entry_to_json(entry) for entry in self.entries.values()],
+            "entries": [entry.to_json() for entry in self.entries.values()],
             "seats": [vars(seat) for seat in self.seats],
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "State":
-        entries = map(entry_from_json, data["entries"])
+        entries = map(Entry.from_json, data["entries"])
         seats = ({**s, "endpoint": s["endpoint"] and tuple(s["endpoint"])} for s in data["seats"])
         parsed = {
             "layout": Layout.from_json(data["layout"]),
@@ -79,6 +78,10 @@ class State:
             "seats": tuple(Seat(**seat) for seat in seats),
         }
         return cls(**{**data, **parsed})
+
+
+def shard_folder(index: int) -> str:
+    return f"shard-{index:04}"
 
 
 def read_state(folder: Folder) -> State | None:

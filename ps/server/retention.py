@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from ps.arrays import NO_INTS, Bytes, Ints
 from ps.kernels.admission import HEADER, screen
 from ps.kernels.arena import Arena
-from ps.kernels.index import STEP_SHIFT, USES_MASK
+from ps.kernels.tags import STEP_SHIFT, USES_MASK
 from ps.layout import BUCKETS, mix
 from ps.protocol.spec import Spec
 from ps.server.index import Index

@@ -6,10 +6,9 @@ import time
 from typing import Any
 
 from ps.errors import ConflictError, Error, NotFoundError, UnavailableError
-from ps.kernels.index import ERA_MASK
+from ps.kernels.tags import ERA_MASK
 from ps.protocol.view import LEADER
 from ps.server.fleet import Fleet
-from ps.server.holdings import entry_to_json
 from ps.server.records import Records, State
 from ps.storage.checkpoint import Checkpoint, Manifest, Opener, commit_checkpoint, discard
 from ps.storage.chunks import ChunkEntry
@@ -76,7 +75,7 @@ def _write(
         # Asynchronous pushes may have reached some shards and not yet others.
         latest = max(parts, key=lambda part: part["step"])
         parameters[name] = {
-            **entry_to_json(entry),
+            **entry.to_json(),
             **{key: latest[key] for key in ("step", "sum", "sparse")},
             "rows": sum(part["rows"] for part in parts),
         }

@@ -17,7 +17,6 @@ from ps.errors import Error, UnavailableError
 from ps.layout import SPREAD, Layout
 from ps.protocol.view import LEADER, Entry
 from ps.server.fleet import Fleet
-from ps.server.holdings import entry_to_json
 from ps.server.ledger import Ledger
 from ps.server.records import Records, State, place
 
@@ -107,7 +106,7 @@ def _copy(records: Records, fleet: Fleet) -> None:
     state = records.state
     assert state.move
     version, target = state.layout.version, Layout.from_json(state.move["target"])
-    entries = [entry_to_json(entry) for entry in _moved_entries(state).values()]
+    entries = [entry.to_json() for entry in _moved_entries(state).values()]
     fleet.tell(range(state.wanted), "prepare", entries, version=version, target=target.to_json())
     queues = _sources(state, target)
     cursors: dict[int, tuple[int, list[int]]] = {}  # by taker: the source's epoch, and a cursor

@@ -24,6 +24,7 @@ from ps.server.group import decision_to_json
 from ps.server.holdings import Holdings
 from ps.server.model import Model
 from ps.server.mover import Mover, take_record
+from ps.server.records import shard_folder
 from ps.server.restore import restore
 from ps.server.snapshots import Snapshots
 from ps.server.stats import Stats
@@ -39,10 +40,6 @@ _FETCH_SECONDS = 30.0
 _log = logging.getLogger(__name__)
 
 Action = Callable[[dict[str, Any], bytes, Bytes], Any]
-
-
-def shard_folder(index: int) -> str:
-    return f"shard-{index:04}"
 
 
 class Shard:

@@ -11,8 +11,9 @@ from ps import limits
 from ps.arrays import Floats, Ints
 from ps.errors import LimitError
 from ps.kernels.backend import WEIGHTS
-from ps.kernels.index import MISSING, STEP_SHIFT
+from ps.kernels.index import MISSING
 from ps.kernels.initial import initial_rows
+from ps.kernels.tags import STEP_SHIFT
 from ps.layout import buckets_of
 from ps.protocol.spec import Spec
 from ps.protocol.view import Entry

@@ -82,7 +82,7 @@ def test_a_full_shard_refuses_the_push_for_all(mode):
     with LocalCluster(3, memory_limit=200_000) as cluster:
         client = cluster.connect(mode=mode, workers=1)
         counter(client)
-        with pytest.raises(ps.LimitError, match="'count'.*memory_limit"):
+        with pytest.raises(ps.LimitError, match=r"'count'.*memory_limit"):
             for pushes in range(100):
                 ids = np.arange(1000) + 1000 * pushes
                 client.push(ones(ids))
