@@ -6,6 +6,7 @@ what makes `model.zero_grad()` and `requires_grad_()` reach a table.
 """
 
 import functools
+import warnings
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -27,6 +28,17 @@ class _Mark(torch.Tensor):
     def zero_(self) -> Self:
         self.zeroed = True
         return self
+
+    def _scale(self, *_: Any, **__: Any) -> Self:
+        warnings.warn(
+            "scaling .grad does not reach a table's gradient: clip with ps.torch.clip_grad_norm_,"
+            " and for any other factor scale the loss",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return self
+
+    mul_ = div_ = __imul__ = __itruediv__ = _scale
 
 
 class TableGradient:

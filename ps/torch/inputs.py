@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ps.arrays import Ints
 from ps.errors import InvalidError
+from ps.slices import as_ids
 
 MODES = ("sum", "mean", "max")
 
@@ -17,11 +18,11 @@ def integers(value: object, table: str, what: str = "ids") -> Ints:
     if isinstance(value, Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     array = np.asarray(value)
-    if array.size and (array.dtype == np.bool_ or not np.can_cast(array.dtype, np.int64)):
+    if array.size and array.dtype.kind not in "iu":
         raise InvalidError(
             f"table {table!r}: {what} must be integers that fit int64, not {array.dtype}"
         )
-    return array.astype(np.int64, order="C")
+    return as_ids(array, table).copy()
 
 
 @dataclass(frozen=True)

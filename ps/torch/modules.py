@@ -16,7 +16,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 def _eager(method: Method) -> Method:
     """Keeps `torch.compile` from tracing into the client."""
-    return cast(Method, torch.compiler.disable(method))
+    return cast(Method, torch.compiler.disable(method))  # type: ignore[no-untyped-call]
 
 
 class Embedding(Table):

@@ -8,7 +8,6 @@ from ps.slices import as_choice
 from ps.train.data import Dataset, ReadOptions
 from ps.train.recipe import Recipe
 
-DEFAULT_SHARDS = 2
 REPORT_STEPS = 20  # a worker tells its progress at least this often
 
 

@@ -51,7 +51,7 @@ class Loop:
         self._total = self.job.epochs * self._progress.train_rows
         self._point = _Sums(since=self._progress.seconds)
         self._epoch = _Sums()
-        self._saved_at = self._leg_start = time.monotonic()
+        self._saved_at = self._call_start = time.monotonic()
 
     @property
     def stopped_early(self) -> bool:
@@ -71,8 +71,8 @@ class Loop:
 
     def _run_epoch(self) -> None:
         progress, job = self._progress, self.job
-        self.crew.call("seek", progress.epoch, progress.row)
         self._epoch = _Sums(since=progress.seconds)
+        self._timed("seek", progress.epoch, progress.row)
         ended = False
         while not (ended or self.stopped_early):
             self._run_leg()
@@ -90,10 +90,13 @@ class Loop:
         left = -(-(progress.train_rows - progress.row) // job.pace.step_rows)
         periods = filter(None, (_LEG_STEPS, job.valid_every, job.save_every))
         steps = min(left, *(period - progress.steps % period for period in periods))
-        self._leg_start = time.monotonic()
-        self.crew.call("train", steps, report=self._count)
-        progress.seconds += time.monotonic() - self._leg_start
+        self._timed("train", steps)
         progress.steps += steps
+
+    def _timed(self, method: str, *arguments: int) -> None:
+        self._call_start = time.monotonic()
+        self.crew.call(method, *arguments, report=self._count)
+        self._progress.seconds += time.monotonic() - self._call_start
 
     def _count(self, rows: int, loss: float) -> None:
         if not rows:
@@ -104,7 +107,7 @@ class Loop:
         for sums in (self._point, self._epoch):
             sums.rows += rows
             sums.loss += loss
-        now = progress.seconds + time.monotonic() - self._leg_start
+        now = progress.seconds + time.monotonic() - self._call_start
         done = progress.epoch * progress.train_rows + progress.row
         self.display.advance(done, self._label, self._figures(self._epoch, now))
         # Workers report at about the same moments, so a point needs a report of each.

@@ -15,7 +15,6 @@ import torch
 import ps
 import ps.torch
 from ps.errors import InvalidError, StorageError
-from ps.storage.saved import SavedModel
 from ps.train.data import Dataset, ReadOptions
 from ps.train.data.files import find_files
 from ps.train.display import Display
@@ -46,7 +45,7 @@ def predict(
     if out and out.exists() and any(out.samefile(file.path) for file in find_files(patterns)):
         raise InvalidError(f"--out {out} is one of the files to score: give another")
     batches = data.batches(SCORING_ROWS, keep=keep)
-    model = ps.torch.bind(SavedModel(folder / saved.checkpoint), build(saved.recipe, saved.schema))
+    model = ps.torch.bind(ps.load(folder / saved.checkpoint), build(saved.recipe, saved.schema))
     rows = data.count()
     for note in data.notes:
         display.say(f"Note: {note}")

@@ -12,7 +12,7 @@ from ps.errors import ConflictError
 from ps.train.crew import Crew
 from ps.train.data import Dataset, write_click_log
 from ps.train.display import Display
-from ps.train.job import DEFAULT_SHARDS, Assignment, Job
+from ps.train.job import Assignment, Job
 from ps.train.loop import Loop, updates_of
 from ps.train.metrics import Quality
 from ps.train.saved import MODEL_FILE, Progress, Saved, claimed
@@ -42,9 +42,8 @@ def train(job: Job, display: Display) -> dict[str, Any]:
         stack.callback(crew.close)  # before their cluster goes
         if job.address is not None:
             _check_cluster(job, client, saved, folder, display)
-        # Shards on this machine need their cores too.
-        processes = job.pace.workers + (0 if job.address else job.shards or DEFAULT_SHARDS)
-        threads = min(4, max(1, len(os.sched_getaffinity(0)) // processes))
+        # Half of the cores. Threads change how sums round, so the shards must not decide them.
+        threads = min(4, max(1, len(os.sched_getaffinity(0)) // (2 * job.pace.workers)))
         crew.assign(Assignment(address, token, job.recipe, job.pace, datasets, threads))
 
         charts = None
@@ -138,7 +137,7 @@ def _cluster(job: Job, saved: Saved, stack: ExitStack, display: Display) -> tupl
     """The address and the token."""
     if job.address is not None:
         return job.address, None
-    shards, checkpoint = job.shards or DEFAULT_SHARDS, saved.progress.checkpoint
+    shards, checkpoint = job.shards or 2, saved.progress.checkpoint
     display.say(f"Starting {shards} shard{'s' * (shards > 1)}.")
     chosen = {"device": job.device, "durability": job.durability}
     options: dict[str, Any] = {option: value for option, value in chosen.items() if value}
@@ -169,11 +168,9 @@ def _check_cluster(
 
 def _conclude(loop: Loop, datasets: dict[str, Dataset]) -> dict[str, Any]:
     job, progress = loop.job, loop.saved.progress
-    valid = progress.validations[-1] if progress.validations else (None, None, None)
     rows, best = progress.rows, None
-    if progress.best is not None and progress.strikes:
-        valid = progress.validations[-1 - progress.strikes]
-        rows, best = valid[0], f"{loop.folder}/{progress.best}"
+    if progress.best not in (None, progress.next_checkpoint):
+        rows, best = progress.best_rows, f"{loop.folder}/{progress.best}"
         stopped = "Stopped early. " * loop.stopped_early
         loop.display.say(f"{stopped}The model kept is the best one, after {rows:,} rows.")
     test: Quality | None = loop.evaluate("test", best) if "test" in datasets else None
@@ -181,6 +178,7 @@ def _conclude(loop: Loop, datasets: dict[str, Dataset]) -> dict[str, Any]:
         if test is not None:
             loop.charts.log(progress.rows, "test", logloss=test.logloss, auc=test.auc)
         loop.charts.draw(progress, (rows, test.logloss, test.auc) if test else None)
+    valid = next((each for each in progress.validations if each[0] == rows), (rows, None, None))
     held = loop.client.status()["parameters"]
     return {
         "auc": test and test.auc,

@@ -46,6 +46,10 @@ class Progress:
         return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
     @property
+    def best_rows(self) -> int:
+        return self.validations[-1 - self.strikes][0]
+
+    @property
     def next_checkpoint(self) -> str:
         return f"{_CHECKPOINT}{self.rows:012d}"
 

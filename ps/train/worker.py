@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -15,7 +16,6 @@ import torch
 import ps
 import ps.torch
 from ps.errors import Error
-from ps.storage.saved import SavedModel
 from ps.train.job import REPORT_STEPS, Assignment
 from ps.train.metrics import SCORING_ROWS, Scored
 from ps.train.models import Inputs, build
@@ -57,7 +57,8 @@ class Worker:
             seed=self._assignment.recipe.seed * 1_000_003 + epoch,
             skip=row // self._pace.step_rows,
         )
-        self._batches = map(Inputs.of, batches)
+        # The first batch can take long, and no round's deadline should run meanwhile.
+        self._batches = map(Inputs.of, chain([*islice(batches, 1)], batches))
         self._left = self._data.count() - row
 
     def train(self, steps: int) -> None:
@@ -98,7 +99,7 @@ class Worker:
 
     def score(self, name: str, checkpoint: str | None) -> list[Scored]:
         """This worker's share of a dataset, under the live model or a saved one."""
-        source = self._client if checkpoint is None else SavedModel(checkpoint)
+        source = self._client if checkpoint is None else ps.load(checkpoint)
         model = ps.torch.bind(source, build(self._assignment.recipe, self._data.schema)).eval()
         data, parts = self._assignment.datasets[name], []
         with torch.no_grad():

@@ -98,6 +98,13 @@ def test_clipping(client, model, twin, pairs, order, limit):
     assert_same(client, model, twin, atol=1e-6)
 
 
+def test_stock_clipping_warns_that_it_misses_the_tables(client, model):
+    Optimizer(client, model, ps.Sgd(0.5))
+    loss_of(model, *batch(0)).backward()
+    with pytest.warns(RuntimeWarning, match="ps.torch.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
 def test_a_gradient_that_is_not_finite_changes_nothing(client, model, twin):
     optimizer = Optimizer(client, model, ps.Sgd(0.5))
     (loss_of(model, *batch(0)) + model.deep(torch.tensor(1)).sum() * torch.inf).backward()

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
@@ -66,6 +67,30 @@ def test_a_worker_with_no_gradient_still_takes_part_in_the_round(cluster):
     assert idle == busy == [-0.5, -1, -1.5]
 
 
+@pytest.mark.parametrize(
+    "option", ["gradient_as_bucket_view", "find_unused_parameters", "static_graph"]
+)
+def test_ddp_keeps_the_dense_layers(client, tmp_path, monkeypatch, option):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    twin = DeepFM()
+    model = on_servers(twin)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, **{option: True})
+        sparse = Optimizer(client, wrapped, ps.Sgd(0.5), dense=False)
+        dense = torch.optim.SGD(wrapped.parameters(), 0.5)
+        for step in range(4):
+            wrapped.zero_grad(set_to_none=step % 2 == 0)
+            loss_of(wrapped, *batch(step)).backward()
+            dense.step()
+            sparse.step()
+    finally:
+        torch.distributed.destroy_process_group()
+    train(twin, torch.optim.SGD(twin.parameters(), 0.5), 4)
+    assert_same(client, model, twin)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_a_forking_data_loader_works_beside_a_live_client(client):
     twin = DeepFM()
     model = on_servers(twin)

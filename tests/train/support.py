@@ -28,15 +28,11 @@ class Outcome:
         return json.loads(self.out.splitlines()[-1])
 
 
-def _launch(shards, *, restore=None, **options):
-    return LocalCluster(shards, **options, **({"restore": str(restore)} if restore else {}))
-
-
 def shardwell(*words):
     """Real workers and sockets, with the shards in this process."""
     out, err = io.StringIO(), io.StringIO()
     with (
-        mock.patch.object(ps, "launch", _launch),
+        mock.patch.object(ps, "launch", LocalCluster),
         mock.patch.object(sys, "argv", ["shardwell", *map(str, words)]),
         redirect_stdout(out),
         redirect_stderr(err),

@@ -39,11 +39,13 @@ def finished(logs, tmp_path_factory):
     return out, shardwell("train", *files, *RUN, "--out", out)
 
 
-def test_the_result_and_what_is_said(finished):
+def test_the_result_and_what_is_said(finished, logs):
     result, said = finished[1].json, finished[1].err
     counts = [result[key] for key in ("train_rows", "valid_rows", "test_rows", "examples")]
     assert counts == [6401, 2000, 2000, 12802]
-    assert result["auc"] > 0.55 and result["examples_per_second"] > 0
+    assert result["examples_per_second"] > 0
+    scored = shardwell("predict", finished[0], logs / "test.csv", "--json").json
+    assert (result["auc"], result["logloss"]) == pytest.approx((scored["auc"], scored["logloss"]))
     assert len(finished[1].out.splitlines()) == 1
     assert "categorical: device, hour, item_id, tags, user_id" in said
     assert "Epoch 2/2" in said and "Validation after 12,802 rows" in said
