@@ -124,7 +124,10 @@ class Coordinator:
 class Shard:
     """Takes the coordinator as an actor, so that both can load their code at the same time."""
 
-    def __init__(self, plan: Plan, index: int, coordinator: Any, neighbours: int) -> None:
+    def __init__(
+        self, plan: Plan, index: int, coordinator: Any, neighbours: int, awaited: bool
+    ) -> None:
+        """`awaited` says that a launch waits for this, and will report an exception."""
         self._plan = plan
         try:
             host = _settle(plan, f"shard-{index}")
@@ -143,8 +146,8 @@ class Shard:
                 on_replaced=_restart,
             )
         except Exception:
-            if not ray.get_runtime_context().was_current_actor_reconstructed:
-                raise  # the launch fails with it
+            if awaited and not ray.get_runtime_context().was_current_actor_reconstructed:
+                raise
             log.exception("shard %d cannot start", index)
             time.sleep(1)
             _restart()

@@ -1,10 +1,12 @@
 """The Ray driver: starts the cluster, and holds it until the supervisor says to stop."""
 
 import contextlib
+import logging
 import threading
 import time
 
 from ps.cluster import runtime
+from ps.cluster.actors import LOG_FORMAT
 from ps.cluster.channel import Channel
 from ps.cluster.crew import Crew
 from ps.cluster.fleet import Fleet
@@ -15,6 +17,7 @@ from ps.errors import Error, LaunchError
 
 def drive(plan: Plan, supervisor: Channel, launcher: Channel | None) -> None:
     deadline = time.monotonic() + plan.timeout
+    logging.basicConfig(format=LOG_FORMAT)  # standard error is the supervisor's log
     runtime.connect(plan)
     with contextlib.ExitStack() as cleanup:
         fleet = Fleet(plan, deadline)

@@ -1,5 +1,6 @@
 """The actors of one cluster, as the driver holds them."""
 
+import logging
 import math
 import threading
 import time
@@ -16,7 +17,10 @@ from ps.cluster.placement import Node, Resources
 from ps.cluster.plan import Plan
 from ps.errors import Error, LaunchError
 
+log = logging.getLogger(__name__)
+
 _CLOSE_SECONDS = 100.0  # a shard may write a last snapshot
+_WATCH_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,10 @@ class Fleet:
             actors.Coordinator, head, {}, plan, max_restarts=-1, max_concurrency=8
         )
         for index, node in enumerate(first):
-            self._start(index, node)
+            self._start(index, node, awaited=True)
         threading.Thread(target=self._provision, daemon=True).start()
+        if plan.ray_address is not None:
+            threading.Thread(target=self._replace_lost_shards, daemon=True).start()
 
     def wait_ready(self, deadline: float) -> str:
         """Returns the cluster's address once every shard serves."""
@@ -95,20 +101,33 @@ class Fleet:
             return LaunchError(f"Ray cannot {verb} shard {index}: {error}")
         return None
 
-    def _start(self, index: int, node: Node) -> None:
+    def _replace_lost_shards(self) -> None:
+        """Ray restarts a shard on its own node. Once the node is gone, this finds it another."""
+        while not self._closed:
+            time.sleep(_WATCH_SECONDS)
+            try:
+                with self._lock:
+                    alive = {node.id for node in nodes.alive()}
+                    for index, shard in list(self._shards.items()):
+                        if shard.node not in alive and not self._closed:
+                            self._start(index, self._choose(shard.need))
+                            ray.kill(shard.actor)
+                            log.warning("shard %d lost its node, and starts on another", index)
+            except Exception as error:
+                log.warning("cannot replace lost shards yet: %s", error)
+
+    def _start(self, index: int, node: Node, *, awaited: bool = False) -> None:
         need = self._need(index)
         shards = max(self._plan.shards, index + 1)
         neighbours = math.ceil(shards / len(placement.usable(nodes.alive())))
-        arguments = (self._plan, index, self._coordinator, neighbours)
-        actor = nodes.start_actor(
-            actors.Shard, node, need, *arguments, movable=True, max_restarts=-1
-        )
+        arguments = (self._plan, index, self._coordinator, neighbours, awaited)
+        actor = nodes.start_actor(actors.Shard, node, need, *arguments, max_restarts=-1)
         self._shards[index] = _Placed(actor, node.id, need)
 
     def _choose(self, need: Resources) -> Node:
         held = defaultdict(list)
         for shard in self._shards.values():
-            held[nodes.node_of(shard.actor) or shard.node].append(shard.need)
+            held[shard.node].append(shard.need)
         return nodes.place("shard", [need], held)[0]
 
     def _need(self, index: int) -> Resources:

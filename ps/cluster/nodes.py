@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
-from ray._private.state import actors, available_resources_per_node
+from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ps.cluster import placement
@@ -53,26 +53,16 @@ def place(what: str, needs: Sequence[Resources], held: Mapping[str, list[Resourc
         time.sleep(0.25)
 
 
-def start_actor(
-    kind: type, node: Node, need: Resources, *args: Any, movable: bool = False, **options: Any
-) -> Any:
-    """A `movable` actor restarts elsewhere once its node is lost."""
+def start_actor(kind: type, node: Node, need: Resources, *args: Any, **options: Any) -> Any:
+    """It stays on that node. Given leave to move, Ray would pile lost actors onto the head."""
     actor: Any = ray.remote(kind)
     return actor.options(
         num_cpus=need.get("CPU", 0),
         num_gpus=need.get("GPU", 0),
         memory=need.get("memory"),
-        scheduling_strategy=NodeAffinitySchedulingStrategy(
-            node.id, soft=movable, _spill_on_unavailable=movable
-        ),
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
         **options,
     ).remote(*args)
-
-
-def node_of(actor: Any) -> str | None:
-    """Where the actor is now; None while it starts."""
-    found = actors(actor._actor_id.hex())
-    return found["Address"]["NodeID"] if found.get("State") == "ALIVE" else None
 
 
 def _less(node: Node, held: list[Resources]) -> Node:

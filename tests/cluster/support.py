@@ -83,8 +83,8 @@ def kill_coordinator(cluster):
 def kill_shard(client, index):
     def serving():
         shard = client.status()["shards"][index]
-        running = shard["state"] == "serving" and psutil.pid_exists(shard["pid"])
-        return running and shard["pid"]
+        pid = shard["state"] == "serving" and shard["pid"]
+        return pid and psutil.pid_exists(pid) and pid
 
     os.kill(wait_until(serving), signal.SIGKILL)
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import time
 import zipfile
 from collections import Counter
 
@@ -85,8 +86,14 @@ def test_no_push_is_lost_with_a_host_killed_or_cut_off(site):
         workers = [stack.enter_context(started(*command, env=variables)) for _ in range(2)]
         assert [worker.stdout.readline() for worker in workers] == ["pushing\n"] * 2
 
+        third.cut_off()  # too briefly for Ray to give it up
+        time.sleep(2)
+        third.reconnect()
+        site.wait_for_training(without=None)
+
         second.cut_off()
         site.wait_for_training(without=second.ip)
+        assert site.places() == [third.ip, third.ip, head.ip]
         second.reconnect()  # perhaps with its old shard still alive
         site.wait_for_training(without=second.ip)
 
