@@ -23,6 +23,8 @@ _QUIET = {
 
 _PRIVATE = {
     "worker_niceness": 0,  # by default a shard would yield to every other process
+    "prestart_worker_first_driver": False,  # by default one for each core
+    "enable_worker_prestart": False,
     "memory_monitor_refresh_ms": 0,  # it kills shards first; they have a budget of their own
     "health_check_period_ms": 30_000,  # the only node cannot be replaced, however busy it seems
     "health_check_timeout_ms": 600_000,
