@@ -207,6 +207,7 @@ class Sender:
         job.committed = True
         ready = {LEADER: self._membership.message(Attend.READY, job.number, round_)}
         reply = caller.exchange(version, ready, deadline)[LEADER].reply
+        job.committed = reply.counted
 
         def with_pull(shard: int, apply: Apply) -> Message:
             request = Request(apply=apply)

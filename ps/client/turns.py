@@ -2,15 +2,18 @@
 
 import os
 import threading
+import warnings
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ps.errors import Error
+from ps.errors import Error, LostPushWarning
 
 Result = TypeVar("Result")
 
 _THREAD = "shardwell-client"
+_MOST_QUEUED = 16
 _forks = 0
 
 
@@ -22,13 +25,34 @@ def _count_fork() -> None:
 os.register_at_fork(after_in_child=_count_fork)
 
 
+class _Call(Future[Result]):
+    """Warns of a failure that nobody looked at, which would otherwise be a silent loss."""
+
+    unseen: str | None = None
+
+    def result(self, timeout: float | None = None) -> Result:
+        if (error := self.exception(timeout)) is not None:
+            raise error
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.unseen = None
+        return error
+
+    def __del__(self) -> None:
+        if self.unseen:
+            message = f"a background call failed, and its result() was never read: {self.unseen}"
+            warnings.warn(message, LostPushWarning, stacklevel=1)
+
+
 class Turns:
     """As a context manager: wait for the futures made so far, then have the client alone."""
 
     def __init__(self) -> None:
         self._lock, self._submitting = threading.Lock(), threading.Lock()
         self._executor: ThreadPoolExecutor | None = None
-        self._last: Future[Any] | None = None
+        self._queued: deque[Future[None]] = deque(maxlen=_MOST_QUEUED)  # the latest
         self._forks = _forks
         self._closed = False
 
@@ -43,8 +67,8 @@ class Turns:
 
     def __enter__(self) -> None:
         self.check()
-        if self._last is not None:
-            self._drain()
+        if self._queued:
+            self._wait_for(-1)
         self._lock.acquire()
         if self._closed:
             self._lock.release()
@@ -55,7 +79,7 @@ class Turns:
 
     def submit(self, call: Callable[[], Result]) -> Future[Result]:
         """The future cannot be cancelled, because later calls count on its having happened."""
-        future: Future[Result] = Future()
+        future: _Call[Result] = _Call()
         future.set_running_or_notify_cancel()
 
         def run() -> None:
@@ -63,15 +87,16 @@ class Turns:
                 with self._lock:
                     result = call()
             except BaseException as error:
-                future.set_exception(error)
+                future.unseen = str(error)
+                future.set_exception(error.with_traceback(None))
             else:
                 future.set_result(result)
 
+        self._wait_for(0, when=_MOST_QUEUED)  # each holds a copy of its gradients
         with self._submitting:
             self.check()
             self._executor = self._executor or ThreadPoolExecutor(1, _THREAD)
-            self._executor.submit(run)
-            self._last = future
+            self._queued.append(self._executor.submit(run))
         return future
 
     def close(self, finish: Callable[[], None]) -> None:
@@ -82,14 +107,16 @@ class Turns:
             if self._closed:
                 return
             self._closed = True
-        self._drain()
+        self._wait_for(-1)
         with self._lock:
             finish()
         if self._executor:
             self._executor.shutdown(wait=False)
 
-    def _drain(self) -> None:
-        last = self._last
-        # A future's callback runs on the very thread that the later futures wait for.
-        if last and not last.done() and not threading.current_thread().name.startswith(_THREAD):
-            wait([last])
+    def _wait_for(self, position: int, when: int = 1) -> None:
+        """Wait for one of the latest calls, if there have been at least `when`."""
+        if len(self._queued) < when or (call := self._queued[position]).done():
+            return
+        # A future's callback runs on the very thread that the later calls wait for.
+        if not threading.current_thread().name.startswith(_THREAD):
+            wait([call])

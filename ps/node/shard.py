@@ -97,7 +97,7 @@ class ShardNode:
             backend,
             memory_limit=settings.memory_limit or machine.memory_limit(neighbours),
             transport=self._network,
-            usage=machine.usage,
+            process=lambda: self._facts() | machine.usage(),
         )
         self._writer = threading.Thread(
             target=self._write, args=(shard,), name="shardwell-snapshots", daemon=True

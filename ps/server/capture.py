@@ -1,10 +1,11 @@
 """Reads a shard as it was at one instant, in bounded memory, while pushes go on.
 
 A table's rows are copied on write: a push first sets aside those of its rows that have not been
-read yet. Everything else is read first, and writers wait for that.
+read yet. Everything else is copied at once if it is small; otherwise it is read first, and those
+who would write to it wait.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -18,13 +19,14 @@ from ps.server.table import Table
 from ps.storage.checkpoint import Checkpoint
 from ps.storage.chunks import Chunk, read_chunk
 
+_LEAST_COPY = 4 << 20
 _ABSENT, _PENDING, _READ = range(3)  # what has become of the row that is now in a slot
 
 
 class Base(NamedTuple):
     """The checkpoint that an increment builds on."""
 
-    checkpoint: Checkpoint
+    open: Callable[[], Checkpoint]  # may be slow, so not for use under the lock
     era: int
 
 
@@ -83,23 +85,32 @@ class Capture:
         lock: AbstractContextManager[object],
         base: Base | None = None,
     ) -> None:
-        self._context, self._stores, self._lock, self._base = context, stores, lock, base
+        self._context, self._lock, self._base = context, lock, base
         self._era = context.era
         self.progress = 0  # chunks written
         size = sum(store.bytes for store in stores)
         self._chunk_bytes = min(max(size // 64, 256 << 10), 8 << 20)
         self._walks = [Walk(store) for store in stores if isinstance(store, Table)]
-        self._fixed_left = any(not isinstance(s, Table) or s.admission for s in stores)
+        self._copied: list[Chunk] = []
+        self._unread: dict[Store, None] = {}
+        room = max(size // 20, _LEAST_COPY)
+        for store in sorted(stores, key=lambda store: store.fixed_bytes):
+            room -= store.fixed_bytes
+            if room >= 0:
+                self._copied.extend(store.fixed_chunks(self._rows_per_chunk(store)))
+            else:
+                self._unread[store] = None
         for walk in self._walks:
             walk.table.watchers.append(walk)
 
-    @property
-    def blocking(self) -> bool:
-        """Whether writers must wait for the reader to catch up."""
-        return self._fixed_left or self._aside_bytes() > 3 * self._chunk_bytes
+    def blocks(self, stores: Iterable[Store]) -> bool:
+        """Whether a write to these must wait for the reader to catch up."""
+        if self._unread and any(store in self._unread for store in stores):
+            return True
+        return self._aside_bytes() > 3 * self._chunk_bytes
 
     def chunks(self) -> Iterator[Chunk]:
-        for store in self._stores:
+        for store in list(self._unread):
             source = store.fixed_chunks(self._rows_per_chunk(store))
             while True:
                 with self._lock:
@@ -107,11 +118,15 @@ class Capture:
                 if chunk is None:
                     break
                 yield chunk
-        self._fixed_left = False
+                yield from self._relieve()
+            del self._unread[store]
+        while self._copied:
+            yield self._copied.pop()
+            yield from self._relieve()
         for walk in self._walks:
             if self._base:
                 if walk.table.evicts:
-                    yield from self._deleted(walk, self._base.checkpoint)
+                    yield from self._deleted(walk, self._base.open())
                 # Only now: until here, a row that was evicted had to be kept whatever its era.
                 walk.eras = self._base.era, self._era
             yield from self._rows(walk)
@@ -121,7 +136,7 @@ class Capture:
             for walk in self._walks:
                 if walk in walk.table.watchers:
                     walk.table.watchers.remove(walk)
-            self._walks, self._fixed_left = [], False
+            self._walks, self._unread, self._copied = [], {}, []
 
     def _rows(self, walk: Walk) -> Iterator[Chunk]:
         count = self._rows_per_chunk(walk.table)

@@ -125,7 +125,9 @@ class Coordinator:
     def _dispatch(self, request: Request, payload: Bytes) -> Answer:
         kind, records, fleet = request.WhichOneof("body"), self._records, self._fleet
         if kind == "describe":
-            return Answer(Reply(view=self._describe(request.describe), progress=fleet.progress))
+            # A move is the only work here that a call to a shard may have to wait for.
+            progress = fleet.progress if records.state.move else 0
+            return Answer(Reply(view=self._describe(request.describe), progress=progress))
         if kind == "inspect":
             return Answer.of_json(self.status())
         if kind == "control":

@@ -15,6 +15,7 @@ from ps.server.shard import Shard
 REPORT_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 _TIMEOUT = 5.0
+_MOST_REPORTS = 30  # between attempts to recover, whose failure may pass or be mended
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class Enrolment:
         self.replaced = False
         self._terms: dict[str, Any] | None = None
         self._failure = Reply()
+        self._reports = self._patience = 0  # since the last failure, and until the next attempt
 
     def handle(self, head: bytes, payload: Bytes, allocate: Allocate) -> tuple[bytes, Bytes]:
         if shard := self.shard:
@@ -59,7 +61,12 @@ class Enrolment:
             self._retire()
         elif verdict == "again" or (self.shard and self.shard.finished):
             self._retire()
-        elif self.shard or self._failure.status != Reply.OK:
+        elif self.shard:
+            return REPORT_SECONDS
+        elif self._reports < self._patience:
+            self._reports += 1
+            if self._reports == self._patience:
+                self._retire()
             return REPORT_SECONDS
         else:
             self._recover(self._terms)
@@ -68,6 +75,8 @@ class Enrolment:
     def _recover(self, terms: dict[str, Any]) -> None:
         try:
             self.shard = self._make_shard(terms)
+            self._failure, self._patience = Reply(), 0
+            return
         except FencedError:
             self._failure = reply_to(UnavailableError("another incarnation took over its files"))
         except Exception as error:
@@ -76,9 +85,10 @@ class Enrolment:
             self._failure = reply_to(
                 LimitError(f"out of memory: {error}") if lacks_memory else error
             )
+        self._reports, self._patience = 0, min(2 * self._patience + 2, _MOST_REPORTS)
 
     def _retire(self) -> None:
-        shard, self.shard, self._terms, self._failure = self.shard, None, None, Reply()
+        shard, self.shard, self._terms = self.shard, None, None
         if shard:
             shard.close()
 

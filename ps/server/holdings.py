@@ -49,14 +49,14 @@ class Holdings:
         self.writes = 0  # logged or not
         self.captures: list[Capture] = []
 
-    def check_writable(self) -> None:
+    def check_writable(self, stores: Iterable[Store] = ()) -> None:
         if self.frozen:
             raise Retry("the cluster is being scaled")
-        self.check_captures()
+        self.check_captures(stores)
 
-    def check_captures(self) -> None:
+    def check_captures(self, stores: Iterable[Store]) -> None:
         for capture in self.captures:
-            if capture.blocking:
+            if capture.blocks(stores):
                 raise Wait("a snapshot is catching up", capture.progress)
 
     @contextmanager

@@ -31,6 +31,7 @@ class Mover:
         self._holdings = holdings
         self._model = holdings.model
         self._context = holdings.model.context
+        self.removed = False
         self._target: Layout | None = None
         self._homes: dict[str, int] = {}
         self._incoming: dict[str, Store] = {}  # what this shard will hold under the target
@@ -54,7 +55,7 @@ class Mover:
         self._wait_for_captures()
         context, target = self._context, Layout.from_json(arguments["target"])
         incoming: dict[str, Store] = {}
-        homes = {}
+        homes, growth = {}, 0
         for data in from_payload(payload):
             entry = Entry.from_json(data)
             name, held = entry.spec.name, self._model.stores.get(entry.spec.name)
@@ -65,6 +66,9 @@ class Mover:
             elif isinstance(held, Piece) and held.span == span:
                 incoming[name] = held
             elif span[0] < span[1]:
+                growth += (span[1] - span[0]) * entry.spec.row_bytes
+                if not self._holdings.replaying:
+                    self._model.check_budget(growth, f"the moved rows of {name!r}")
                 incoming[name] = piece = Piece(context, entry, 0, span)
                 if isinstance(held, Piece):
                     start, stop = max(span[0], held.span[0]), min(span[1], held.span[1])
@@ -132,6 +136,10 @@ class Mover:
             holdings.staging.round = max(holdings.staging.round, arguments["round"])
             holdings.group.forget_ready()
             holdings.frozen = False
+
+    def remove(self, *_: object) -> None:
+        """Until its process is stopped, a shard that the map has lost must not serve old rows."""
+        self.removed = True
 
     def _next_chunk(self, store: Store, to: int, position: int) -> tuple[Chunk | None, int]:
         """A position of 0 means that the store is finished."""

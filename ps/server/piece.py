@@ -30,6 +30,10 @@ class Piece(Store):
     def bytes(self) -> int:
         return len(self) * self.spec.row_bytes
 
+    @property
+    def fixed_bytes(self) -> int:
+        return self.bytes
+
     def fill(self, values: Floats) -> None:
         self._start_rows(slice(0, len(self)), values.reshape(len(self), -1))
 

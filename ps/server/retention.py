@@ -21,12 +21,21 @@ class Admission:
 
     def __init__(self, spec: Spec) -> None:
         self._min_count = spec.min_count
+        self._repeats = not (spec.optimizer and spec.optimizer.slice_dedup)
         self.bucket_bytes = spec.counters // BUCKETS // HEADER * HEADER
         self._arena = Arena(BUCKETS * self.bucket_bytes)
         self.sketches: Bytes = self._arena.bytes.reshape(BUCKETS, -1)
 
     def screen(self, ids: Ints, slots: Ints) -> None:
-        screen(self.sketches, ids, self._min_count, slots)
+        if not self._repeats:
+            screen(self.sketches, ids, self._min_count, slots)
+            return
+        _, firsts, groups = np.unique(ids, return_index=True, return_inverse=True)
+        order = np.sort(firsts)
+        verdicts = slots[order]
+        screen(self.sketches, ids[order], self._min_count, verdicts)
+        slots[order] = verdicts
+        slots[:] = slots[firsts][groups]
 
     def export(self, buckets: Ints) -> dict[str, NDArray[np.generic]]:
         return {"buckets": buckets, "sketches": self.sketches[buckets]}
@@ -43,7 +52,7 @@ def row_cap(spec: Spec, buckets: int) -> int | None:
     return None if spec.max_rows is None else max(spec.max_rows * buckets // BUCKETS, 1)
 
 
-def too_many(spec: Spec, index: Index, buckets: int) -> Ints:
+def too_many(spec: Spec, index: Index, buckets: int, step: int) -> Ints:
     """The sorted slots of the rows to evict for the cap. The choice does not depend on slots."""
     cap = row_cap(spec, buckets)
     if cap is None or len(index) <= cap:
@@ -51,7 +60,8 @@ def too_many(spec: Spec, index: Index, buckets: int) -> Ints:
     excess = len(index) - cap + cap // _BATCHES
     worth = index.tags >> STEP_SHIFT
     if spec.evict == "lfu":
-        worth |= (index.tags & USES_MASK) << (63 - STEP_SHIFT)
+        # What this step wrote goes last, or no new id could ever displace an old one.
+        worth |= np.where(worth < step, index.tags & USES_MASK, USES_MASK) << (63 - STEP_SHIFT)
     bar = np.partition(worth, excess - 1)[excess - 1]
     below, level = np.flatnonzero(worth < bar), np.flatnonzero(worth == bar)
     draw = np.argsort(mix(mix(index.ids[level].view(np.uint64))))

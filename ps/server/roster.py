@@ -52,13 +52,16 @@ class Roster:
             if not seat.has_state and epoch < seat.issued:
                 return "again"
             if epoch > seat.epoch:
-                seats = state.with_seat(index, epoch=epoch, endpoint=None, starts=seat.starts + 1)
+                seats = state.with_seat(index, epoch=epoch, endpoint=None)
                 state = records.update(seats=seats)
-                records.failures.pop(index, None)
             if endpoint and tuple(endpoint) != state.seat(index).endpoint:
-                seats = state.with_seat(index, endpoint=tuple(endpoint), has_state=True)
+                seats = state.with_seat(
+                    index, endpoint=tuple(endpoint), has_state=True, starts=seat.starts + 1
+                )
                 records.update(seats=seats)
-            if failure != Reply.OK:
+            if failure == Reply.OK:
+                records.failures.pop(index, None)
+            else:
                 records.failures[index] = failure, message
             self.facts[index] = facts
             records.lock.notify_all()

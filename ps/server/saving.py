@@ -56,7 +56,9 @@ def _write(
 ) -> Manifest | None:
     """None if a restart spoiled the attempt."""
     shards = range(state.layout.shards)
-    arguments = {"id": id_, "era": state.era, "path": path, "base": base and base.path}
+    arguments = {"id": id_, "era": state.era, "path": path, "base": None}
+    if base:
+        arguments |= {"base": base.path, "base_era": base.manifest.state["era"]}
     try:
         try:
             fleet.finish_round(fleet.tell([LEADER], "hold", seconds=_HOLD_SECONDS)[LEADER])

@@ -9,6 +9,7 @@ If copying fails, the old map is committed under a new version. Either way a cli
 unanswered push asks for the cut, and sends again exactly what had not been applied.
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -184,6 +185,8 @@ def _commit(records: Records, fleet: Fleet) -> None:
     )
     cuts = dict([*state.cuts.items(), (str(version), move["cut"])][-_CUTS:])
     retired = [*range(layout.shards, state.wanted)]
+    with contextlib.suppress(Error):  # one that does not answer serves nobody either
+        fleet.send(dict.fromkeys(retired, fleet.message("remove", version=version)), 2.0)
     records.update(layout=layout, entries=entries, cuts=cuts, move=None, retired=retired)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from ps.arrays import NO_BYTES, Bytes
-from ps.errors import Error, FencedError, InvalidError, LimitError, UnavailableError
+from ps.errors import Error, FencedError, InvalidError, LimitError, StorageError, UnavailableError
 from ps.kernels.backend import Backend
 from ps.layout import Layout
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
@@ -56,13 +56,13 @@ class Shard:
         *,
         memory_limit: int,
         transport: Transport,
-        usage: Callable[[], dict[str, float]] = dict,
+        process: Callable[[], dict[str, Any]] = dict,
         clock: Clock = SYSTEM_CLOCK,
         opener: Opener = open_folder,
     ) -> None:
         """Recovers, on the `terms` that the coordinator gave this incarnation."""
         self._key, self._transport, self._clock = settings.run, transport, clock
-        self._usage = usage  # of the process, for the status
+        self._process = process  # describes it for the status
         self._identity = terms["cluster"], index, terms["epoch"]
         self._lock = threading.Condition()
         self.has_work = threading.Event()
@@ -181,8 +181,7 @@ class Shard:
                 if left <= 0:
                     raise
                 self._lock.wait(min(left, _RECHECK_SECONDS))
-        # Even an answer that wrote nothing, such as that to a duplicate, needs a living owner.
-        self._holdings.journal.check_owner()
+        self._check_owner()
         stats = self.stats
         if kind == "pull":
             stats.pulls.add(started, self._clock.monotonic())
@@ -195,6 +194,13 @@ class Shard:
         stats.bytes_in += len(head) + len(payload)
         stats.bytes_out += len(out)
         return reply, out
+
+    def _check_owner(self) -> None:
+        """Even an answer that wrote nothing, such as that to a duplicate, needs a living owner."""
+        try:
+            self._holdings.journal.check_owner()
+        except (StorageError, LimitError) as error:  # no refusal: the request has had its effect
+            raise Retry(str(error)) from error
 
     def _check_addressee(self, request: Request) -> None:
         if self._fenced or self._holdings.broken:
@@ -210,7 +216,7 @@ class Shard:
             return self._control(request, head, payload)
         if kind == "attend":
             return self._attend(request), NO_BYTES
-        if request.map_version != self._context.layout.version:
+        if request.map_version != self._context.layout.version or self._mover.removed:
             raise Retry("the cluster has been scaled")
         if kind == "pull":
             return reply, reads.pull(self._model, request.pull, payload, allocate, reply)
@@ -279,6 +285,7 @@ class Shard:
             "export": mover.export,
             "take": mover.take,
             "commit": mover.commit,
+            "remove": mover.remove,
             "status": lambda *_: self._status(),
         }
 
@@ -303,7 +310,7 @@ class Shard:
             if reply.status != Reply.OK or version != self._context.layout.version:
                 return Answer.of_json({"trouble": reply.message})
             cursor = self._mover.take({}, take_record(version), chunk) if len(chunk) else None
-            self._holdings.journal.check_owner()
+            self._check_owner()
         return Answer.of_json({"cursor": cursor})
 
     def _status(self) -> dict[str, Any]:
@@ -318,7 +325,7 @@ class Shard:
             "evicted_rows": context.evicted,
             "longest_growth_seconds": context.longest_growth,
             **self.stats.to_json(),
-            **self._usage(),
+            **self._process(),
             "stores": {name: [s.step, len(s), s.bytes] for name, s in model.stores.items()},
             "group": self._holdings.group.status(),
         }

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -97,25 +98,24 @@ class Snapshots:
             if self.due():
                 try:
                     self.begin_own()
-                except Error as error:
+                except Exception as error:
                     self._failed(error)
             tasks = list(self._tasks)
         for task in tasks:
-            was_blocking = task.capture.blocking
             task.advance()
-            if task.done or was_blocking:
-                with self._lock:
-                    if task.done:
-                        self._tasks.remove(task)
-                        self._holdings.captures.remove(task.capture)
-                        if task.error and task is self._own:
-                            self._failed(task.error)
-                    self._lock.notify_all()
+            with self._lock:
+                if task.done:
+                    self._tasks.remove(task)
+                    self._holdings.captures.remove(task.capture)
+                    if task.error and task is self._own:
+                        self._failed(task.error)
+                self._lock.notify_all()
         return bool(tasks)
 
     def begin_own(self) -> Task:
         holdings = self._holdings
-        writer, state = holdings.journal.begin_snapshot(), holdings.to_json()
+        state = holdings.to_json()
+        writer = holdings.journal.begin_snapshot()
         taken = self._clock.monotonic(), holdings.writes, holdings.records
         self.disk_was_full = False
 
@@ -125,7 +125,11 @@ class Snapshots:
                 taken, (self.taken_at, self._writes, self._records)
             )
 
-        capture = self._capture(list(holdings.model.stores), None)
+        try:
+            capture = self._capture(list(holdings.model.stores), None)
+        except MemoryError:
+            writer.abort()
+            raise
         chunks = chain(capture.chunks(), holdings.staging.chunks())
         self._own = self._start(Task(capture, chunks, writer.write, commit, writer.abort))
         return self._own
@@ -137,9 +141,9 @@ class Snapshots:
             return Answer.of_json(self._save[1])
         if era <= context.era or holdings.frozen:
             raise NotFoundError("the shard restarted during the save")
-        if arguments["base"] and not holdings.replaying:
-            checkpoint = Checkpoint.open(arguments["base"], opener=self._opener)
-            base = Base(checkpoint, checkpoint.manifest.state["era"])
+        if arguments["base"]:
+            opening = partial(Checkpoint.open, arguments["base"], opener=self._opener)
+            base = Base(cache(opening), arguments["base_era"])
         with holdings.committing(head, payload):
             context.era = era  # rows that are written from now on belong to the next increment
         if holdings.replaying:

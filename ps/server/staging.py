@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ps.arrays import Bytes, Floats, Ints
+from ps.errors import InvalidError
 from ps.kernels import wire
 from ps.protocol.rounds import exact_terms
 from ps.protocol.v1.ps_pb2 import Decision
@@ -45,6 +46,16 @@ class Staging:
             if other != client:
                 total.update(staged.new_rows)
         return total
+
+    def check_kinds(self, client: str, batch: Batch) -> None:
+        """A round cannot merge the two kinds of gradient where they have different state."""
+        for store, sparse in batch.plan.fussy:
+            others = (s.batch.plan for other, s in self._staged.items() if other != client)
+            if any((store, not sparse) in plan.fussy for plan in others):
+                raise InvalidError(
+                    f"{store.spec.name!r} got dense and sparse gradients from different workers, "
+                    "and its optimizer keeps other state for each; keep to one kind"
+                )
 
     def keep(self, client: str, staged: Staged) -> None:
         self._staged[client] = staged

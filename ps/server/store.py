@@ -53,6 +53,11 @@ class Store(ABC):
     @abstractmethod
     def bytes(self) -> int: ...
 
+    @property
+    @abstractmethod
+    def fixed_bytes(self) -> int:
+        """Of `fixed_chunks`."""
+
     @abstractmethod
     def before_update(self, ids: Ints, slots: Ints) -> None:
         """Called with `step` already advanced. May change `slots`."""

@@ -1,5 +1,6 @@
 """A shard's rows of a table."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from typing import Protocol
@@ -23,6 +24,7 @@ from ps.server.store import Context, Store
 from ps.storage.chunks import Chunk
 
 _MOVE_BYTES = 4 << 20
+_IDLE_BYTES = 8 << 20
 
 
 class Watcher(Protocol):
@@ -43,6 +45,7 @@ class Table(Store):
         self.address = self.index.address
         self.admission = retention.Admission(spec) if spec.min_count > 1 else None
         self.evicts = spec.max_age is not None or spec.max_rows is not None
+        self._peak = 0  # the most rows since memory was last given back
         self.watchers: list[Watcher] = []
         # The buckets whose rows `load` takes; while rows move here, more than the shard owns.
         self.accepted: NDArray[np.bool_] = context.owned
@@ -56,8 +59,11 @@ class Table(Store):
 
     @property
     def bytes(self) -> int:
-        counts = self.admission.bucket_bytes * self.context.buckets if self.admission else 0
-        return len(self) * footprint(self.spec) + counts
+        return len(self) * footprint(self.spec) + self.fixed_bytes
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.admission.bucket_bytes * self.context.buckets if self.admission else 0
 
     def growth(self, new: int) -> int:
         """The lasting memory that so many new rows would take."""
@@ -93,8 +99,13 @@ class Table(Store):
         if self.evicts:
             before = len(self)
             self.remove(retention.too_old(self.spec, self.index, self.step))
-            self.remove(retention.too_many(self.spec, self.index, self.context.buckets))
+            self.remove(retention.too_many(self.spec, self.index, self.context.buckets, self.step))
             self.context.evicted += before - len(self)
+            # The budget counts only live rows, so a table that has shrunk must free its pages.
+            self._peak = max(self._peak, before)
+            idle = self._peak - len(self)
+            if idle > self._peak // 4 and idle * footprint(self.spec) > _IDLE_BYTES:
+                self._shrink()
 
     def assign(self, ids: Ints, slots: Ints, values: Floats) -> None:
         # An assignment comes after its step's averaging, so the row counts as of the next step.
@@ -176,9 +187,14 @@ class Table(Store):
         """Give up what the shard no longer owns, and its memory."""
         self.accepted = owned = self.context.owned
         self.remove(np.flatnonzero(~owned[buckets_of(self.index.ids.copy())]))
-        self.rows.resize(max(len(self), 16))
-        if len(self) < self.index.capacity // 2:
-            self.index.resize(len(self) + len(self) // 4 + 16)
+        self._shrink()
+
+    def _shrink(self) -> None:
+        self._peak = len(self)
+        with contextlib.suppress(MemoryError):
+            self.rows.resize(max(len(self), 16))
+            if len(self) < self.index.capacity // 2:
+                self.index.resize(len(self) + len(self) // 4 + 16)
 
     def _open(self, ids: Ints, slots: Ints, step: int) -> None:
         """Make these rows ready to be written at `step`."""

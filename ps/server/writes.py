@@ -35,7 +35,7 @@ def push(holdings: Holdings, request: Push, head: bytes, payload: Bytes, reply: 
     batch, rest = read_push(plan, request, payload)
     receipt = holdings.ledger.duplicate(client, number)
     if receipt is None:
-        holdings.check_writable()
+        holdings.check_writable(plan.stores)
         limited = not (request.checked or holdings.replaying)
         if action == Push.APPLY:
             stepped = _apply(holdings, batch, head, payload, limited)
@@ -54,7 +54,8 @@ def apply_round(
 ) -> None:
     staging, model, decision = holdings.staging, holdings.model, request.decision
     if decision.round > staging.round:
-        holdings.check_captures()  # even when frozen: a move first finishes the decided round
+        # Even when frozen, because a move first finishes the decided round.
+        holdings.check_captures(model.stores.values())
         batch = staging.merge(model, decision)
         batch.square_sums = totals = dict(request.square_sums)
         if not totals.keys() >= set(batch.plan.summed):
@@ -125,10 +126,9 @@ def _stage(holdings: Holdings, request: Push, head: bytes, payload: Bytes) -> No
     kept[:] = payload
     batch, _ = read_push(model.plan(request.parts), request, kept)
     check_gradients(batch)
+    staging.check_kinds(request.client, batch)
     new_rows = model.new_rows(batch, model.find(batch))
     model.reserve(staging.new_rows(request.client, new_rows), not holdings.replaying)
     with holdings.committing(head, kept, push=True):
-        for store, sparse in batch.plan.fussy:
-            store.sparse = sparse  # so that the other workers cannot bring the other kind
         staged = Staged(request.number, request.round, batch, new_rows, head, kept)
         staging.keep(request.client, staged)

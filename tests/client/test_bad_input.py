@@ -159,6 +159,17 @@ def test_a_dead_address_is_named():
             ps.connect(address, timeout=0.3)
 
 
+def test_a_refused_background_push_is_never_silent(cluster, name):
+    bad = {name: ps.GradientSlice([1], [[np.nan]])}
+    with pytest.warns(ps.LostPushWarning, match="NaN") as warned, cluster.connect() as client:
+        counter(client, name)
+        with pytest.raises(ps.InvalidError, match="NaN"):
+            client.push_async(bad).result()
+        client.push_async(bad)
+        client.pull_async({name: [1]}).result()
+    assert len(warned) == 1
+
+
 def test_a_closed_client_says_so(cluster):
     client = cluster.connect()
     client.close()

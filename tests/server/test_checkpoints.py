@@ -1,10 +1,12 @@
 import threading
 import time
+from concurrent.futures import wait
 
 import numpy as np
 import pytest
 
 import ps
+from ps.storage.chunks import ChunkWriter
 from tests import training
 from tests.local import LocalCluster
 from tests.training import counter, ones
@@ -94,6 +96,32 @@ def test_a_save_during_pushes_shows_one_step(tmp_path, mode, shards):
         assert (saved.pull("count", np.arange(len(counts))) == counts[:, None]).all()
         seen.add(steps)
     assert len(seen) > 1
+
+
+def test_a_slow_save_holds_up_only_what_it_cannot_copy(tmp_path, monkeypatch):
+    writing, go_on, write = threading.Event(), threading.Event(), ChunkWriter.write
+
+    def slowly(*arguments):
+        writing.set()
+        go_on.wait(60)
+        write(*arguments)
+
+    with LocalCluster(1) as cluster, cluster.connect() as saver, cluster.connect() as client:
+        counter(client)
+        for name, size in (("small", 10), ("large", 2_000_000)):
+            client.create_parameter(name, np.zeros(size), optimizer=ps.Sgd(lr=1.0))
+        monkeypatch.setattr(ChunkWriter, "write", slowly)
+        saving = threading.Thread(target=saver.save, args=(tmp_path,))
+        saving.start()
+        assert writing.wait(60)
+        client.push({**ones([1]), "small": np.ones(10)})
+        held = client.push_async({"large": np.ones(2_000_000)})
+        assert not wait([held], 0.3).done and saving.is_alive()
+        go_on.set()
+        held.result()
+        saving.join()
+    saved = ps.load(tmp_path).pull_many({"count": [1], "small": None, "large": None})
+    assert not any(values.any() for values in saved.values())
 
 
 def test_periodic_saves_keep_the_newest(tmp_path):

@@ -4,12 +4,14 @@ import shutil
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 import ps
 from ps.server import snapshots
+from ps.storage.journal import Journal
 from tests import training
 from tests.local import LocalCluster
 from tests.training import counter, ones
@@ -84,10 +86,7 @@ def test_a_shard_without_its_state_says_so(tmp_path, transport):
         with pytest.raises(ps.StorageError, match=r"shard 1.*missing"):
             client.pull("count", IDS)
         assert client.status()["shards"][1]["state"] == "failed"
-        cluster.stop(1)
-        shutil.rmtree(tmp_path / "shard-0001", ignore_errors=True)
-        shutil.move(tmp_path / "aside", tmp_path / "shard-0001")
-        cluster.start(1)
+        shutil.copytree(tmp_path / "aside", tmp_path / "shard-0001", dirs_exist_ok=True)
         while client.status()["shards"][1]["state"] != "serving":
             time.sleep(0.02)
         assert (client.pull("count", IDS) == 1).all()
@@ -143,6 +142,32 @@ def test_a_push_that_times_out_is_finished_by_the_next(transport):
             time.sleep(0.02)
         client.push(ones(IDS))
         assert (client.pull("count", IDS) == 4).all()
+
+
+def test_a_storage_error_after_a_push_is_not_taken_for_a_refusal(monkeypatch):
+    with LocalCluster(1) as cluster, cluster.connect() as client:
+        counter(client)
+
+        def fail_once(_):
+            monkeypatch.undo()
+            raise ps.StorageError("stale file handle")
+
+        monkeypatch.setattr(Journal, "check_owner", fail_once)
+        client.push(ones(IDS))
+        assert (client.pull("count", IDS) == 1).all()
+
+
+def test_other_work_does_not_extend_a_wait_for_a_dead_shard():
+    with LocalCluster(2) as cluster, cluster.connect(timeout=0.5) as client:
+        counter(client)
+        cluster.stop(1)
+        with cluster.connect() as other, ThreadPoolExecutor(1) as pool:
+            pulling = pool.submit(client.pull, "count", IDS)
+            for _ in range(400):
+                other.scale(2)  # a job with nothing to do
+                if wait([pulling], 0.05).done:
+                    break
+            assert isinstance(pulling.exception(0), ps.UnavailableError)
 
 
 def test_the_log_stays_bounded(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ps
+from ps.layout import Layout
 from tests.local import LocalCluster
 from tests.training import counter, ones
 
@@ -25,6 +26,50 @@ def test_an_id_gets_a_row_with_its_third_push():
             client.push(ones(np.random.default_rng().integers(10**6, 10**18, 500)))
             assert (client.pull("count", ids) == expected).all()
         assert rows(client) == 2000
+
+
+def test_a_push_counts_once_even_with_no_dedup():
+    with LocalCluster(2) as cluster, cluster.connect() as client:
+        each = ps.Sgd(lr=1.0, dedup=None)
+        client.create_table("count", 1, optimizer=each, init=ps.Zeros(), min_count=2)
+        for expected in (0, 1):
+            client.push(ones([5, 5, 6, 5, 5]))
+            assert client.pull("count", [5, 6]).tolist() == [[4 * expected], [expected]]
+
+
+def test_a_new_id_can_enter_a_table_full_of_frequent_ones():
+    with LocalCluster(1) as cluster, cluster.connect() as client:
+        table(client, max_rows=64, evict="lfu")
+        for ids in [np.arange(64)] * 2 + [[100, 101]] * 5:
+            client.push(ones(ids))
+        assert (client.pull("count", [100, 101]) == 5).all()
+
+
+def test_a_table_that_ages_out_gives_its_memory_back():
+    with LocalCluster(1, durability="checkpoint") as cluster, cluster.connect() as client:
+        client.create_table("count", 256, optimizer=ps.Sgd(lr=1.0), max_age=40)
+        for step in range(40):  # 80 MB
+            client.push(ones(np.arange(2000) + 2000 * step, dim=256))
+        full = client.status()["shards"][0]["resident_bytes"]
+        for _ in range(40):
+            client.push(ones([0], dim=256))
+        assert rows(client) == 1
+        assert client.status()["shards"][0]["resident_bytes"] < full - 60e6
+
+
+def test_a_refused_round_leaves_a_late_worker_free():
+    with LocalCluster(2, memory_limit=200_000) as cluster:
+        with cluster.connect(mode="sync", workers=1) as early:
+            counter(early)
+            early.create_parameter("w", np.zeros(3), optimizer=ps.DecayAdagrad(beta1=0.5))
+            early.push(ones([1]))
+        with cluster.connect(mode="sync", workers=1) as late:
+            skewed = np.flatnonzero(Layout.even(2).owners_of(np.arange(20_000)))  # for shard 1
+            with pytest.raises(ps.LimitError, match="memory_limit") as refusal:
+                late.push({**ones(skewed), "w": ps.GradientSlice([0], [1.0])})
+            assert "in part" not in str(refusal.value)
+            late.push({**ones([1]), "w": np.ones(3)})
+            assert late.pull("count", 1).item() == 2
 
 
 def test_the_counts_do_not_fill_up():
@@ -55,7 +100,8 @@ def test_a_cap_evicts_the_least_valuable(evict, survivor):
         table(client, max_rows=1000, evict=evict)
         for _ in range(3):
             client.push(ones(groups["frequent"]))
-        client.push(ones(groups["recent"]))
+        for half in np.split(groups["recent"], 2):
+            client.push(ones(half))
         assert 950 <= rows(client) <= 1000
         assert (client.pull("count", groups[survivor]) == (3 if evict == "lfu" else 1)).all()
 

@@ -77,6 +77,14 @@ def test_a_move_that_does_not_fit_is_abandoned():
         assert (client.pull("count", ids) == 2).all()
 
 
+def test_the_budget_covers_parameters_that_move():
+    with LocalCluster(2, memory_limit=3_000_000) as cluster, cluster.connect() as client:
+        client.create_parameter("w", np.ones(1_000_000), optimizer=None)
+        with pytest.raises(ps.LimitError, match="moved rows of 'w'"):
+            client.scale(1)
+        assert (client.pull("w") == 1).all()
+
+
 def test_shards_that_cannot_start_leave_the_cluster_as_it_was():
     with LocalCluster(2, device=["cpu", "cpu", "no such device"]) as cluster:
         with cluster.connect() as client:
