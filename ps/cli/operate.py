@@ -40,20 +40,7 @@ def up(
     as_json: common.Json = False,
 ) -> None:
     """Start a cluster that outlives this command, and print its address."""
-    plan = options.plan(
-        config,
-        {"metrics_port": 0},
-        shards=shards,
-        state_dir=state_dir,
-        ray_address=ray_address,
-        nodes=nodes,
-        device=device,
-        durability=durability,
-        restore=restore,
-        host=host,
-        port=port,
-        metrics_port=metrics_port,
-    )
+    plan = options.plan(locals(), metrics_port=0)
     if plan.temporary:
         raise InvalidError("give --state-dir, or state_dir in the --config file")
     if foreground:
@@ -138,12 +125,11 @@ def _save(state_dir: Path, path: str | None) -> str:
     target = path or paths.join(folder, f"down-{datetime.now(UTC):%Y%m%d-%H%M%S}")
     try:
         with common.connect(None, state_dir) as client:
-            client.save(target)
+            return str(client.save(target)["path"])
     except Error as error:
         raise type(error)(
             f"the cluster is still up, since saving failed (--no-save stops it anyway): {error}"
         ) from None
-    return target
 
 
 def _stop(state_dir: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ps.cluster.launcher import plan_from
+from ps.cluster.launcher import DEFAULTS, plan_from
 from ps.cluster.plan import Plan
 from ps.errors import InvalidError
 from ps.tls import Tls
@@ -31,8 +31,10 @@ _TLS_PATHS = ("ca", "cert", "key")
 _TLS_KEYS = (*_TLS_PATHS, "mutual", "server_name")
 
 
-def plan(config: Path | None, defaults: dict[str, Any], **flags: Any) -> Plan:
-    given = {name: value for name, value in flags.items() if value is not None}
+def plan(flags: dict[str, Any], **defaults: Any) -> Plan:
+    """From all of a command's arguments, of which `config` and the options of a launch count."""
+    config = flags["config"]
+    given = {name: flags[name] for name in DEFAULTS if flags.get(name) is not None}
     if "," in given.get("device", ""):
         given["device"] = [device.strip() for device in given["device"].split(",")]
     return plan_from(defaults | ({} if config is None else read_config(config)) | given)

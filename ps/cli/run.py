@@ -16,6 +16,7 @@ from ps.cluster.channel import Message
 from ps.cluster.job import Job
 from ps.cluster.launcher import Supervisor
 from ps.errors import InvalidError
+from ps.slices import as_choice
 
 
 def run(
@@ -46,17 +47,7 @@ def run(
     as_json: common.Json = False,
 ) -> None:
     """Start a cluster, run workers against it, clean up, and exit with their code."""
-    plan = options.plan(
-        config,
-        {},
-        shards=shards,
-        state_dir=state_dir,
-        ray_address=ray_address,
-        nodes=nodes,
-        device=device,
-        durability=durability,
-        restore=restore,
-    )
+    plan = options.plan(locals())
     private = plan.ray_address is None
     if private and shutil.which(command[0]) is None:
         raise InvalidError(f"{command[0]} is not a program; try `shardwell run -- python SCRIPT`")
@@ -83,7 +74,7 @@ def run(
 
 
 def _consistency(mode: str, max_staleness: int | None) -> dict[str, str]:
-    checks.choice("--mode", mode, ("async", "sync"))
+    as_choice(mode, "--mode", ("async", "sync"))
     if max_staleness is not None:
         checks.whole("--max-staleness", max_staleness, 0)
         if mode == "sync":

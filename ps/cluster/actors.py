@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Request = tuple[str, int]  # "start" or "stop", and a shard's index
+COORDINATOR = "coordinator"  # its name, in a Ray namespace that only this driver has
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 _ANSWER_SECONDS = 120.0
 
@@ -122,17 +123,16 @@ class Coordinator:
 
 
 class Shard:
-    """Takes the coordinator as an actor, so that both can load their code at the same time."""
+    """Asks the coordinator for its address, so that both can load their code at once."""
 
-    def __init__(
-        self, plan: Plan, index: int, coordinator: Any, neighbours: int, awaited: bool
-    ) -> None:
+    def __init__(self, plan: Plan, index: int, neighbours: int, awaited: bool) -> None:
         """`awaited` says that a launch waits for this, and will report an exception."""
         self._plan = plan
         try:
             host = _settle(plan, f"shard-{index}")
             from ps.node.shard import ShardNode
 
+            coordinator: Any = ray.get_actor(COORDINATOR)
             address = ray.get(coordinator.address.options(max_task_retries=-1).remote())
             if isinstance(address, Error):
                 raise address
@@ -171,12 +171,11 @@ def _settle(plan: Plan, name: str) -> str:
     """Set up this process, and return the address for it to bind."""
     runtime.restore_home()
     state_dir = Path(plan.settings.state_dir)
-    if plan.temporary:
-        state_dir.mkdir(0o700, exist_ok=True)  # on a node other than the supervisor's
     logger = logging.getLogger("ps")
     if not any(isinstance(handler, logging.FileHandler) for handler in logger.handlers):
         try:
-            (state_dir / "logs").mkdir(parents=True, exist_ok=True)
+            state_dir.mkdir(0o700, parents=True, exist_ok=True)
+            (state_dir / "logs").mkdir(exist_ok=True)
             file = logging.handlers.RotatingFileHandler(
                 state_dir / "logs" / f"{name}.log", maxBytes=8 << 20, backupCount=1
             )
@@ -186,7 +185,9 @@ def _settle(plan: Plan, name: str) -> str:
             file.setFormatter(logging.Formatter(LOG_FORMAT))
             logger.addHandler(file)
             logger.setLevel(logging.INFO)
-    return plan.host or str(ray.util.get_node_ip_address())
+    host = plan.host or str(ray.util.get_node_ip_address())
+    log.info("%s starts on %s as process %d", name, host, os.getpid())
+    return host
 
 
 def _discard(plan: Plan) -> None:

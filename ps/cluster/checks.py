@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from ps.errors import InvalidError
+from ps.slices import as_integer
 from ps.storage import paths
 
 _UNITS = {"": 1, "b": 1} | {
@@ -16,14 +17,8 @@ _UNITS = {"": 1, "b": 1} | {
 }
 
 
-def whole(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise InvalidError(f"{name} must be a whole number, not {value!r}")
-    if int(value) < low:
-        raise InvalidError(f"{name} must be at least {low}, not {value}")
-    if int(value) > high:
-        raise InvalidError(f"{name} must be at most {high}, not {value}")
-    return int(value)
+def whole(name: str, value: Any, low: int, high: int = 1_000_000) -> int:
+    return as_integer(value, name, low, high)
 
 
 def number(name: str, value: Any, low: float, high: float = 1e9) -> float:
@@ -32,12 +27,6 @@ def number(name: str, value: Any, low: float, high: float = 1e9) -> float:
     if not low <= float(value) <= high:
         raise InvalidError(f"{name} must be between {low:g} and {high:g}, not {value}")
     return float(value)
-
-
-def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise InvalidError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-    return value
 
 
 def size(name: str, value: Any) -> int:
@@ -49,7 +38,7 @@ def size(name: str, value: Any) -> int:
         value = int(float(match[1]) * _UNITS[match[2]])
     elif isinstance(value, float) and math.isfinite(value):
         value = int(value)
-    return whole(name, value, 1)
+    return whole(name, value, 1, 10**15)
 
 
 def location(name: str, value: Any) -> str:

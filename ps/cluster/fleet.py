@@ -43,9 +43,8 @@ class Fleet:
         first = nodes.place("shard", [self._need(index) for index in range(plan.shards)], {})
         head = next(node for node in found if node.head)  # it never moves, nor does the address
         self.host = plan.host or str(ray.util.get_node_ip_address())
-        self._coordinator = nodes.start_actor(
-            actors.Coordinator, head, {}, plan, max_restarts=-1, max_concurrency=8
-        )
+        options = {"name": actors.COORDINATOR, "max_restarts": -1, "max_concurrency": 8}
+        self._coordinator = nodes.start_actor(actors.Coordinator, head, {}, plan, **options)
         for index, node in enumerate(first):
             self._start(index, node, awaited=True)
         threading.Thread(target=self._provision, daemon=True).start()
@@ -120,7 +119,7 @@ class Fleet:
         need = self._need(index)
         shards = max(self._plan.shards, index + 1)
         neighbours = math.ceil(shards / len(placement.usable(nodes.alive())))
-        arguments = (self._plan, index, self._coordinator, neighbours, awaited)
+        arguments = (self._plan, index, neighbours, awaited)
         actor = nodes.start_actor(actors.Shard, node, need, *arguments, max_restarts=-1)
         self._shards[index] = _Placed(actor, node.id, need)
 

@@ -183,14 +183,16 @@ def launch(
     return Cluster(Supervisor(make_plan(locals())))
 
 
+DEFAULTS = {name: each.default for name, each in inspect.signature(launch).parameters.items()}
+
+
 def plan_from(options: Mapping[str, Any]) -> Plan:
     """The plan of `launch(**options)`."""
-    defaults = {name: each.default for name, each in inspect.signature(launch).parameters.items()}
-    if unknown := [str(name) for name in options if name not in defaults]:
+    if unknown := [str(name) for name in options if name not in DEFAULTS]:
         raise InvalidError(
-            f"unknown option {', '.join(unknown)}; the options are {', '.join(defaults)}"
+            f"unknown option {', '.join(unknown)}; the options are {', '.join(DEFAULTS)}"
         )
-    return make_plan(defaults | {"shards": 1} | dict(options))
+    return make_plan(DEFAULTS | {"shards": 1} | dict(options))
 
 
 def _environment() -> dict[str, str]:

@@ -15,13 +15,14 @@ from ps import limits
 from ps.cluster import checks
 from ps.errors import DeviceError, InvalidError
 from ps.settings import DURABILITIES, Settings
+from ps.slices import as_choice
 from ps.tls import Tls
 from ps.transport import tokens
 from ps.transport.addresses import join_address, split_address
 
 DEVICES = ("cpu", "numpy", "cuda")
 LOOPBACK = "127.0.0.1"
-_LONGEST_TEMP = 20  # Ray's socket paths add 87 bytes to the temporary folder's, and 107 fit
+_LONGEST_TEMP = 20  # Ray's socket paths add 85 bytes to the temporary folder's, and 107 fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +107,7 @@ def _settings(options: Mapping[str, Any], *, local: bool) -> Settings:
         state_dir=state_dir,
         token=_token(options["token"]),
         run=run,
-        durability=checks.choice("durability", options["durability"], DURABILITIES),
+        durability=as_choice(options["durability"], "durability", DURABILITIES),
         restore=_optional(options, "restore", checks.location),
         port=checks.whole("port", options["port"], 0, 65535),
         tls=_tls(options["tls"]),
@@ -141,7 +142,7 @@ def _devices(device: Any, shards: int, private: bool) -> list[str]:
     if isinstance(device, list | tuple) and len(device) != shards:
         raise InvalidError(f"device lists {len(device)} devices for {shards} shards: give one each")
     listed = device if isinstance(device, list | tuple) else [device]
-    devices = [checks.choice("device", each, DEVICES) for each in listed]
+    devices = [as_choice(each, "device", DEVICES) for each in listed]
     if private and "cuda" in devices and importlib.util.find_spec("cupy") is None:
         raise DeviceError(
             'device="cuda" needs CuPy: install Shardwell with the extra cuda12 or cuda13, '

@@ -35,8 +35,11 @@ class Record:
 
 def claim(state_dir: Path) -> IO[bytes]:
     """Take the folder until the returned file is closed, and clear what a crash left."""
-    state_dir.mkdir(parents=True, exist_ok=True)
-    lock = (state_dir / LOCK).open("ab")
+    try:
+        state_dir.mkdir(0o700, parents=True, exist_ok=True)
+        lock = (state_dir / LOCK).open("ab")
+    except OSError as error:
+        raise StorageError(f"cannot write to the state folder {state_dir}: {error}") from None
     for _ in range(10):  # is_up holds the lock for an instant
         if _try_lock(lock, fcntl.LOCK_EX):
             remove(state_dir)

@@ -104,7 +104,7 @@ def test_it_contacts_no_other_address(tmp_path):
     calls = ["-e", "trace=connect,bind,sendto,sendmsg,sendmmsg"]
     isolated = ["unshare", "--net", "bash", "-c", '"$0" link set lo up && exec "$@"', tool("ip")]
     variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    variables["HOME"] = str(home)
+    variables |= {"HOME": str(home), "TMPDIR": str(home)}  # too long a path for Ray's sockets
     call(*isolated, *strace, *calls, sys.executable, "-c", script, env=variables)
     text = trace.read_text(errors="replace")
     addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', text)

@@ -26,14 +26,14 @@ def no_processes(monkeypatch):
 @pytest.mark.parametrize(
     ("bad", "words"),
     [
-        ({"shards": 0}, "shards must be at least 1"),
-        ({"shards": 1025}, "shards must be at most 1024"),
-        ({"shards": 2.0}, "shards must be a whole number"),
-        ({"shards": True}, "shards must be a whole number"),
-        ({"device": "gpu"}, "device must be one of cpu, numpy, cuda"),
+        ({"shards": 0}, "shards must be from 1 to 1,024, not 0"),
+        ({"shards": 1025}, "shards must be from 1 to 1,024, not 1025"),
+        ({"shards": 2.0}, "shards must be an integer"),
+        ({"shards": True}, "shards must be an integer"),
+        ({"device": "gpu"}, "device must be one of 'cpu', 'numpy', 'cuda'"),
         ({"device": ["cpu"]}, "1 devices for 2 shards"),
         ({"device": ["cpu", None]}, "device must be one of"),
-        ({"durability": "always"}, "durability must be one of checkpoint, log, fsync"),
+        ({"durability": "always"}, "durability must be one of 'checkpoint', 'log', 'fsync'"),
         ({"state_dir": __file__}, "state_dir must be a folder"),
         ({"state_dir": "s3://bucket/state"}, "mounted file system"),
         ({"state_dir": ""}, "state_dir must be a path"),
@@ -47,15 +47,15 @@ def no_processes(monkeypatch):
         ({"host": "0.0.0.0"}, "what workers dial"),
         ({"host": 5}, "host must be an address of this machine"),
         ({"host": "127.0.0.1", **JOINED}, "leave out host"),
-        ({"port": 65536}, "port must be at most 65535"),
+        ({"port": 65536}, "port must be from 0 to 65,535"),
         ({"port": 7400, "metrics_port": 7400}, "must differ"),
         ({"checkpoint_every": 60}, "needs a checkpoint_dir or a state_dir"),
         ({"checkpoint_every": 0}, "checkpoint_every must be between"),
-        ({"checkpoint_keep": 0}, "checkpoint_keep must be at least 1"),
+        ({"checkpoint_keep": 0}, "checkpoint_keep must be from 1 to"),
         ({"snapshot_every": float("nan")}, "snapshot_every must be between"),
         ({"memory_limit": "lots"}, 'a size such as "8GiB"'),
-        ({"memory_limit": float("inf")}, "memory_limit must be a whole number"),
-        ({"threads": 0}, "threads must be at least 1"),
+        ({"memory_limit": float("inf")}, "memory_limit must be an integer"),
+        ({"threads": 0}, "threads must be from 1 to"),
         ({"worker_timeout": "30"}, "worker_timeout must be a number"),
         ({"nodes": 2}, "needs ray_address"),
         ({"cpus_per_shard": -1}, "cpus_per_shard must be between"),
@@ -121,9 +121,8 @@ def test_a_config_file_yields_to_flags_and_anchors_its_paths(tmp_path):
     (tmp_path / "secret").write_text("hunter2\n")
     config = tmp_path / "cluster.yaml"
     config.write_text("\ufeffshards: 3\r\nstate_dir: state\r\ntoken_file: secret\r\nport: 7400\r\n")
-    plan = options.plan(
-        config, {"port": 1, "metrics_port": 2}, shards=2, device="cpu, numpy", nodes=None
-    )
+    flags = {"config": config, "shards": 2, "device": "cpu, numpy", "port": None}
+    plan = options.plan(flags, port=1, metrics_port=2)
     assert (plan.shards, plan.devices, plan.metrics_port) == (2, ["cpu", "numpy"], 2)
     assert (plan.settings.state_dir, plan.settings.port) == (f"{tmp_path}/state", 7400)
     assert plan.settings.token == "hunter2"
@@ -147,5 +146,5 @@ def test_a_config_file_yields_to_flags_and_anchors_its_paths(tmp_path):
 def test_a_bad_config_file_is_refused_without_quoting_a_token(tmp_path, text, words):
     (tmp_path / "cluster.yaml").write_text(text)
     with pytest.raises(InvalidError, match=words) as refusal:
-        options.plan(tmp_path / "cluster.yaml", {})
+        options.plan({"config": tmp_path / "cluster.yaml"})
     assert "hunter2" not in str(refusal.value)

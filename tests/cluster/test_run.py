@@ -87,8 +87,8 @@ def test_lines_arrive_at_once_and_a_signal_ends_everything():
     ("arguments", "words"),
     [
         (["no-such-program"], "no-such-program is not a program"),
-        (["--workers", "0", "true"], "--workers must be at least 1"),
-        (["--mode", "synch", "true"], "--mode must be one of async, sync"),
+        (["--workers", "0", "true"], "--workers must be from 1 to 2,048"),
+        (["--mode", "synch", "true"], "--mode must be one of 'async', 'sync'"),
         (["--mode", "sync", "--max-staleness", "1", "true"], "is for --mode async"),
         (["--env", "SURELY_NOT_SET", "true"], "a variable that is set"),
     ],

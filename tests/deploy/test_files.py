@@ -76,7 +76,7 @@ def test_the_config_files_hold_valid_options(tmp_path):
     kubernetes = documents("kuberay/raycluster.yaml")["ConfigMap"]["data"]["cluster.yaml"]
     for text in (compose, kubernetes):
         (tmp_path / "cluster.yaml").write_text(text)
-        plan = options.plan(tmp_path / "cluster.yaml", {}, ray_address="auto")
+        plan = options.plan({"config": tmp_path / "cluster.yaml", "ray_address": "auto"})
         assert (plan.settings.port, plan.metrics_port) == (7400, 7401)
 
 

@@ -152,7 +152,8 @@ def test_gpus_are_reserved_and_failures_leave_a_joined_ray_as_it_was():
             lambda: not {"ray::Shard", "ray::Coordinator", "ray::Runner"} & set(host.names())
         )
         assert "raylet" in host.names()
-        host.ssh(f"{node} stop")
+        ended = host.ssh(f"{node} wait & {node} stop; wait $!", code=1)
+        assert "Ray has ended" in ended.stderr
         wait_until(lambda: host.names() == ["sshd"], 30)
 
 
