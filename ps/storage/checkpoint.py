@@ -12,6 +12,7 @@ from ps.storage.chunks import Chunk, ChunkEntry, prefix_of, read_chunk
 from ps.storage.documents import DRAFT, field, read_document, write_document
 from ps.storage.failures import damaged, parsing
 from ps.storage.folder import Folder, open_folder
+from ps.storage.ownership import epochs
 
 MANIFEST = "manifest.json"
 _KIND = "checkpoint"
@@ -193,6 +194,8 @@ def _check_target(folder: Folder, manifest: Manifest) -> None:
             )
         if chain[-1].manifest.id != manifest.base[1]:
             raise ConflictError(f"the base {manifest.base[0]} was replaced meanwhile; save again")
+    if epochs(folder, "owner"):  # whose chunks would look like those of an abandoned save
+        raise ConflictError(f"{folder.path} holds a shard's own files; save to another folder")
     existing = folder.read(MANIFEST)
     if existing and f'"shardwell {_KIND}"'.encode() not in existing:
         raise ConflictError(

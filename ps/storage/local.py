@@ -150,7 +150,12 @@ def _opened(path: str, flags: int) -> Iterator[int]:
 
 def _sync(path: str) -> None:
     with _opened(path, _READ) as descriptor:
-        os.fsync(descriptor)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Some network file systems have no such call for folders.
+            if error.errno != errno.EINVAL or not os.path.isdir(path):
+                raise
 
 
 def _make_folder(path: str) -> None:
@@ -166,7 +171,9 @@ def _make_folder(path: str) -> None:
 
 def _write_all(descriptor: int, offset: int, parts: Parts) -> int:
     """Returns the offset after the last byte. One call is enough but for 2 GB or a full disk."""
-    left = [memoryview(part) for part in parts if len(part)]  # type: ignore[arg-type, unused-ignore]
+    left = [
+        memoryview(part if isinstance(part, bytes) else part.data) for part in parts if len(part)
+    ]
     while left:
         count = os.pwritev(descriptor, left, offset)
         offset += count

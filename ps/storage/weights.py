@@ -9,7 +9,7 @@ import numpy as np
 from ps.arrays import NO_INTS, Floats, Ints
 from ps.errors import InvalidError, NotFoundError
 from ps.kernels.backend import WEIGHTS
-from ps.kernels.index import STEP_SHIFT
+from ps.kernels.tags import STEP_SHIFT
 from ps.protocol.spec import Spec
 from ps.slices import as_choice
 from ps.storage.checkpoint import MANIFEST, Checkpoint

@@ -30,6 +30,10 @@ class Task(greenlet.greenlet):
         self.process = process
         self.turn = 0  # wake-ups meant for an earlier sleep are ignored
 
+    def end(self):
+        # greenlet can keep a finished task from the collector, which would keep the whole run.
+        del self.process.tasks[self], self.process
+
 
 class Scheduler:
     """Also the `Clock`. An exception that ends a thread ends the run."""
@@ -68,7 +72,7 @@ class Scheduler:
                 if process.alive:  # or else it is clean-up code tripping over the unwinding
                     raise
             finally:
-                process.tasks.pop(task)
+                task.end()
 
         task = Task(process, run, self._main)
         process.tasks[task] = None
@@ -130,7 +134,8 @@ class Scheduler:
             if task or task.process.alive:
                 task.switch()
             else:  # never started
-                task.process.tasks.pop(task)
+                task.throw()
+                task.end()
 
     def close(self):
         for process in self.processes:

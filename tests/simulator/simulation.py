@@ -139,5 +139,6 @@ class Simulation:
 
     def _check_launch(self, name, state_dir, low, high, **settings):
         cluster = self._launch(name, self.random.randint(1, 3), state_dir, **settings)
+        Faults(self.world, cluster, full_disks=False).allow(3)
         self.workload.check(self.workload.read(cluster.connect(name)), low, high)
         self.events[name] += 1

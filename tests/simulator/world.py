@@ -31,6 +31,7 @@ class World:
         self.network = Network(self.scheduler, self.log)
         self.disk = Disk()
         self.history = hashlib.sha256()  # of every event, to show that a run repeats exactly
+        self._chunk_seconds = self.random.choice([0.0, 0.01, 0.05])
         self._verbose = verbose
         self._failure = None
 
@@ -41,7 +42,12 @@ class World:
             print(line)
 
     def open_folder(self, path):
-        return self.disk.folder(path, lambda verb, path: self.scheduler.step(f"{verb} {path}"))
+        return self.disk.folder(path, self._disk_step)
+
+    def _disk_step(self, verb, path):
+        if verb == "create" and "/chunk-" in path:  # so that pushes overtake snapshots and saves
+            self.scheduler.sleep(self.random.random() * self._chunk_seconds)
+        self.scheduler.step(f"{verb} {path}")
 
     def run(self, function):
         """Runs `function` as a process, until it returns or any thread fails."""
@@ -111,5 +117,6 @@ class World:
             (shard, "Journal", partial(Journal, segment_bytes=choose([600, 2000, 8000]))),
             (snapshots, "LEAST_LOG", snapshots.RECORD_COST * choose([3, 8, 30])),
             (mover, "_CHUNK_BYTES", choose([200, 4000])),
+            (capture, "_LEAST_COPY", choose([0, 60, 4000])),
             (capture.Capture, "__init__", small_capture),
         ]

@@ -26,6 +26,7 @@ from ps.storage.checkpoint import (
 from ps.storage.chunks import Chunk, ChunkWriter, read_chunk
 from ps.storage.folder import open_folder
 from tests.simulator.disk import Disk
+from tests.storage.logs import Toy
 from tests.storage.saves import contents, deleted, rows, save
 
 ONE, TWO = rows("t", [1], [1]), rows("t", [2], [2])
@@ -129,6 +130,17 @@ def test_a_strangers_manifest_is_not_overwritten(top):
     with pytest.raises(ConflictError, match="not a Shardwell checkpoint"):
         save(top, "a", [ONE])
     assert top.read("manifest.json") == b'{"name": "a web app"}'
+
+
+def test_a_save_into_a_shards_folder_is_refused(tmp_path):
+    folder = open_folder(str(tmp_path))
+    toy = Toy(folder, 1, fresh=True)
+    toy.push(1)
+    toy.snapshot()
+    with pytest.raises(ConflictError, match="a shard's own files"):
+        save(folder, "abc", [ONE])
+    discard(folder, "abc")
+    assert Toy(folder, 2).applied == [1]
 
 
 def test_chunks_that_the_committer_cannot_see_are_an_error(top):

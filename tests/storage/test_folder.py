@@ -1,3 +1,4 @@
+import errno
 import os
 
 import numpy as np
@@ -98,6 +99,18 @@ def test_nothing_is_written_through_a_link_and_a_pipe_does_not_hang(tmp_path):
     assert (tmp_path / "target").read_text() == "precious"
     with pytest.raises(StorageError, match=r"pipe\.json"):
         read_document(open_folder(str(tmp_path)), "pipe.json", "test")
+
+
+def test_folders_need_not_support_fsync_but_files_must(tmp_path, monkeypatch):
+    def unsupported(descriptor):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", unsupported)
+    folder = open_folder(str(tmp_path / "new"))
+    folder.write("a", [b"x"])
+    folder.sync()
+    with pytest.raises(StorageError, match="new/a: Invalid argument"):
+        folder.sync(["a"])
 
 
 def test_short_writes_are_continued(tmp_path, monkeypatch):
