@@ -4,7 +4,7 @@
 
 PyTorch gets `nn.Embedding(sparse=True)` and `torch.optim.Adagrad`. Its batches lie ready in
 memory, with their ids already numbered from 0; the trainer reads and hashes the file as it goes.
-Both models must reach about the same AUC.
+The AUC is shown because speed that comes from stale rows can cost quality.
 """
 
 import argparse
