@@ -22,35 +22,36 @@ class Arena:
     def __init__(self, size: int = 0) -> None:
         self._map: mmap.mmap | None = None
         self.bytes: Bytes = NO_BYTES
-        self.address = 0
+        self.address = self._size = 0
         self.resize(size)
 
     def resize(self, size: int) -> None:
         """On `MemoryError` nothing has changed."""
         unit = _HUGE_PAGE if size >= _HUGE_FROM else mmap.PAGESIZE
         length = max(-(-size // unit), 1) * unit
-        kept, self.bytes = len(self.bytes), NO_BYTES
+        self.bytes = NO_BYTES
         try:
             self._map = self._remap(length)
-            kept = size
+            self._size = size
         except (OSError, OverflowError) as error:
             raise MemoryError(f"cannot map {length:,} bytes: {error}") from error
         finally:
             if self._map is not None:
                 whole = np.frombuffer(self._map, np.uint8)
-                self.bytes, self.address = whole[:kept], whole.ctypes.data
-        if length >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # a kernel without transparent huge pages
-                self._map.madvise(mmap.MADV_HUGEPAGE)
+                self.bytes, self.address = whole[: self._size], whole.ctypes.data
 
     def _remap(self, length: int) -> mmap.mmap:
         old = self._map
-        if old is not None and sys.platform == "linux":
+        # Small pages would stay small, so the few that there are get copied into huge ones.
+        if old is not None and sys.platform == "linux" and not len(old) < _HUGE_FROM <= length:
             # A stray view, say in a traceback, pins the mapping; then it has to be copied.
             with contextlib.suppress(BufferError):
                 old.resize(length)
                 return old
         new = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        if old is not None:
-            new.write(memoryview(old)[:length])
+        if length >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):  # a kernel without transparent huge pages
+                new.madvise(mmap.MADV_HUGEPAGE)
+        if old is not None and self._size:
+            new.write(memoryview(old)[: min(self._size, length)])
         return new
