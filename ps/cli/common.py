@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import ps
 from ps.cluster import record
 from ps.errors import InvalidError
 
@@ -35,17 +36,15 @@ PATIENCE = 15.0  # seconds for a question that a healthy cluster answers at once
 
 def connect(address: str | None, state_dir: Path | None, *, timeout: float = 60.0) -> "Client":
     """A client of the cluster that the options name. It joins no group of workers."""
-    from ps import connect as connect_to
-
     if address is not None and state_dir is not None:
         raise InvalidError("give --address or --state-dir, not both")
     if state_dir is None:
         if not (address or os.environ.get("SHARDWELL_ADDRESS")):
             raise InvalidError("name the cluster with --address, --state-dir or SHARDWELL_ADDRESS")
-        return connect_to(address, mode="async", timeout=timeout)
+        return ps.connect(address, mode="async", timeout=timeout)
     found = record.read(state_dir)
     token = record.read_token(state_dir)
-    return connect_to(found.address, mode="async", token=token, tls=found.tls, timeout=timeout)
+    return ps.connect(found.address, mode="async", token=token, tls=found.tls, timeout=timeout)
 
 
 def terminated(code: int) -> Callable[..., None]:

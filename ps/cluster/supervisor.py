@@ -147,7 +147,9 @@ def _become_driver(plan: Plan, supervisor: Channel, launcher: Channel | None) ->
         supervisor.send_error(error)
     except BaseException:
         traceback.print_exc()
-    os._exit(0)
+    finally:
+        _end_descendants()  # in case the supervisor was killed: Ray's agents would stay a minute
+        os._exit(0)
 
 
 def _stop_driver(driver: Channel) -> None:

@@ -143,7 +143,7 @@ def test_a_killed_supervisor_takes_ray_along():
     with ps.launch(1) as cluster:
         processes = family(cluster._supervisor.process.pid)
         cluster._supervisor.process.kill()
-        wait_until(lambda: not alive(processes))
+        wait_until(lambda: not alive(processes), 30)
     assert not any(map(os.path.exists, cluster._supervisor.plan.own_folders()))
     assert find_token(cluster.address) is None
 

@@ -73,6 +73,12 @@ def test_a_failed_worker_gives_the_exit_code(flags, seconds, words):
 
 
 @pytest.mark.ray
+def test_workers_fail_when_the_actor_that_runs_them_is_lost():
+    done = shardwell("run", "bash", "-c", "sleep 1; kill -9 $PPID; sleep 200", code=1)
+    assert lines_of(0, done.stderr) == ["lost with its node"]
+
+
+@pytest.mark.ray
 def test_lines_arrive_at_once_and_a_signal_ends_everything():
     worker = "echo $SHARDWELL_MAX_STALENESS; setsid sleep 200 & sleep 200"
     with started(*SHARDWELL, "run", "--max-staleness", 2, "--", "bash", "-c", worker) as run:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.cluster.support import wait_until
+from tests.cluster.support import alive, wait_until
 from tests.deploy.tools import BIN, call, require_namespaces, tool
 
 BOOT = 'mount --bind "$0" /etc/passwd && mount -t tmpfs none /run && mkdir /run/sshd && exec "$@"'
@@ -80,7 +80,7 @@ class Host:
             self._init.kill()
             self._init.wait()
             self._init = None
-            psutil.wait_procs(processes, 10)
+            wait_until(lambda: not alive(processes))
 
     def cut_off(self):
         """Its packets vanish, and its own link stays up."""
@@ -95,11 +95,16 @@ class Host:
         return []
 
     def names(self):
+        return self._each(psutil.Process.name)
+
+    def command_lines(self):
+        return self._each(lambda process: " ".join(process.cmdline()))
+
+    def _each(self, describe):
         found = []
-        for process in self.processes():
+        for process in alive(self.processes()):
             with contextlib.suppress(psutil.Error):
-                if process.status() != psutil.STATUS_ZOMBIE:
-                    found.append(process.name())
+                found.append(describe(process))
         return found
 
     def strays(self):

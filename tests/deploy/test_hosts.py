@@ -77,7 +77,8 @@ def test_no_push_is_lost_with_a_host_killed_or_cut_off(site):
     assert sorted(site.places()) == [host.ip for host in site.hosts]
     token = (site.state / "up.token").read_text()
     ray_token = (head.home / ".ray/auth_token").read_text()
-    lines = [" ".join(process.cmdline()) for host in site.hosts for process in host.processes()]
+    lines = [line for host in site.hosts for line in host.command_lines()]
+    assert sum("gcs-address" in line for line in lines) >= 3
     assert not any(secret in line for secret in (token, ray_token) for line in lines)
     variables = os.environ | {"SHARDWELL_TOKEN": token}
 
@@ -132,8 +133,8 @@ def test_gpus_are_reserved_and_failures_leave_a_joined_ray_as_it_was():
         network.build()
         (host,) = network.hosts
         node = DEPLOY / "node.sh"
-        address = host.ssh(f"{node} head -- --num-gpus 2").stdout.strip()
-        assert host.ssh(f"{node} head -- --num-gpus 2").stdout.strip() == address
+        address = host.ssh(f"{node} head -- --num-cpus 2 --num-gpus 2").stdout.strip()
+        assert host.ssh(f"{node} head -- --num-cpus 2 --num-gpus 2").stdout.strip() == address
         assert "other options" in host.ssh(f"{node} head", code=1).stderr
         run = f"shardwell run --ray-address {address}"
 
@@ -147,6 +148,14 @@ def test_gpus_are_reserved_and_failures_leave_a_joined_ray_as_it_was():
         seen = host.ssh(f"{gpus} 2 printenv CUDA_VISIBLE_DEVICES").stdout
         assert sorted(seen.splitlines()) == ["[0] 0,1", "[1] 0,1"]
         assert "room for 2 of 3 new workers" in host.ssh(f"{gpus} 3 true", code=1).stderr
+
+        (host.home / "cluster.yaml").write_text("cpus_per_shard: 2\nstate_dir: state")
+        host.shardwell(f"up --ray-address {address} --config cluster.yaml --json")
+        scaled = host.ssh("shardwell scale --shards 2 --state-dir state", code=1)
+        assert f"needs 2 CPU, but {host.ip} has 0 CPU left" in scaled.stderr
+        status = host.shardwell("status --state-dir state --json")
+        assert [shard["state"] for shard in status["shards"]] == ["serving"]
+        host.ssh("shardwell down --state-dir state")
 
         wait_until(
             lambda: not {"ray::Shard", "ray::Coordinator", "ray::Runner"} & set(host.names())
