@@ -41,7 +41,7 @@ class Outcome:
 
     def __init__(self) -> None:
         self.answers: dict[int, Answer] = {}
-        self.unsure: set[int] = set()  # were sent a request that they never answered
+        self.unsure: set[int] = set()  # may have carried out a request, without saying OK
         self.troubles: dict[int, str] = {}  # why each of the others has not said OK
 
 
@@ -134,6 +134,8 @@ class Caller:
                     outcome.troubles[shard] = reply.message
                     deadline.note(shard, reply.progress)
                     stale = stale or status == _RETRY
+                    if reply.unsure:
+                        outcome.unsure.add(shard)
                 else:
                     refusal = refusal or error_from(status, f"shard {shard}: {reply.message}")
                 del asked[shard]

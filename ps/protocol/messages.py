@@ -62,7 +62,8 @@ def reply_to(error: Exception) -> Reply:
     if isinstance(error, Wait):
         return Reply(status=Reply.WAIT, message=str(error), progress=error.progress)
     if isinstance(error, Retry | errors.FencedError):
-        return Reply(status=Reply.RETRY, message=str(error))
+        # A replaced shard may have logged the request before it found out.
+        return Reply(status=Reply.RETRY, message=str(error), unsure=not isinstance(error, Retry))
     text = str(error) if isinstance(error, errors.Error) else f"{type(error).__name__}: {error}"
     return Reply(
         status=status_of(error),

@@ -54,7 +54,11 @@ class Journal:
         return self._logged - self._compacted
 
     def check_owner(self) -> None:
-        self._owner.check()
+        """Raises only `FencedError`: a record may be in the log, so nothing may imply a refusal."""
+        try:
+            self._owner.check()
+        except StorageError as error:
+            raise self._owner.give_up() from error
 
     def replay(self) -> Iterator[tuple[bytes, Bytes]]:
         """The records after the snapshot. Each payload is valid until the next is asked for."""
@@ -108,7 +112,7 @@ class Journal:
             self._withdraw(writer)
             raise
         self._logged += size
-        self._confirm()
+        self.check_owner()
 
     def begin_snapshot(self) -> "SnapshotWriter":
         """The snapshot must hold the effect of exactly the records appended so far."""
@@ -162,17 +166,10 @@ class Journal:
         try:
             self._files.seal(writer.next)
         except (LimitError, StorageError) as error:
-            self._confirm()
+            self.check_owner()
             if not writer.erase():
                 raise self._owner.give_up() from error
-            self._confirm()
-
-    def _confirm(self) -> None:
-        """The owner check once a record may be in the log, when no error may imply a refusal."""
-        try:
-            self._owner.check()
-        except StorageError as error:
-            raise self._owner.give_up() from error
+            self.check_owner()
 
 
 class SnapshotWriter:

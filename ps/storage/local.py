@@ -84,6 +84,8 @@ class LocalFolder:
         except OSError as error:
             if error.errno in _ABSENT:
                 return False
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # too many connections is no takeover
+                return os.path.exists(path)
             raise failure(error, "open", path) from error
         return True
 

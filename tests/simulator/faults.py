@@ -13,6 +13,7 @@ class Faults:
         self._world, self._cluster, self._random = world, cluster, world.random
         self._scheduler = world.scheduler
         self.struck = Counter()
+        self._news = world.threading.Event()
         self._left = self._random.choice([0, 0, 0, 1, 3])
         self._rate = self._random.choice([0.1, 0.3, 0.6])
         durability = cluster.settings.durability
@@ -36,6 +37,10 @@ class Faults:
     def allow(self, work):
         """Faults are earned by work begun, so that they spread over the run, and it ends."""
         self._left += sum(self._random.random() < self._rate for _ in range(work))
+
+    def await_next(self, seconds):
+        self._news.clear()
+        self._news.wait(seconds)
 
     def doom(self, process, steps):
         """A worker, which nobody restarts."""
@@ -77,6 +82,7 @@ class Faults:
         if kind == "full disk" and process not in cluster.recovered:
             return
         world.log(f"{kind}: {process}, about to {what}")
+        self._news.set()
         self.struck[kind] += 1
         self.struck[f"at {what.rpartition(' /')[0] or what.partition(' ')[0]}"] += 1
         until = scheduler.now + self._random.choice([0.05, 0.5, 3.0, 12.0])

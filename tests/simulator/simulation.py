@@ -109,7 +109,7 @@ class Simulation:
         client = cluster.connect("operator")
         workload.insist(lambda: workload.create(client))
         for _ in range(random.randint(0, 4)):
-            self.scheduler.sleep(random.random() * 0.1)
+            self._faults.await_next(random.random() * 0.15)  # to act while a fault lasts
             self._faults.allow(3)
             if random.random() < 0.5:
                 shards = random.randint(1, 4)

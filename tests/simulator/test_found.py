@@ -2,6 +2,7 @@
 
 import pytest
 
+import ps
 from ps.errors import UnavailableError
 from ps.protocol.messages import Message, control
 from ps.protocol.peer import Peer
@@ -20,5 +21,32 @@ def test_a_late_request_for_moving_rows_gets_no_answer_that_looks_like_rows():
         source = Peer(world.network, view.members[0].endpoint, "the source")
         with pytest.raises(UnavailableError, match="the move is over"):
             source.attempt(Message(view.headers[0] + late.body), 1.0)
+
+    world.run(story)
+
+
+def test_a_push_that_a_replaced_shard_had_logged_is_not_repeated_after_scaling():
+    world = World(0)
+    scheduler = world.scheduler
+
+    def story():
+        cluster = Cluster(world, "run", 1, "/state")
+        worker, operator = cluster.connect("worker"), cluster.connect("operator")
+        worker.create_table("t", 1, optimizer=ps.Sgd(lr=1.0), init=ps.Zeros())
+        scheduler.sleep(2.0)  # for any snapshot to end
+        zombie, logged = cluster.current[0], []
+
+        def fall_asleep_before_the_owner_check(what):
+            if what.startswith("write more /state/shard-0000/log-"):
+                logged.append(what)
+            elif logged:
+                zombie.fuse, zombie.paused_until = None, scheduler.now + 3.0
+                cluster.replace(0, 0.0)
+                scheduler.start_process("operator", lambda: operator.scale(2), 0.5)
+
+        zombie.fuse = fall_asleep_before_the_owner_check
+        worker.push({"t": ps.GradientSlice([7], [[1.0]])})
+        assert len(cluster.current) == 2
+        assert worker.pull("t", 7) == -1
 
     world.run(story)

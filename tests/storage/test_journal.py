@@ -1,6 +1,7 @@
 """The journal on a real file system."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -90,6 +91,16 @@ def test_a_replaced_journal_can_do_nothing(folder):
     old.journal.close()
     new.push(3)
     assert Toy(folder, 3).applied == [1, 3]
+
+
+def test_running_out_of_descriptors_is_no_takeover(folder):
+    toy, limits = Toy(folder, 1, fresh=True), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        toy.push(1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert Toy(folder, 2).applied == [1]
 
 
 def test_appending_before_the_replay_is_a_mistake(folder):

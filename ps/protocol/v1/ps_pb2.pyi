@@ -62,7 +62,7 @@ class Request(_message.Message):
     def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "message", "progress", "view", "state", "lost", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
+    __slots__ = ("status", "message", "progress", "unsure", "view", "state", "lost", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OK: _ClassVar[Reply.Status]
@@ -99,6 +99,7 @@ class Reply(_message.Message):
     STATUS_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    UNSURE_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +113,7 @@ class Reply(_message.Message):
     status: Reply.Status
     message: str
     progress: int
+    unsure: bool
     view: View
     state: State
     lost: int
@@ -122,7 +124,7 @@ class Reply(_message.Message):
     counted: bool
     applied: bool
     square_sums: _containers.MessageMap[str, Sum]
-    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., lost: _Optional[int] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
+    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., unsure: bool = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., lost: _Optional[int] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
 
 class Describe(_message.Message):
     __slots__ = ("known_version", "known_parameters", "client", "number")
