@@ -1,5 +1,6 @@
 """The `shardwell` command. Each command imports what is slow to load only when it runs."""
 
+import os
 import sys
 
 import typer
@@ -27,6 +28,8 @@ app.add_typer(checkpoint.app, name="checkpoint")
 
 def main() -> None:
     """Exits with 2 for bad input, 1 for any other of our errors and 130 after Ctrl-C."""
+    # Run from within a worker, a command must not join that worker's group.
+    os.environ.pop("SHARDWELL_MAX_STALENESS", None)
     try:
         app(prog_name="shardwell")
     except Error as error:
