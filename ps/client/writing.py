@@ -72,9 +72,6 @@ class Writing:
         self, scratch: Callable[[int, int], Bytes], template: Push, reading: Reading | None
     ) -> dict[int, tuple[Request, Bytes]]:
         """Raises before anything is sent if any value is unfit."""
-        for part, limit in zip(self._whole, self._limits[len(self._listed) :], strict=True):
-            if wire.exceeds(part.values, limit):
-                raise self._refusal(part, limit)
         packed, staging = {}, {}
         for shard, share in self.plan.shares.items():
             request = Request(push=template)
@@ -104,13 +101,8 @@ class Writing:
     ) -> tuple[Bytes, Floats]:
         """The payload, complete but for the listed rows, and where to put its float32 values."""
         share, ids = self.plan.shares[shard], self._route.ids[shard]
-        pieces = [self._whole[part].values[start:stop] for part, start, stop in share.pieces]
         value_bytes, offset = self._value_bytes(shard), self._route.sizes[shard]
         start = ids_offset(value_bytes)
-        if len(pieces) == 1 and not (
-            offset or len(pulled) or self._encoding or start > value_bytes
-        ):
-            return pieces[0].view(np.uint8), pieces[0]  # sent straight from the caller's array
         stop = start + ids.nbytes
         payload = scratch(shard, stop + len(pulled))
         if start > value_bytes:
@@ -122,9 +114,11 @@ class Writing:
             values = np.empty(offset + share.piece_size, np.float32)
         else:
             values = payload[:value_bytes].view(np.float32)
-        for piece in pieces:
-            values[offset : offset + len(piece)] = piece
-            offset += len(piece)
+        for part, first, last in share.pieces:
+            whole, limit = self._whole[part], self._limits[len(self._listed) + part]
+            if wire.copy_exceeds(whole.values[first:last], values[offset:], limit):
+                raise self._refusal(whole, limit)
+            offset += last - first
         return payload, values
 
     def _merge(self, staging: dict[int, Floats]) -> None:

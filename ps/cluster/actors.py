@@ -125,7 +125,7 @@ class Coordinator:
 class Shard:
     """Asks the coordinator for its address, so that both can load their code at once."""
 
-    def __init__(self, plan: Plan, index: int, neighbours: int, awaited: bool) -> None:
+    def __init__(self, plan: Plan, index: int, neighbours: int, place: int, awaited: bool) -> None:
         """`awaited` says that a launch waits for this, and will report an exception."""
         self._plan = plan
         try:
@@ -143,6 +143,7 @@ class Shard:
                 host=host,
                 device=plan.device(index),
                 neighbours=neighbours,
+                place=place,
                 on_replaced=_restart,
             )
         except Exception:

@@ -118,8 +118,8 @@ class Fleet:
     def _start(self, index: int, node: Node, *, awaited: bool = False) -> None:
         need = self._need(index)
         shards = max(self._plan.shards, index + 1)
-        neighbours = math.ceil(shards / len(placement.usable(nodes.alive())))
-        arguments = (self._plan, index, neighbours, awaited)
+        hosts = len(placement.usable(nodes.alive()))
+        arguments = (self._plan, index, math.ceil(shards / hosts), index // hosts, awaited)
         actor = nodes.start_actor(actors.Shard, node, need, *arguments, max_restarts=-1)
         self._shards[index] = _Placed(actor, node.id, need)
 

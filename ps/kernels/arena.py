@@ -10,7 +10,7 @@ from ps.arrays import NO_BYTES, Bytes
 
 _HUGE_PAGE = 2 << 20
 # A huge page is resident as a whole, which would bloat many small tables.
-_HUGE_FROM = 4 * _HUGE_PAGE
+HUGE_FROM = 4 * _HUGE_PAGE
 
 
 class Arena:
@@ -27,7 +27,7 @@ class Arena:
 
     def resize(self, size: int) -> None:
         """On `MemoryError` nothing has changed."""
-        unit = _HUGE_PAGE if size >= _HUGE_FROM else mmap.PAGESIZE
+        unit = _HUGE_PAGE if size >= HUGE_FROM else mmap.PAGESIZE
         length = max(-(-size // unit), 1) * unit
         self.bytes = NO_BYTES
         try:
@@ -43,13 +43,13 @@ class Arena:
     def _remap(self, length: int) -> mmap.mmap:
         old = self._map
         # Small pages would stay small, so the few that there are get copied into huge ones.
-        if old is not None and sys.platform == "linux" and not len(old) < _HUGE_FROM <= length:
+        if old is not None and sys.platform == "linux" and not len(old) < HUGE_FROM <= length:
             # A stray view, say in a traceback, pins the mapping; then it has to be copied.
             with contextlib.suppress(BufferError):
                 old.resize(length)
                 return old
         new = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        if length >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+        if length >= HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):  # a kernel without transparent huge pages
                 new.madvise(mmap.MADV_HUGEPAGE)
         if old is not None and self._size:

@@ -22,7 +22,7 @@ ENTRY_BYTES, RECORD_BYTES = 12, 16
 
 MISSING, REJECTED = -1, -2  # in place of a slot
 
-_AHEAD = 16
+_AHEAD = 32
 
 
 @inline
@@ -120,8 +120,8 @@ def rebuild(index: Ints) -> None:
     """Fill empty entries from the records."""
     entries, size, records = index[ENTRIES], index[SIZE], ints_at(index[RECORDS])
     for slot in range(index[COUNT]):
-        if slot + 2 * _AHEAD < index[COUNT]:
-            _prefetch_home(entries, size, records[2 * (slot + 2 * _AHEAD)])
+        if slot + _AHEAD < index[COUNT]:
+            _prefetch_home(entries, size, records[2 * (slot + _AHEAD)])
         _fill(_probe(entries, size, records[2 * slot]), records[2 * slot], slot)
 
 
@@ -165,8 +165,8 @@ def touch(indexes: Ints, counts: Ints, slots: Ints, steps: Ints, era: int) -> No
         if index[SIZE]:
             tags = index[RECORDS] + 8
             for i in range(start, stop):
-                if i + 2 * _AHEAD < stop:
-                    prefetch(tags + slots[i + 2 * _AHEAD] * RECORD_BYTES)
+                if i + _AHEAD < stop:
+                    prefetch(tags + slots[i + _AHEAD] * RECORD_BYTES)
                 if slots[i] >= 0:
                     tag = ints_at(tags + slots[i] * RECORD_BYTES)
                     step = max(steps[part], tag[0] >> STEP_SHIFT)

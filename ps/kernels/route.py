@@ -25,7 +25,7 @@ WIDTH, ROWS, HOME, MERGE = range(4)
 KEEP, SUM, MEAN = range(3)  # values of MERGE
 SHARD, ROW, OCCURRENCES = range(3)  # the columns of `cells`
 
-_AHEAD = 8
+_AHEAD = 16
 
 
 def _vector_move(lanes: int, add: bool) -> Any:
@@ -80,13 +80,14 @@ def table_size(ids: int) -> int:
 
 @inline
 def _first_occurrence(ids: Ints, i: int, hashed: np.uint64, table: Words, size: int) -> int:
-    place = position(hashed, size)
-    while table[place]:
-        if ids[table[place] - 1] == ids[i]:
-            return table[place] - 1  # type: ignore[no-any-return]
-        place = place + 1 if place + 1 < size else 0
-    table[place] = i + 1
-    return i
+    """Repeats come at random, so only a collision is allowed to cost a branch."""
+    place = np.uint64(position(hashed, size))
+    while True:
+        first = min(np.uint32(table[place]), np.uint32(i))  # an empty place holds all ones
+        if ids[first] == ids[np.uint64(i)]:
+            table[place] = first
+            return np.int64(first)  # type: ignore[return-value]
+        place = np.uint64(place + np.uint64(1) if place + np.uint64(1) < size else 0)
 
 
 @kernel(I64(reads(I64), reads(I64), writes(I32)), uses=USES)
@@ -95,7 +96,7 @@ def first_repeat(ids: Ints, counts: Ints, table: Words) -> int:
     start = 0
     for count in counts:
         size = 4 * count + 1
-        table[:size] = 0
+        table[:size] = -1
         for i in range(start, start + count):
             if _first_occurrence(ids, i, hash_id(ids[i]), table, size) != i:
                 return i
@@ -131,23 +132,22 @@ def route(
     for part in range(len(counts)):
         rows, home, merging = rules[part, ROWS], rules[part, HOME], rules[part, MERGE] != KEEP
         size = 4 * counts[part] + 1
-        table[:size] = 0
+        table[:size] = -1
         for i in range(start, start + counts[part]):
             hashed = hash_id(ids[i])
             first = _first_occurrence(ids, i, hashed, table, size) if merging else i
-            if first != i:
-                cells[i, SHARD], cells[i, ROW] = cells[first, SHARD], cells[first, ROW]
-                cells[i, OCCURRENCES] = 0
-                cells[first, OCCURRENCES] += 1
-                continue
             if rows == 0:
-                shard = owners[bucket(hashed)]
+                shard = owners[np.uint64(bucket(hashed))]
             elif 0 <= ids[i] < rows:
                 shard = home if home >= 0 else ((ids[i] + 1) * shards - 1) // rows
             else:
                 return i
-            cells[i, SHARD], cells[i, ROW], cells[i, OCCURRENCES] = shard, sent[shard, part], 1
-            sent[shard, part] += 1
+            # Unsigned, which spares the test for indices that count from the end.
+            cell, original, to = np.uint64(i), np.uint64(first), np.uint64(shard)
+            cells[cell, SHARD], cells[cell, ROW], cells[cell, OCCURRENCES] = to, sent[to, part], 0
+            cells[cell, ROW] = cells[original, ROW]
+            cells[original, OCCURRENCES] += 1
+            sent[to, part] += first == i
         start += counts[part]
     start = 0
     for shard in range(shards):
@@ -157,15 +157,17 @@ def route(
     start = 0
     for part in range(len(counts)):
         for i in range(start, start + counts[part]):
-            ordered[starts[cells[i, SHARD], part] + cells[i, ROW]] = ids[i]
+            cell = np.uint64(i)
+            place = starts[np.uint32(cells[cell, SHARD]), part] + cells[cell, ROW]
+            ordered[np.uint64(place)] = ids[cell]
         start += counts[part]
     return -1
 
 
 @inline
 def _cell_address(cells: Words, i: int, bases: Ints, size: int) -> int:
-    shard = np.uint32(cells[i, SHARD])
-    return bases[shard] + cells[i, ROW] * size  # type: ignore[no-any-return]
+    cell = np.uint64(i)
+    return bases[np.uint32(cells[cell, SHARD])] + cells[cell, ROW] * size  # type: ignore[no-any-return]
 
 
 @inline

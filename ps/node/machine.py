@@ -27,6 +27,15 @@ def spare_threads(neighbours: int) -> int:
     return min(max((cores or 1) // (neighbours + 1), 1), _MOST_THREADS)
 
 
+def own_core(place: int | None, neighbours: int) -> int | None:
+    """The core on which to serve, where no core is spare.
+
+    Woken at the same moment by one worker, shards otherwise often queue up on a single core.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    return cores[place % len(cores)] if place is not None and 1 < len(cores) <= neighbours else None
+
+
 def usage() -> dict[str, float]:
     process = psutil.Process()
     times = process.cpu_times()

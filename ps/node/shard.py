@@ -1,5 +1,6 @@
 """A shard that serves on real sockets."""
 
+import contextlib
 import logging
 import os
 import socket
@@ -7,12 +8,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ps.arrays import Bytes
 from ps.errors import Error
 from ps.kernels.devices import open_backend
 from ps.node import machine
 from ps.node.occupancy import Occupancy
 from ps.protocol.peer import Peer
-from ps.protocol.transport import Endpoint
+from ps.protocol.transport import Allocate, Endpoint
 from ps.server.enrolment import Enrolment
 from ps.server.shard import Shard
 from ps.settings import Settings
@@ -34,10 +36,13 @@ class ShardNode:
         host: str = "127.0.0.1",
         device: str = "cpu",
         neighbours: int = 1,
+        place: int | None = None,
         on_replaced: Callable[[], None] | None = None,
     ) -> None:
-        """`neighbours` is the number of shards on this machine. `on_replaced` should end the
-        process, so that its host restarts it if it is in fact the one that should be serving.
+        """`neighbours` is the number of shards on this machine, and `place` this one's among them.
+
+        `on_replaced` should end the process, so that its host restarts it if it is in fact the one
+        that should be serving.
         """
         self._settings, self._index, self._device = settings, index, device
         self._neighbours, self._on_replaced = neighbours, on_replaced
@@ -46,8 +51,9 @@ class ShardNode:
         self._enrolment = Enrolment(settings.run, index, self._coordinator, self._open, self._facts)
         self._occupancy: Occupancy | None = None
         self._writer: threading.Thread | None = None
+        self._core, self._serving = machine.own_core(place, neighbours), threading.local()
         self._server = Server(
-            self._enrolment.handle, host=host, token=settings.token, tls=settings.tls, lanes=True
+            self._handle, host=host, token=settings.token, tls=settings.tls, lanes=True
         )
         self._server.set_healthy(False)
         self._enrolment.endpoint = self._server.endpoint
@@ -73,6 +79,13 @@ class ShardNode:
             self._coordinator.close()
             if self._occupancy:
                 self._occupancy.close()
+
+    def _handle(self, head: bytes, payload: Bytes, allocate: Allocate) -> tuple[bytes, Bytes]:
+        if self._core is not None and not self._serving.__dict__:
+            self._serving.pinned = True
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, {self._core})  # this connection's thread alone
+        return self._enrolment.handle(head, payload, allocate)
 
     def _attend(self) -> None:
         enrolment = self._enrolment

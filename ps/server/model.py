@@ -1,5 +1,6 @@
 """All that a shard holds: finding rows, reading them, and making room for more."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from ps.server.store import Context, Store
 from ps.server.table import Table
 
 _PLANS = 256
+_PULLS = 8
+_WORTH_KEEPING = range(1 << 10, 1 << 17)  # ids in a pull
 
 
 class Found(NamedTuple):
@@ -31,6 +34,7 @@ class Model:
         self.memory_limit = memory_limit
         self.stores: dict[str, Store] = {}
         self._plans: dict[tuple[tuple[str, ...], tuple[str, ...]], Plan] = {}
+        self._pulled: deque[tuple[tuple[object, ...], Found]] = deque(maxlen=_PULLS)
         self._bytes: int | None = None
         self._scratch = np.empty(0, np.int32)
 
@@ -58,6 +62,7 @@ class Model:
     def set_stores(self, stores: Iterable[Store]) -> None:
         self.stores = {store.spec.name: store for store in stores}
         self._plans.clear()
+        self._pulled.clear()
         self.resized()
 
     def plan(self, parts: Parts) -> Plan:
@@ -80,6 +85,20 @@ class Model:
             self._plans.clear()
         plan = self._plans[key] = Plan([self.stores[name] for name in names], pieces)
         return plan
+
+    def find_again(self, batch: Batch) -> Found:
+        """A push usually has the ids of a recent pull, whose slots it then takes over."""
+        if len(batch.ids) in _WORTH_KEEPING:
+            key = self._key(batch)
+            for place, (known, found) in enumerate(self._pulled):
+                if known == key:
+                    del self._pulled[place]
+                    return found
+        return self.find(batch)
+
+    def _key(self, batch: Batch) -> tuple[object, ...]:
+        data = batch.ids.tobytes(), batch.counts.tobytes(), batch.plan.addresses.tobytes()
+        return self.context.generation, *data
 
     def find(self, batch: Batch) -> Found:
         slots = np.empty(len(batch.ids), np.int64)
@@ -104,7 +123,9 @@ class Model:
     def gather(self, batch: Batch, out: Floats) -> None:
         plan, backend = batch.plan, self.context.backend
         if len(batch.ids):
-            slots, missing, any_missing = self.find(batch)
+            slots, missing, any_missing = found = self.find(batch)
+            if len(slots) in _WORTH_KEEPING:
+                self._pulled.appendleft((self._key(batch), found))
             backend.gather(plan.rows, batch.counts, slots, out[: batch.size])
             if any_missing:
                 for (store, ids, values), absent in zip(batch.spans(), missing, strict=True):

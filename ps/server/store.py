@@ -22,12 +22,14 @@ class Context:
         self.backend = backend
         self.shard = shard
         self.era = 0  # of the latest checkpoint that was begun
+        self.generation = 0  # rises whenever any row gets, changes or loses its slot
         self.evicted = 0
         self.longest_growth = 0.0  # seconds
         self.set_layout(layout)
 
     def set_layout(self, layout: Layout) -> None:
         self.layout = layout
+        self.generation += 1
         self.owned: NDArray[np.bool_] = layout.owner_array == self.shard
         self.buckets = int(self.owned.sum())
 

@@ -164,6 +164,7 @@ class Table(Store):
         before = len(self)
         self.reserve(int(np.count_nonzero(slots == MISSING)))
         self.index.insert(ids, slots, 0)
+        self.context.generation += 1
         target = slice(before, len(self)) if len(self) - before == len(ids) else slots
         self.index.tags[target] = tensors["tags"]
         for column in self.spec.columns:
@@ -177,6 +178,7 @@ class Table(Store):
         for watcher in self.watchers:
             watcher.removing(slots, movers)
         self.index.remove(slots, movers)
+        self.context.generation += 1
         count = max(_MOVE_BYTES // self.spec.row_bytes, 1)
         for start in range(0, len(movers), count):
             sources = movers[start : start + count]
@@ -207,6 +209,7 @@ class Table(Store):
         before = len(self)
         self.index.insert(ids, slots, step << STEP_SHIFT)
         if len(self) > before:
+            self.context.generation += 1
             new = slice(before, len(self))
             self._start_rows(new, self.initial(self.index.ids[new].copy()))
 

@@ -34,7 +34,7 @@ def prepare(model: Model, batch: Batch, limited: bool) -> Prepared:
         )
         check_gradients(batch)
         distinct = not model.has_repeats(batch)
-    found = model.find(batch)
+    found = model.find_again(batch)
     model.reserve(model.new_rows(batch, found), limited)
     return Prepared(batch, found, distinct)
 

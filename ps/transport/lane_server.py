@@ -11,6 +11,7 @@ from ps.errors import Error, LimitError
 from ps.protocol.transport import Handler
 from ps.transport import admission, handshake
 from ps.transport.admission import BACKLOG, MalformedError, Roster
+from ps.transport.vigil import Vigil
 from ps.transport.wire import MALFORMED, OVER_LIMIT, Wire
 
 _LINGER_SECONDS = 1.0
@@ -88,10 +89,12 @@ class LaneServer:
 
     def _converse(self, wire: Wire) -> None:
         admitted: list[int] = []
+        vigil = Vigil(wire.socket)
 
         def admit(size: int) -> None:
             BACKLOG.enter(size)
             admitted.append(size)
+            vigil.asked(size)
 
         handler, allocate, alarm = self._handler, wire.outgoing.take, wire.alarm
         try:
@@ -105,6 +108,7 @@ class LaneServer:
                     if admitted:
                         BACKLOG.leave(admitted.pop())
                 wire.send(head, payload)
+                vigil.answered(len(payload))
                 del head, payload  # or an idle connection would pin its largest buffer
         except LimitError as error:
             _refuse(wire, OVER_LIMIT, error)

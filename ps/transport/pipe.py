@@ -10,6 +10,7 @@ from ps.arrays import NO_BYTES, Bytes, aligned_bytes
 from ps.transport import admission
 from ps.transport.alarms import Alarm
 from ps.transport.buffers import Buffer
+from ps.transport.lending import new_block
 
 NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
@@ -33,7 +34,7 @@ class Pipe:
         self.socket = connection
         self.hang_up = functools.partial(_shut, connection)
         self.alarm = Alarm(self.hang_up)
-        self.outgoing, self._incoming = Buffer(), Buffer()
+        self.outgoing, self._incoming = Buffer(new_block), Buffer(new_block)
         self.owner = os.getpid()
         self.serving = False
         self._encrypted = isinstance(connection, ssl.SSLSocket)
@@ -101,6 +102,14 @@ def _shut(connection: socket.socket) -> None:
 
 
 def _tune(connection: socket.socket) -> None:
+    # BBR paces a burst at the rate that it has seen so far, and our traffic is nothing but bursts.
+    with contextlib.suppress(OSError, AttributeError):
+        option = socket.IPPROTO_TCP, socket.TCP_CONGESTION
+        if connection.getsockopt(*option, 16).startswith(b"bbr"):
+            try:
+                connection.setsockopt(*option, b"cubic")
+            except OSError:  # an ordinary user may always choose this one
+                connection.setsockopt(*option, b"reno")
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEPALIVE.items():

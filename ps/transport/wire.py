@@ -5,17 +5,20 @@ lets one read take in a whole small message and leave its payload aligned. A ref
 with another status, whose head is the reason as text.
 """
 
+import socket
 import struct
 from collections.abc import Callable
 
 from ps.arrays import Bytes
 from ps.errors import LimitError
+from ps.transport import lending
 from ps.transport.admission import MalformedError, check_sizes
-from ps.transport.pipe import Pipe
+from ps.transport.pipe import NO_SIGNAL, Pipe
 
 HEADER = struct.Struct("<IIQ")  # status, bytes of head, bytes of payload
 OK, OVER_LIMIT, MALFORMED = range(3)
 
+_MORE = int(getattr(socket, "MSG_MORE", 0))
 _PADDING = [bytes(-(HEADER.size + length) % 64) for length in range(64)]
 
 
@@ -23,7 +26,13 @@ class Wire(Pipe):
     kind = "tcp"
 
     def send(self, head: bytes, payload: Bytes, status: int = OK) -> None:
-        self.write(self._prefix(status, head, len(payload)), payload)
+        prefix = self._prefix(status, head, len(payload))
+        if len(payload) >= lending.LEAST_BYTES:
+            self._progress()
+            self.socket.sendall(prefix, NO_SIGNAL | _MORE)
+            prefix, payload = b"", lending.lend(self.socket, payload, self._progress)
+        if prefix or len(payload):
+            self.write(prefix, payload)
 
     def receive(
         self, into: Bytes | None = None, admit: Callable[[int], None] | None = None
