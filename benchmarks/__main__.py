@@ -2,6 +2,7 @@
 
 It needs Linux with `unshare` and `ip`. The peers are installed under PEERS_DIR (by default
 ~/.cache/shardwell-peers); PYTHON310 and PYTHON311 name their interpreters if none is found.
+CONGESTION=reno gives all systems that TCP congestion control in place of the machine's default.
 """
 
 import argparse

@@ -21,6 +21,11 @@ TUNED_ALLOCATOR = {
 }
 _ROOT = Path(__file__).resolve().parent.parent
 _LONGEST_SECONDS = 900
+_SET_UP = """
+ip link set lo up
+[ -z "${CONGESTION:-}" ] || echo "$CONGESTION" >/proc/sys/net/ipv4/tcp_congestion_control
+exec "$@"
+"""
 
 
 class JobError(Exception):
@@ -31,7 +36,7 @@ def run(target, arguments, *, python=sys.executable, environment=TUNED_ALLOCATOR
     """What `target`, a "module:function", returns. Arguments and result are JSON data."""
     inherited = {k: v for k, v in os.environ.items() if not _is_foreign(k)}
     unshare = ["unshare", "--net"] + (["--map-root-user"] if os.geteuid() else [])
-    isolated = [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    isolated = [*unshare, "sh", "-ec", _SET_UP, "sh"]
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
         result = Path(folder, "result")
         job = subprocess.Popen(

@@ -86,12 +86,20 @@ def checkpoint(quick, transport):
     findings = [
         finding("Checkpoint of 2 shards", megabytes, "MB"),
         finding("Saving", megabytes / saving, "MB/s", at_least=500),
-        finding("Restoring, from the page cache", megabytes / restoring, "MB/s", at_least=500),
+        finding("Restoring", megabytes / restoring, "MB/s", at_least=500),
+        finding("Merely touching as much fresh memory", _first_touch(megabytes), "MB/s"),
         finding("The whole launch with `restore=`", ready - start, "s"),
         finding("Extra memory to save", 100 * (saving_peak / resident - 1), "%", at_most=15),
         finding("Extra memory to restore", 100 * (restoring_peak / resident - 1), "%", at_most=15),
     ]
     return {"findings": findings}
+
+
+def _first_touch(megabytes):
+    """The bound on restoring, which is low in a virtual machine whose host lends pages lazily."""
+    memory, start = np.empty(int(megabytes * 1e6), np.uint8), time.perf_counter()
+    memory[::4096] = 1
+    return megabytes / (time.perf_counter() - start)
 
 
 def scaling(quick, transport):

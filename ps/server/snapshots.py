@@ -19,7 +19,7 @@ from ps.storage.chunks import Chunk, ChunkWriter
 
 # The log is compacted once it is this many times the shard's size, and at least LEAST_LOG bytes.
 # Replay reads a byte of log about as fast as a byte of snapshot, so this bounds recovery too.
-LOG_RATIO = 2
+LOG_RATIO = 1
 LEAST_LOG = 64 << 20
 RECORD_COST = 32 << 10  # replaying a record, however small, takes as long as this many bytes
 _RETRY_SECONDS = 10.0

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ps.arrays import Bytes
+from ps.storage import direct
 from ps.storage.failures import failure, reporting
 from ps.storage.folder import Folder, Parts, open_folder
 from ps.storage.paths import join
@@ -93,6 +94,8 @@ class LocalFolder:
         path = f"{self.path}/{name}"
         with reporting("read", path), _unless_absent(), _opened(path, _READ) as descriptor:
             size = os.fstat(descriptor).st_size
+            if (data := direct.read(descriptor, size)) is not None:
+                return data
             with open(descriptor, "rb", closefd=False) as file:
                 return file.read(size)
         return None
@@ -102,8 +105,9 @@ class LocalFolder:
         with reporting("write", path):
             _make_folder(self.path)
             with _opened(path, _WRITE | os.O_CREAT) as descriptor:
-                # Cut afterwards, so that a recycled file keeps its cached pages.
-                os.ftruncate(descriptor, _write_all(descriptor, 0, parts))
+                # Cut afterwards, so that a recycled file keeps its disk space.
+                size = direct.write(descriptor, parts) or _write_all(descriptor, 0, parts)
+                os.ftruncate(descriptor, size)
                 if flush:  # Linux starts writing the pages out, and does not wait
                     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 

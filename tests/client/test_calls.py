@@ -161,6 +161,18 @@ def test_ids_changed_in_place_after_a_pull_are_routed_afresh(client, name):
     assert client.pull(name, [7, 1000]).tolist() == [[0], [1]]
 
 
+def test_a_push_finds_rows_that_came_or_went_since_its_pull(cluster, client, name):
+    client.create_table(name, 1, optimizer=ps.Sgd(lr=1.0), init=ps.Zeros(), max_age=2)
+    ids = np.arange(9000)
+    with cluster.connect() as other:
+        for between, expected in (([ids], 2), ([ids + 9000] * 2, 1), ([], 2)):
+            client.pull(name, ids)
+            for pushed in between:
+                other.push(ones(pushed, name))
+            client.push(ones(ids, name))
+            assert (client.pull(name, ids) == expected).all()
+
+
 def test_futures_take_effect_in_order_and_copy_their_input(client, name):
     counter(client, name)
     ids, values = np.arange(9), -np.ones((9, 1), np.float32)
