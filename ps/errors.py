@@ -46,4 +46,4 @@ class FencedError(UnavailableError):
 
 
 class LostPushWarning(RuntimeWarning):
-    """A shard came back without pushes that its durability level does not cover."""
+    """A shard came back without some pushes, or a background push failed and nobody looked."""
