@@ -18,7 +18,7 @@ demo: $(READY)
 	$(BIN)/shardwell train
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-long: $(READY)
 	$(BIN)/pytest -m long
