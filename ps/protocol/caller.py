@@ -82,9 +82,9 @@ class Caller:
                 raise UnavailableError(
                     f"gave up after {deadline.seconds:g} s: {'; '.join(reasons)}"
                 )
+            # Only timeouts in a row count, or the lost messages of a long wait would add up.
+            patience = 2 * patience if started - deadline.left() >= patience else _PATIENCE
             if stale:
-                if started - deadline.left() >= patience:
-                    patience *= 2
                 deadline.pause()
                 self._directory.refresh(deadline)
 

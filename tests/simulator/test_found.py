@@ -1,9 +1,14 @@
 """What the simulator has found. Seeds drift as the product changes, so each is staged directly."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import ps
 from ps.errors import UnavailableError
+from ps.layout import Layout
+from ps.protocol.caller import Caller
+from ps.protocol.deadline import Deadline
 from ps.protocol.messages import Message, control
 from ps.protocol.peer import Peer
 from tests.simulator.cluster import Cluster
@@ -50,3 +55,23 @@ def test_a_push_that_a_replaced_shard_had_logged_is_not_repeated_after_scaling()
         assert worker.pull("t", 7) == -1
 
     world.run(story)
+
+
+def test_lost_messages_in_a_long_wait_do_not_add_up_to_a_long_timeout():
+    timeouts = []
+
+    class Patchy(Caller):
+        """Loses every other request to a shard that keeps saying WAIT."""
+
+        def attempt(self, view, messages, patience, deadline, outcome):
+            timeouts.append(patience)
+            lost = len(timeouts) % 2
+            clock.now += patience if lost else 1
+            if len(timeouts) == 20:
+                outcome.answers[0] = None
+            return lost
+
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, sleep=lambda _: None)
+    directory = SimpleNamespace(view=SimpleNamespace(layout=Layout.even(1)), refresh=lambda _: None)
+    Patchy(None, directory).exchange(1, {0: None}, Deadline(clock, 1e6))
+    assert max(timeouts) == 2 * min(timeouts)
