@@ -18,7 +18,7 @@ class Faults:
         self._rate = self._random.choice([0.1, 0.3, 0.6])
         durability = cluster.settings.durability
         kinds = ["pause", "isolate"]
-        if full_disks:  # and no restarts, since a shard that starts on one waits for an operator
+        if full_disks:  # and no restarts, since a shard cannot start until there is room
             kinds += ["full disk"] * 6
         elif durability != "checkpoint":  # which is allowed to lose pushes with a shard
             kinds += ["crash", "crash", "crash", "zombie", "zombie", "sleeping zombie"]
