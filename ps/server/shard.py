@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from ps.arrays import NO_BYTES, Bytes
-from ps.errors import Error, FencedError, InvalidError, LimitError, StorageError, UnavailableError
+from ps.errors import Error, FencedError, InvalidError, LimitError, UnavailableError
 from ps.kernels.backend import Backend
 from ps.layout import Layout
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
@@ -181,7 +181,8 @@ class Shard:
                 if left <= 0:
                     raise
                 self._lock.wait(min(left, _RECHECK_SECONDS))
-        self._check_owner()
+        # Even an answer that wrote nothing, such as that to a duplicate, needs a living owner.
+        self._holdings.journal.check_owner()
         stats = self.stats
         if kind == "pull":
             stats.pulls.add(started, self._clock.monotonic())
@@ -194,13 +195,6 @@ class Shard:
         stats.bytes_in += len(head) + len(payload)
         stats.bytes_out += len(out)
         return reply, out
-
-    def _check_owner(self) -> None:
-        """Even an answer that wrote nothing, such as that to a duplicate, needs a living owner."""
-        try:
-            self._holdings.journal.check_owner()
-        except (StorageError, LimitError) as error:  # no refusal: the request has had its effect
-            raise Retry(str(error)) from error
 
     def _check_addressee(self, request: Request) -> None:
         if self._fenced or self._holdings.broken:
@@ -310,7 +304,7 @@ class Shard:
             if reply.status != Reply.OK or version != self._context.layout.version:
                 return Answer.of_json({"trouble": reply.message})
             cursor = self._mover.take({}, take_record(version), chunk) if len(chunk) else None
-            self._check_owner()
+            self._holdings.journal.check_owner()
         return Answer.of_json({"cursor": cursor})
 
     def _status(self) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class Journal:
         """Raises only `FencedError`: a record may be in the log, so nothing may imply a refusal."""
         try:
             self._owner.check()
-        except StorageError as error:
+        except (LimitError, StorageError) as error:
             raise self._owner.give_up() from error
 
     def replay(self) -> Iterator[tuple[bytes, Bytes]]:

@@ -11,7 +11,7 @@ import pytest
 
 import ps
 from ps.server import snapshots
-from ps.storage.journal import Journal
+from ps.storage.local import LocalFolder
 from tests import training
 from tests.local import LocalCluster
 from tests.training import counter, ones
@@ -144,16 +144,23 @@ def test_a_push_that_times_out_is_finished_by_the_next(transport):
         assert (client.pull("count", IDS) == 4).all()
 
 
-def test_a_storage_error_after_a_push_is_not_taken_for_a_refusal(monkeypatch):
+@pytest.mark.parametrize("error", [ps.StorageError, ps.LimitError])
+@pytest.mark.parametrize("look", [1, 2], ids=["after logging", "before replying"])
+def test_a_storage_error_after_a_push_is_not_taken_for_a_refusal(monkeypatch, error, look):
     with LocalCluster(1) as cluster, cluster.connect() as client:
         counter(client)
+        exists, looks = LocalFolder.exists, []
 
-        def fail_once(_):
-            monkeypatch.undo()
-            raise ps.StorageError("stale file handle")
+        def fail_once(folder, name):
+            if name.startswith("owner-"):
+                looks.append(name)
+                if len(looks) == look:
+                    raise error("the file system failed")
+            return exists(folder, name)
 
-        monkeypatch.setattr(Journal, "check_owner", fail_once)
+        monkeypatch.setattr(LocalFolder, "exists", fail_once)
         client.push(ones(IDS))
+        assert len(looks) > look
         assert (client.pull("count", IDS) == 1).all()
 
 
