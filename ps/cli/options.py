@@ -1,14 +1,21 @@
 """The options of `ps.launch` on a command line and in a YAML file."""
 
+import contextlib
+import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 
 import typer
 
-from ps.cluster.launcher import DEFAULTS, plan_from
+from ps.cluster import record
+from ps.cluster.launcher import DEFAULTS, launch, plan_from
 from ps.cluster.plan import Plan
 from ps.errors import InvalidError
 from ps.tls import Tls
+from ps.transport.tokens import check_token
+
+if TYPE_CHECKING:
+    import yaml
 
 Shards = Annotated[int | None, typer.Option(help="How many shards; 1 unless --config says.")]
 RayAddress = Annotated[
@@ -29,15 +36,37 @@ Config = Annotated[
 _PATHS = ("state_dir", "restore", "checkpoint_root", "checkpoint_dir", "token_file")
 _TLS_PATHS = ("ca", "cert", "key")
 _TLS_KEYS = (*_TLS_PATHS, "mutual", "server_name")
+_NUMBERS = {
+    name for name, kind in get_type_hints(launch).items() if {int, float} & {kind, *get_args(kind)}
+}
+_VARIABLE = re.compile(r"\$\{\w+\}|^\$\w+(/|$)")
 
 
 def plan(flags: dict[str, Any], **defaults: Any) -> Plan:
     """From all of a command's arguments, of which `config` and the options of a launch count."""
     config = flags["config"]
     given = {name: flags[name] for name in DEFAULTS if flags.get(name) is not None}
-    if "," in given.get("device", ""):
-        given["device"] = [device.strip() for device in given["device"].split(",")]
-    return plan_from(defaults | ({} if config is None else read_config(config)) | given)
+    options = defaults | ({} if config is None else read_config(config)) | given
+    if isinstance(devices := options.get("device"), str) and "," in devices:
+        options["device"] = [device.strip() for device in devices.split(",")]
+    planned = plan_from(options)
+    if "shards" not in options:
+        _refuse_to_shrink(planned)
+    return planned
+
+
+def _refuse_to_shrink(planned: Plan) -> None:
+    """The default number of shards is no reason to move a whole model onto one."""
+    from ps.server.records import read_state
+    from ps.storage.folder import open_folder
+
+    folder = planned.settings.state_dir
+    state = None if record.is_up(Path(folder)) else read_state(open_folder(folder))
+    if state and any(seat.has_state for seat in state.seats) and state.wanted != planned.shards:
+        raise InvalidError(
+            f"{folder} holds a cluster of {state.wanted} shards; give --shards {state.wanted} to "
+            "resume it as it was, or another number to resize it"
+        )
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -47,7 +76,8 @@ def read_config(path: Path) -> dict[str, Any]:
         if "token" in options:
             raise InvalidError(f"{path} has both token and token_file; keep one")
         try:
-            options["token"] = Path(token_file).expanduser().read_text("ascii", "replace").strip()
+            text = Path(token_file).expanduser().read_text("utf-8-sig", "replace")
+            options["token"] = check_token(text.strip())
         except (OSError, TypeError, ValueError) as error:
             raise InvalidError(f"cannot read the token_file of {path}: {error}") from None
     if (tls := options.get("tls")) is not None:
@@ -62,22 +92,60 @@ def _load(path: Path) -> dict[str, Any]:
 
     try:
         text = path.read_bytes()
+        yaml.safe_load(text)  # only to refuse tags and keys that are no plain data
         root = yaml.compose(text, yaml.SafeLoader)
-        options = yaml.safe_load(text)
     except OSError as error:
         raise InvalidError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.reader.ReaderError:
+        raise InvalidError(f"{path} is not text in UTF-8; save it in that encoding") from None
     except (yaml.YAMLError, ValueError) as error:  # its own text quotes the line, perhaps a token
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
-        raise InvalidError(f"{path}{where} is not valid YAML") from None
+        raise InvalidError(
+            f"{path}{where} is not valid YAML; write `option: value` with plain spaces and no "
+            "tabs, and put quotes around a value that has punctuation"
+        ) from None
     if root is None:
         return {}
-    if not isinstance(options, dict):
+    if not isinstance(root, yaml.MappingNode):
         raise InvalidError(f"{path} must hold lines of the form `option: value`")
-    keys = [str(key.value) for key, _ in root.value]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise InvalidError(f"{path} sets {repeated[0]} more than once")
+    return _mapping(root, path, nested=False)
+
+
+def _mapping(node: "yaml.MappingNode", path: Path, *, nested: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for key, value in node.value:
+        name = key.value
+        if name in options:
+            raise InvalidError(f"{path} sets {name} more than once")
+        if value.id == "mapping" and not nested:
+            options[name] = _mapping(value, path, nested=True)
+        elif value.id == "sequence":
+            options[name] = [_scalar(name, item, path) for item in value.value]
+        else:
+            options[name] = _scalar(name, value, path)
     return options
+
+
+def _scalar(name: str, node: "yaml.Node", path: Path) -> Any:
+    """Typed by its option. By its looks, YAML makes 3840 of 07400, and a number of a token."""
+    import yaml
+
+    text, where = node.value, f"{path}, line {node.start_mark.line + 1}: {name}"
+    if not isinstance(text, str):
+        raise InvalidError(f"{where} takes a single value here")
+    if not text:
+        raise InvalidError(f"{where} has no value; give one, or remove the line")
+    if _VARIABLE.search(text):
+        raise InvalidError(f"{where} names a variable, but none is expanded; write the value out")
+    if node.tag.endswith(":null"):
+        return None
+    if name == "mutual":
+        return yaml.SafeLoader.bool_values.get(text.lower(), text)
+    for kind in (int, float) if name in _NUMBERS else ():
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def _anchored(options: dict[str, Any], keys: tuple[str, ...], config: Path) -> dict[str, Any]:
@@ -85,7 +153,6 @@ def _anchored(options: dict[str, Any], keys: tuple[str, ...], config: Path) -> d
         key: str(config.parent / value)
         for key in keys
         if isinstance(value := options.get(key), str)
-        and value
         and "://" not in value
         and not value.startswith("~")
     }

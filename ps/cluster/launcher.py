@@ -164,7 +164,7 @@ def launch(
         checkpoint_dir: Where periodic checkpoints go; by default `state_dir`/checkpoints.
         checkpoint_every: Seconds between periodic checkpoints. None takes none.
         checkpoint_keep: How many periodic checkpoints stay.
-        snapshot_every: Seconds between snapshots, the most that "checkpoint" durability loses.
+        snapshot_every: With "checkpoint" durability, the seconds between snapshots.
         memory_limit: Bytes, or a size such as "8GiB", beyond which a shard refuses new rows. It
             is reserved from Ray. By default a share of the machine, and nothing is reserved.
         threads: For each shard. By default the cores that are spare.

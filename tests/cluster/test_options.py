@@ -14,6 +14,7 @@ from ps.cli import options
 from ps.cluster.launcher import plan_from
 from ps.cluster.plan import Plan
 from ps.errors import DeviceError, InvalidError
+from tests.local import LocalCluster
 
 JOINED = {"ray_address": "127.0.0.1:6379"}
 
@@ -77,7 +78,8 @@ def test_a_missing_cupy_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("given", "size"), [(5000, 5000), (2e9, 2 * 10**9), ("1.5 GiB", 3 << 29), ("8gb", 8 * 10**9)]
+    ("given", "size"),
+    [(5000, 5000), (2e9, 2 * 10**9), ("1.5 GiB", 3 << 29), ("8gb", 8 * 10**9), ("8Gi", 8 << 30)],
 )
 def test_sizes(given, size):
     assert plan_from({"memory_limit": given}).settings.memory_limit == size
@@ -141,10 +143,63 @@ def test_a_config_file_yields_to_flags_and_anchors_its_paths(tmp_path):
         ("tls: {cert: a, key: b}", "cannot read the cert file"),
         ("token: hunter2\ntoken_file: b", "both token and token_file"),
         ("token_file: absent", "cannot read the token_file"),
+        ("token_file: cluster.yaml", "token_file of .*no spaces"),
+        ("tls: {mutual: true, mutual: false}", "sets mutual more than once"),
+        ("tls:\n\tca: a", "line 2 is not valid YAML.*no tabs"),
+        ("tls: &loop {ca: *loop}", "ca takes a single value"),
+        ("port: 1\ntls:\n#  cert: a", "line 2: tls has no value"),
+        ("token_file:", "token_file has no value"),
+        ("token: ${hunter2}", "token names a variable"),
+        ("state_dir: $HOME/state", "state_dir names a variable"),
+        ("checkpoint_every: 1:30", "checkpoint_every must be a number, not '1:30'"),
+        ("shards: 2.5", "shards must be an integer"),
+        ("state_dir: caf\udce9", "not text in UTF-8"),
     ],
 )
 def test_a_bad_config_file_is_refused_without_quoting_a_token(tmp_path, text, words):
-    (tmp_path / "cluster.yaml").write_text(text)
+    (tmp_path / "cluster.yaml").write_text(text, errors="surrogateescape")
     with pytest.raises(InvalidError, match=words) as refusal:
         options.plan({"config": tmp_path / "cluster.yaml"})
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "value"),
+    [
+        ("port: 07400", "port", 7400),
+        ("port: '7400'", "port", 7400),
+        ("snapshot_every: 1e3", "snapshot_every", 1000),
+        ("memory_limit: 8e9", "memory_limit", 8 * 10**9),
+        ("memory_limit: 2 kB", "memory_limit", 2000),
+        ("token: 0012345", "token", "0012345"),
+        ("token: no", "token", "no"),
+        ("token_file: marked", "token", "hunter2"),
+        ("state_dir: 2026-12-25", "state_dir", "{}/2026-12-25"),
+        ("restore: null", "restore", None),
+        ("shards: 2\ndevice: cpu, numpy", "devices", ["cpu", "numpy"]),
+        ("shards: 2\ndevice: [cpu, numpy]", "devices", ["cpu", "numpy"]),
+    ],
+)
+def test_a_value_in_a_config_file_has_its_option_s_type(tmp_path, text, name, value):
+    (tmp_path / "marked").write_text("\ufeffhunter2\r\n")
+    (tmp_path / "cluster.yaml").write_text(text)
+    plan = options.plan({"config": tmp_path / "cluster.yaml"})
+    expected = value.format(tmp_path) if isinstance(value, str) else value
+    assert (vars(plan) | vars(plan.settings))[name] == expected
+
+
+@pytest.mark.parametrize(("text", "mutual"), [("true", True), ("Yes", True), ("'false'", False)])
+def test_mutual_in_a_config_file(tmp_path, tls, text, mutual):
+    config = tmp_path / "cluster.yaml"
+    config.write_text(f"tls: {{ca: {tls.ca}, cert: {tls.cert}, key: {tls.key}, mutual: {text}}}")
+    assert options.plan({"config": config}).settings.tls.mutual is mutual
+
+
+def test_a_forgotten_number_of_shards_does_not_shrink_a_cluster(tmp_path):
+    flags = {"config": None, "state_dir": tmp_path}
+    with LocalCluster(1, state_dir=str(tmp_path)) as cluster, cluster.connect() as client:
+        assert options.plan(flags).shards == 1
+        client.scale(3)
+    with pytest.raises(InvalidError, match="give --shards 3 to resume"):
+        options.plan(flags)
+    assert options.plan(flags | {"shards": 1}).shards == 1
