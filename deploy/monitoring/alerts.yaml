@@ -1,6 +1,11 @@
 groups:
   - name: shardwell
     rules:
+      - alert: ShardwellUnreachable
+        expr: up{job="shardwell"} == 0
+        for: 1m
+        annotations:
+          summary: The cluster has ended, is cut off, or refuses this token.
       - alert: ShardwellCoordinatorDown
         expr: shardwell_coordinator_up == 0
         for: 1m

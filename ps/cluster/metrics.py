@@ -28,14 +28,14 @@ _GROUP = {
 _PARAMETER = {
     "step": ("parameter_steps", "counter", "Updates of a parameter or table."),
     "rows": ("parameter_rows", "gauge", "Stored rows of a parameter or table."),
-    "bytes": ("parameter_stored_bytes", "gauge", "Its weights and optimizer state."),
+    "bytes": ("parameter_stored_bytes", "gauge", "Its weights, state, index and counts."),
 }
 _SHARD = {
     "up": ("shard_up", "gauge", "1 while the shard serves."),
     "restarts": ("shard_restarts", "counter", "Restarts of the shard."),
     "rows": ("shard_rows", "gauge", "Stored rows."),
     "buckets": ("shard_buckets", "gauge", "Buckets that the shard owns."),
-    "bytes": ("shard_stored_bytes", "gauge", "Weights and optimizer state."),
+    "bytes": ("shard_stored_bytes", "gauge", "What counts toward the memory limit."),
     "memory_limit": ("shard_memory_limit_bytes", "gauge", "Beyond this, new rows are refused."),
     "resident_bytes": ("shard_resident_bytes", "gauge", "Resident memory of the process."),
     "cpu_seconds": ("shard_cpu_seconds", "counter", "CPU time of the process."),

@@ -94,12 +94,29 @@ def test_every_query_of_the_dashboard_and_the_alerts_is_valid(status, tmp_path):
     queries += [rule["expr"] for rule in alerts["groups"][0]["rules"]]
     exported = {key[0] for key in samples(exposition(status))}
     for query in [*queries, dashboard["templating"]["list"][1]["query"]]:
-        named = set(re.findall(r"shardwell_\w+", query))
-        assert named and named <= exported, query
+        named = set(re.findall(r"shardwell_\w+|^up\b", query))
+        assert named and named <= exported | {"up"}, query
     expanded = [query.replace("$__rate_interval", "1m") for query in queries]
     rules = [{"record": f"query{i}", "expr": query} for i, query in enumerate(expanded)]
     (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "a", "rules": rules}]}))
     call(tool("promtool"), "check", "rules", tmp_path / "rules.yaml")
+
+
+def test_an_alert_fires_when_the_whole_cluster_is_gone(tmp_path):
+    """Its metrics go with it, and leave only Prometheus's own `up`."""
+    (job,) = yaml.safe_load((DEPLOY / "monitoring/prometheus.yaml").read_text())["scrape_configs"]
+    firing = {"expr": 'count(ALERTS{alertstate="firing"})'}
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": f'up{{job="{job["job_name"]}"}}', "values": "1x5 0x5"}],
+        "promql_expr_test": [
+            firing | {"eval_time": "4m", "exp_samples": []},
+            firing | {"eval_time": "9m", "exp_samples": [{"labels": "{}", "value": 1}]},
+        ],
+    }
+    rules = [str(DEPLOY / "monitoring/alerts.yaml")]
+    (tmp_path / "test.yaml").write_text(json.dumps({"rule_files": rules, "tests": [case]}))
+    call(tool("promtool"), "test", "rules", tmp_path / "test.yaml")
 
 
 @pytest.fixture(scope="module")
