@@ -1,5 +1,6 @@
 """`ps.launch` with a private Ray."""
 
+import contextlib
 import ipaddress
 import os
 import re
@@ -127,12 +128,15 @@ def test_the_end_of_the_script_leaves_nothing(number):
 
 
 def test_a_crash_while_launching_leaves_nothing():
-    def raylet():
-        return [each for each in alive(family(script.pid)) if each.name() == "raylet"]
+    def raylet_folder():  # a new process has its name before it has its command line
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for each in family(script.pid):
+                if each.name() == "raylet":
+                    return re.search(r"--temp_dir=(\S+)", " ".join(each.cmdline()))
+        return None
 
     with started(sys.executable, "-c", SCRIPT) as script:
-        words = " ".join(wait_until(raylet)[0].cmdline())
-        scratch = re.search(r"--temp_dir=(\S+)", words)[1]
+        scratch = wait_until(raylet_folder)[1]
         processes = family(script.pid)
         script.kill()
         wait_until(lambda: not alive(processes))
