@@ -1,10 +1,12 @@
 """Attaching a model to a client or a saved model."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ps.arrays import Floats
 from ps.errors import ConflictError, InvalidError, NotFoundError
@@ -43,6 +45,15 @@ def bind(client: Source, model: Model, *, source: str = "weights") -> Model:
             )
     values = client.pull_many(dict.fromkeys(held), source=source) if held else {}
     load_dense(attach(client, tables, source), held, values)
+    for name, module in model.named_modules():
+        if isinstance(module, _BatchNorm) and module.num_batches_tracked == 0:
+            warnings.warn(
+                f"layer {name!r} has no running statistics, because the servers hold no buffers:"
+                " load the trained model's state_dict before bind",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            break
     return model
 
 
@@ -112,4 +123,5 @@ def load_dense(link: Link, dense: Mapping[str, Any], values: Mapping[str, Floats
         for name, parameter in dense.items():
             value = values[name]
             parameter.copy_(torch.from_numpy(value if value.flags.writeable else value.copy()))
-            link.versions[name] = parameter._version
+            if not parameter.is_inference():  # which has no version, and cannot be trained
+                link.versions[name] = parameter._version

@@ -1,6 +1,7 @@
 """Clipping by the norm of all gradients, the tables' included."""
 
 import math
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from ps.arrays import Floats, Ints
 from ps.errors import InvalidError
 from ps.torch.gradient import by_table, gradient_of
+from ps.torch.optimizer import served_parameters
 
 
 @torch.no_grad()
@@ -31,6 +33,13 @@ def clip_grad_norm_(
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     tables = [gradient for gradient in map(gradient_of, given) if gradient is not None]
     dense = [p.grad for p in given if p.grad is not None and p.numel()]
+    if tables and _has_replicas(given):
+        warnings.warn(
+            "each worker has its own norm of the tables' gradients, so clipping them together with"
+            " dense layers makes DDP's replicas drift apart: clip the two in separate calls",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     pieces = [grad.coalesce().values() if grad.is_sparse else grad for grad in dense]
     pieces += [_summed(*part) for part in by_table(tables).values()]
     order = float(norm_type)
@@ -46,6 +55,15 @@ def clip_grad_norm_(
             for _, values in table.parts():
                 torch.from_numpy(values).mul_(factor)
     return total
+
+
+def _has_replicas(parameters: list[Tensor]) -> bool:
+    """Whether other processes may keep their own copies of some of these."""
+    group = torch.distributed
+    if not (group.is_available() and group.is_initialized() and group.get_world_size() > 1):
+        return False
+    served = served_parameters()
+    return any(p.grad is not None and p.numel() and p not in served for p in parameters)
 
 
 def _summed(ids: Ints, values: Floats) -> Tensor:

@@ -7,38 +7,53 @@ what makes `model.zero_grad()` and `requires_grad_()` reach a table.
 
 import functools
 import warnings
+import weakref
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ps.arrays import Floats, Ints
+from ps.errors import InvalidError
 
 _ATTRIBUTE = "table_gradient"
+_SCALINGS = ("mul", "div", "imul", "itruediv", "idiv", "multiply", "divide", "true_divide")
+_CLAMPS = ("clamp", "clamp_min", "clamp_max", "clip", "nan_to_num")
+NO_SCALER = (
+    "a GradScaler cannot unscale the tables' gradients: autocast to bfloat16, which needs no scaler"
+)
 
 
 class _Mark(torch.Tensor):
-    """A handle's `.grad`. It has no element in which `zero_grad(set_to_none=False)` could show."""
+    """A handle's `.grad`. It has no element to change, so it watches what is done to it."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     zeroed = False
 
-    def zero_(self) -> Self:
-        self.zeroed = True
-        return self
-
-    def _scale(self, *_: Any, **__: Any) -> Self:
-        warnings.warn(
-            "scaling .grad does not reach a table's gradient: clip with ps.torch.clip_grad_norm_,"
-            " and for any other factor scale the loss",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return self
-
-    mul_ = div_ = __imul__ = __itruediv__ = _scale
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__get__" and func.__self__ is torch._C.TensorBase.data:
+            return args[0]  # so that `.grad.data.zero_()` shows too
+        if name == "_amp_foreach_non_finite_check_and_unscale_":
+            raise InvalidError(NO_SCALER)
+        if name.endswith("_") and args:
+            changed = args[0] if isinstance(args[0], list | tuple) else args[:1]
+            marks = [tensor for tensor in changed if isinstance(tensor, _Mark)]
+            operation = name.removeprefix("_foreach").strip("_")
+            if operation == "zero":
+                for mark in marks:
+                    mark.zeroed = True
+            elif marks and operation in _SCALINGS + _CLAMPS:
+                warnings.warn(
+                    "changing .grad does not reach a table's gradient: clip with"
+                    " ps.torch.clip_grad_norm_, and for any other factor scale the loss",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
 
 
 class TableGradient:
@@ -50,7 +65,7 @@ class TableGradient:
         self._parts: list[tuple[Ints, Floats]] = []
         self._mark: _Mark | None = None
         self._pushed = False
-        self._held = False
+        self.overtaken = False  # a stock optimizer has stepped, and ours has yet to
         setattr(handle, _ATTRIBUTE, self)
         _watch_optimizers()
 
@@ -59,12 +74,16 @@ class TableGradient:
 
     def add(self, ids: Ints, values: Floats) -> None:
         self._parts = [*self.parts(), (ids, values)]
-        self._pushed = self._held = False
+        self._pushed = False
+        self.show()
+
+    def show(self) -> None:
+        """Gives the handle a `.grad` that stands for the parts held now."""
         self._mark = self._handle.new_empty(0).as_subclass(_Mark)
         self._handle.grad = self._mark
 
     def parts(self) -> list[tuple[Ints, Floats]]:
-        if self._mark is not None and not self._held:
+        if self._mark is not None:
             # DDP may put a tensor of its own in the mark's place, even after a zero_grad().
             grad = self._handle.grad
             if self._mark.zeroed or grad is None or (self._pushed and grad is not self._mark):
@@ -72,14 +91,13 @@ class TableGradient:
         return self._parts
 
     def clear(self) -> None:
-        self._parts, self._mark, self._held = [], None, False
+        self._parts, self._mark, self.overtaken = [], None, False
 
-    def hold(self) -> None:
-        """Outlast the `zero_grad()` of a stock optimizer that has stepped before ours."""
-        self._held = bool(self.parts()) and not self._pushed
+    def mark_overtaken(self) -> None:
+        self.overtaken = bool(self.parts()) and not self._pushed
 
     def mark_pushed(self) -> None:
-        self._pushed, self._held = True, False
+        self._pushed, self.overtaken = True, False
 
 
 def gradient_of(parameter: torch.Tensor) -> TableGradient | None:
@@ -110,12 +128,32 @@ def _joined(parts: list[tuple[Ints, Floats]]) -> tuple[Ints, Floats]:
 def _watch_optimizers() -> None:
     # A stock optimizer made from model.parameters() has the handles too. Without this,
     # `stock.step(); stock.zero_grad(); ours.step()` would silently train no table.
-    def hold(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    wrapped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if getattr(optimizer, "_pushes_tables", False):
             return
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if (gradient := gradient_of(parameter)) is not None:
-                    gradient.hold()
+        gradients = _gradients_in(optimizer)
+        for gradient in gradients:
+            gradient.mark_overtaken()
+        if gradients and optimizer not in wrapped:
+            wrapped.add(optimizer)
+            sparing = functools.partial(_spare_tables, optimizer, optimizer.zero_grad)
+            vars(optimizer)["zero_grad"] = functools.update_wrapper(sparing, optimizer.zero_grad)
 
-    register_optimizer_step_post_hook(hold)
+    register_optimizer_step_post_hook(after_step)
+
+
+def _spare_tables(
+    optimizer: torch.optim.Optimizer, zero_grad: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Wraps a stock `zero_grad`, which the handle cannot tell from the model's."""
+    spared = [each for each in _gradients_in(optimizer) if each.parts() and each.overtaken]
+    zero_grad(*args, **kwargs)
+    for gradient in spared:
+        gradient.show()
+
+
+def _gradients_in(optimizer: torch.optim.Optimizer) -> list[TableGradient]:
+    found = (gradient_of(p) for group in optimizer.param_groups for p in group["params"])
+    return [gradient for gradient in found if gradient is not None]

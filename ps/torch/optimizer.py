@@ -1,6 +1,8 @@
 """The optimizer that binds a model to the servers."""
 
+import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,12 +15,15 @@ from ps.errors import InvalidError
 from ps.optim import Optimizer as Rule
 from ps.slices import GradientSlice
 from ps.torch.binding import attach, check_table, dense_of, load_dense, specs_of, tables_of
-from ps.torch.gradient import TableGradient, by_table, gradient_of
+from ps.torch.gradient import NO_SCALER, TableGradient, by_table, gradient_of
 from ps.torch.plan import Key, plan
 from ps.torch.table import Table, host_floats
 
 if TYPE_CHECKING:
     from ps.client.client import Client
+
+_live: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+_live_lock = threading.Lock()
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -57,6 +62,7 @@ class Optimizer(torch.optim.Optimizer):
         tables = tables_of(model)
         self._client = client
         self._tables = [table for table in tables if table.handle in rules and not table.freeze]
+        self._frozen = [table for table in tables if table.freeze]
         self._dense = {n: p for n, p in dense_of(model).items() if p in rules} if dense else {}
         missing = self._create(tables, rules)
         self._link = attach(client, tables)
@@ -77,6 +83,21 @@ class Optimizer(torch.optim.Optimizer):
             for rule in self._rules
         ]
         super().__init__(groups, {"lr": optimizer.lr})
+        self.register_load_state_dict_pre_hook(_warn_of_state)
+        self._name_taken: str | None = None
+        self._announce()
+
+    def _announce(self) -> None:
+        """Tells older optimizers which of their names now stands for a second parameter.
+
+        They warn only if they step again, because replacing a model with a new one is fine.
+        """
+        with _live_lock:
+            for other in _live:
+                if other._client is self._client:
+                    taken = (n for n, p in self._dense.items() if other._dense.get(n, p) is not p)
+                    other._name_taken = next(taken, other._name_taken)
+            _live.add(self)
 
     def _create(
         self, tables: list[Table], rules: Mapping[Tensor, Rule]
@@ -107,6 +128,7 @@ class Optimizer(torch.optim.Optimizer):
         With no gradient at all it still takes part in a synchronous round.
         """
         self._check_usable()
+        self._warn_of_surprises()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -114,7 +136,7 @@ class Optimizer(torch.optim.Optimizer):
         gradients: dict[str, Any] = {
             name: GradientSlice(*part) for name, part in by_table(self._gradients).items()
         }
-        live = {name: p for name, p in self._dense.items() if p.requires_grad}
+        live = {n: p for n, p in self._dense.items() if p.requires_grad or p.grad is not None}
         for name, parameter in live.items():
             if (grad := parameter.grad) is not None:
                 gradients[name] = _outgoing(grad)
@@ -162,16 +184,48 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_usable(self) -> None:
         if hasattr(self, "found_inf"):
-            raise InvalidError(
-                "a GradScaler cannot unscale the tables' gradients: autocast to bfloat16,"
-                " which needs no scaler"
-            )
+            del self.found_inf  # the scaler would have, had this step returned
+            vars(self).pop("grad_scale", None)
+            raise InvalidError(NO_SCALER)
         for table, gradient in zip(self._tables, self._gradients, strict=True):
             if gradient_of(table.handle) is not gradient:
                 raise InvalidError(
                     f"table {table.name!r} was bound elsewhere, or its parameters replaced, after"
                     " this optimizer was made: bind a copy.deepcopy of the model instead"
                 )
+
+    def _warn_of_surprises(self) -> None:
+        problems = [
+            f"table {table.name!r} was made with freeze=True, so requires_grad cannot thaw it:"
+            " make it with freeze=False, and pause it with requires_grad_(False)"
+            for table in self._frozen
+            if table.handle.requires_grad
+        ]
+        if name := self._name_taken:
+            self._name_taken = None
+            problems.append(
+                f"two models on this client have a parameter {name!r}, so they train one value:"
+                " unless they are replicas, put both in one nn.ModuleDict and give that to each"
+                " optimizer, with parameters="
+            )
+        for problem in problems:
+            warnings.warn(problem, RuntimeWarning, stacklevel=4)
+
+
+def served_parameters() -> set[Tensor]:
+    """The dense parameters that some optimizer in this process trains on the servers."""
+    with _live_lock:
+        return {parameter for optimizer in _live for parameter in optimizer._dense.values()}
+
+
+def _warn_of_state(_: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    if state_dict.get("state"):
+        warnings.warn(
+            "only the rates are taken from this state_dict: the servers keep their own optimizer"
+            " state, which client.save and restore= carry over",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _outgoing(grad: Tensor) -> Floats | GradientSlice:

@@ -178,5 +178,15 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, values: Tensor) -> Any:
-        ctx.gradient.add(ctx.ids, host_floats(values))
+        if _accumulates(ctx.next_functions[0][0]):
+            ctx.gradient.add(ctx.ids, host_floats(values))
         return None, None, None, None
+
+
+def _accumulates(leaf: Any) -> bool:
+    """False under `torch.autograd.grad`, which must leave every `.grad` alone."""
+    try:
+        torch._C._will_engine_execute_node(leaf)
+    except RuntimeError as error:  # PyTorch has no other sign of it
+        return "autograd.grad" not in str(error)
+    return True

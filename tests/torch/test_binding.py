@@ -161,3 +161,22 @@ class TestPrefetch:
         optimizer.step()
         optimizer.step()
         assert table(self.ids).item() == 2
+
+
+def test_a_model_made_in_inference_mode_can_be_bound(client):
+    trained = torch.nn.Linear(3, 2)
+    Optimizer(client, trained, ps.Sgd(0.1))
+    with torch.inference_mode():
+        assert torch.equal(bind(client, torch.nn.Linear(3, 2)).weight, trained.weight)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_missing_running_statistics_are_reported(client):
+    trained, served = (torch.nn.Sequential(torch.nn.BatchNorm1d(2)) for _ in range(2))
+    Optimizer(client, trained, ps.Sgd(0.1))
+    trained(torch.randn(4, 2))
+    with pytest.warns(RuntimeWarning, match="'0' has no running statistics"):
+        bind(client, served)
+    served.load_state_dict(trained.state_dict())
+    bind(client, served)
+    bind(client, torch.nn.Sequential(torch.nn.BatchNorm1d(2, track_running_stats=False)))

@@ -1,3 +1,6 @@
+import operator
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -51,8 +54,18 @@ CLEARS = {
     "optimizer, to zeros": lambda model, optimizer: optimizer.zero_grad(set_to_none=False),
     "model": lambda model, optimizer: model.zero_grad(),
     "model, to zeros": lambda model, optimizer: model.zero_grad(set_to_none=False),
+    "by hand": lambda model, optimizer: [grad.data.zero_() for grad in grads(model)],
+    "stock, foreach": lambda model, optimizer: stock_sgd(model, foreach=True).zero_grad(False),
     "never": lambda model, optimizer: None,
 }
+
+
+def grads(model):
+    return [p.grad for p in model.parameters() if p.grad is not None]
+
+
+def stock_sgd(model, **options):
+    return torch.optim.SGD(model.parameters(), 0.5, **options)
 
 
 @pytest.mark.parametrize("clear", CLEARS)
@@ -98,11 +111,52 @@ def test_clipping(client, model, twin, pairs, order, limit):
     assert_same(client, model, twin, atol=1e-6)
 
 
-def test_stock_clipping_warns_that_it_misses_the_tables(client, model):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+        lambda model: nn.utils.clip_grad_value_(model.parameters(), 1.0),
+        lambda model: [grad.data.div_(2) for grad in grads(model)],
+        lambda model: [grad.data.clamp_(-1, 1) for grad in grads(model)],
+        lambda model: [operator.imul(grad, 2) for grad in grads(model)],
+        lambda model: [operator.itruediv(grad, 2) for grad in grads(model)],
+        lambda model: torch._foreach_mul_(grads(model), 2),
+    ],
+)
+def test_a_change_to_grad_warns_that_it_misses_the_tables(client, model, change):
     Optimizer(client, model, ps.Sgd(0.5))
     loss_of(model, *batch(0)).backward()
     with pytest.warns(RuntimeWarning, match="ps.torch.clip_grad_norm_"):
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        change(model)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("dense", [False, True])
+def test_clipping_warns_where_it_would_part_replicas(client, model, monkeypatch, dense):
+    optimizer = Optimizer(client, model, ps.Sgd(0.5), dense=dense)
+    loss_of(model, *batch(0)).backward()
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    clip_grad_norm_(model.mlp, 1.0)
+    clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+    with nullcontext() if dense else pytest.warns(RuntimeWarning, match="drift apart"):
+        clip_grad_norm_(model, 1.0)
+
+
+def test_autograd_grad_leaves_no_gradient_behind(client, model, twin, pairs):
+    for net, optimizer in pairs:
+        torch.autograd.grad(loss_of(net, *batch(0)), list(net.parameters()), allow_unused=True)
+        loss_of(net, *batch(1)).backward(inputs=list(net.parameters()))
+        optimizer.step()
+    assert_same(client, model, twin)
+
+
+def test_gradients_outlast_a_cast_and_a_freeze(client, model, twin, pairs):
+    for net, optimizer in pairs:
+        loss_of(net, *batch(0)).backward()
+        net.double().float().requires_grad_(False)
+        optimizer.step()
+    assert_same(client, model, twin)
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing(client, model, twin):
@@ -189,6 +243,55 @@ def test_dense_layers_can_stay_with_a_stock_optimizer(
     assert_same(client, model, twin)
 
 
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("stock_clears_too", [False, True])
+def test_the_model_clears_a_gradient_that_only_a_stock_optimizer_used(
+    client, model, twin, set_to_none, stock_clears_too
+):
+    ours, stock = Optimizer(client, model, ps.Sgd(0.5), dense=False), stock_sgd(model)
+    tables = [p for table in (twin.wide, twin.deep, twin.tags) for p in table.parameters()]
+    rest = [twin.bias, *twin.mlp.parameters()]
+    theirs = torch.optim.SGD(tables, 0.5), torch.optim.SGD(rest, 0.5)
+    for net, (sparse, dense) in [(model, (ours, stock)), (twin, theirs)]:
+        for step in range(6):
+            loss_of(net, *batch(step)).backward()
+            dense.step()
+            if stock_clears_too:
+                dense.zero_grad(set_to_none=set_to_none)
+            if step % 2:
+                sparse.step()
+            net.zero_grad(set_to_none)
+    assert_same(client, model, twin)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_two_models_that_train_one_name_are_reported(client):
+    towers = nn.ModuleDict({"users": nn.Linear(3, 2), "ads": nn.Linear(3, 2)})
+    for optimizer in [Optimizer(client, towers, ps.Sgd(), parameters=key) for key in towers]:
+        optimizer.step()
+    older, newer = (Optimizer(client, tower, ps.Sgd()) for tower in towers.values())
+    newer.step()
+    with pytest.warns(RuntimeWarning, match="'weight'.*ModuleDict"):
+        older.step()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_thawing_a_table_that_has_no_optimizer_is_reported(client):
+    model = nn.Sequential(Embedding.from_pretrained("t", torch.ones(3, 2)), nn.Linear(2, 1))
+    optimizer = Optimizer(client, model, ps.Sgd(0.5))
+    optimizer.step()
+    model.requires_grad_(True)
+    with pytest.warns(RuntimeWarning, match="'t'.*freeze=False"):
+        optimizer.step()
+
+
+def test_a_stock_optimizers_state_is_reported_as_unused(client):
+    model = nn.Linear(2, 1)
+    stock = torch.optim.Adagrad(model.parameters())
+    with pytest.warns(RuntimeWarning, match="only the rates"):
+        Optimizer(client, model, ps.Adagrad()).load_state_dict(stock.state_dict())
+
+
 def test_two_optimizers_split_a_model(client, model, twin):
     first = Optimizer(client, model, ps.Sgd(0.5), parameters=[model.bias, *model.mlp.parameters()])
     second = Optimizer(client, model, ps.Sgd(0.5), parameters=["wide", model.deep])
@@ -252,13 +355,19 @@ def test_a_local_change_that_gets_lost_is_reported(client, model):
         optimizer.step()
 
 
-def test_a_grad_scaler_is_refused(client, model, twin):
+@pytest.mark.parametrize("stepped", ["ours", "dense only", "stock", "fused"])
+def test_a_grad_scaler_is_refused(client, model, twin, stepped):
     optimizer = Optimizer(client, model, ps.Sgd(0.5))
+    stock = stock_sgd(model, fused=stepped == "fused")
     scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(loss_of(model, *batch(0))).backward()
+    loss = model.bias.sum() if stepped == "dense only" else loss_of(model, *batch(0))
+    scaler.scale(loss).backward()
     with pytest.raises(ps.InvalidError, match="bfloat16"):
-        scaler.step(optimizer)
+        scaler.step(stock if stepped in ("stock", "fused") else optimizer)
     assert_same(client, model, twin, atol=0)
+    train(model, optimizer, 1)
+    train(twin, stock_sgd(twin), 1)
+    assert_same(client, model, twin)
 
 
 def test_bad_arguments_create_nothing(client, model):
