@@ -27,6 +27,11 @@ def starting_state(settings: Settings, shards: int, folder: Folder, opener: Open
         seats = state.seats if state else ()  # of a launch that failed; epochs must not repeat
         state = replace(_found(settings, shards, opener), seats=seats)
     elif settings.restore and (state.restored or {}).get("path") != absolute(settings.restore):
+        if state.restored and sum(seat.has_state for seat in state.seats) < state.layout.shards:
+            raise ConflictError(
+                f"{folder.path} holds an unfinished restore of {state.restored['path']}; to "
+                f"restore {settings.restore} instead, empty it or choose another state_dir"
+            )
         raise ConflictError(
             f"{folder.path} already holds a cluster, which restoring {settings.restore} would "
             "overwrite; leave out restore to resume it, or choose an empty state_dir"

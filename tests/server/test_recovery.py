@@ -11,6 +11,8 @@ import pytest
 
 import ps
 from ps.server import snapshots
+from ps.server.records import read_state
+from ps.storage.folder import open_folder
 from ps.storage.local import LocalFolder
 from tests import training
 from tests.local import LocalCluster
@@ -71,6 +73,24 @@ def test_restoring_never_overwrites_a_state_dir(tmp_path):
         client.save(tmp_path / "saved")
     with pytest.raises(ps.ConflictError, match="already holds a cluster"):
         LocalCluster(1, state_dir=tmp_path / "state", restore=tmp_path / "saved")
+
+
+def test_a_restore_that_failed_on_one_shard_is_not_taken_for_a_cluster(tmp_path):
+    class HalfUp(LocalCluster):
+        def wait(self):
+            while not read_state(open_folder(str(state))).seat(0).has_state:
+                time.sleep(0.02)
+
+    state, good, bad = tmp_path / "state", tmp_path / "good", tmp_path / "bad"
+    with LocalCluster(2) as cluster, cluster.connect() as client:
+        counter(client)
+        client.push(ones(IDS))
+        client.save(good)
+        client.save(bad)
+    next(bad.glob("chunk-*-0001-000000.*")).unlink()
+    HalfUp(2, state_dir=state, restore=bad).shutdown()
+    with pytest.raises(ps.ConflictError, match=r"unfinished restore of .*bad.*empty it"):
+        LocalCluster(2, state_dir=state, restore=good)
 
 
 def test_a_shard_without_its_state_says_so(tmp_path, transport):
