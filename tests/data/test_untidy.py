@@ -87,6 +87,7 @@ FORMS = {
     "thousands spaces": prices("\xa0", ",", ";"),
     "exponents": as_csv(changed("price", lambda price: f"{float(price):.6E}")),
     "counts as floats": as_csv(changed("views", lambda views: views and f"{views}.0")),
+    "ids as floats": as_csv(changed("user_id", lambda u: u + ".0" * (u in ("7", "-1")))),
     "words for missing": as_csv(changed("views", lambda views: views or "N/A")),
     "typographic minus": as_csv(changed("views", lambda views: views.replace("-", "\u2212"))),
     "all in quotes": as_csv(ROWS, quoting=csv.QUOTE_ALL),
@@ -244,7 +245,8 @@ def test_multi_columns_split_at_their_separator_too(tmp_path):
     [
         ([f"k{n}" for n in range(200)], "200 different values"),
         ([f"{n % 50}.25" for n in range(200)], "consider --numeric x"),
-        (["1994.0", "", "2003.0"], "written like '1994.0'"),
+        (["1994.0", "", "2003.0"], "like '1994.0', which is read as '1994'"),
+        (["1994.0", "1994.00"], "like '1994.00'. Categories are compared as text"),
         (["1.23457E+11", "5", "6"], "written like '1.23457E+11'"),
         (["", ""], "is empty"),
         (["a|b", "c"], "several values"),

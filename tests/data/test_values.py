@@ -1,7 +1,9 @@
 """Ids, numbers and fields, against outside oracles."""
 
 import csv
+import itertools
 import json
+import re
 import unicodedata
 
 import numpy as np
@@ -40,6 +42,14 @@ def test_the_hash_is_xxh64_at_every_length():
     ids, offsets = hash_cells(pa.array(["skipped", *values])[1:], "c")
     assert offsets is None
     assert ids.tolist() == [id_of("c", value) for value in values]
+
+
+@pytest.mark.parametrize("around", ["{}", " {}\t", "\xa0{}", "{}|x"])
+def test_only_a_whole_number_loses_its_point_and_zero(around):
+    values = ["".join(v) for n in range(1, 6) for v in itertools.product("-.,09/:", repeat=n)]
+    ids, offsets = hash_cells(pa.array(map(around.format, values)), "c")
+    expected = [id_of("c", re.sub(r"^(-?[0-9]+)\.0$", r"\1", value)) for value in values]
+    assert (ids if offsets is None else ids[offsets[:-1]]).tolist() == expected
 
 
 @given(st.lists(st.text("ab| \t\x1f\xa0é\u0301東", max_size=12), min_size=1, max_size=8))

@@ -1,7 +1,8 @@
 """Turns categorical values into ids.
 
 An id is XXH64 of the value's UTF-8 bytes, seeded with XXH64 of the column's name, as an int64.
-Saved models depend on that, so it may never change.
+The value is trimmed first, and a whole number loses a final ".0". Saved models depend on that, so
+it may never change.
 """
 
 import unicodedata
@@ -21,7 +22,7 @@ _P2 = np.uint64(0xC2B2AE3D27D4EB4F)
 _P3 = np.uint64(0x165667B19E3779F9)
 _P4 = np.uint64(0x85EBCA77C2B2AE63)
 _P5 = np.uint64(0x27D4EB2F165667C5)
-_BAR = ord("|")
+_BAR, _MINUS, _POINT, _ZERO, _NINE = b"|-.09"
 
 
 def hash_cells(cells: Cells, column: str, separator: str = "|") -> tuple[Ints, Ints | None]:
@@ -99,12 +100,26 @@ def _is_space(byte: int) -> bool:
 
 
 @inline
+def _is_whole_float(at: int, end: int) -> Any:
+    """Like 1994.0, as pandas writes a column of integers once a cell is missing.
+
+    Only one zero counts: in some countries 1.000 is a thousand.
+    """
+    if end - at < 3 or bytes_at(end - 2)[0] != _POINT or bytes_at(end - 1)[0] != _ZERO:
+        return False
+    first = place = at + (bytes_at(at)[0] == _MINUS)
+    while _ZERO <= bytes_at(place)[0] <= _NINE:
+        place += 1
+    return first < place == end - 2
+
+
+@inline
 def _trimmed_id(at: int, end: int, seed: Any) -> Any:
     while at < end and _is_space(bytes_at(at)[0]):
         at += 1
     while at < end and _is_space(bytes_at(end - 1)[0]):
         end -= 1
-    return _xxh64(at, end, seed)
+    return _xxh64(at, end - 2 * _is_whole_float(at, end), seed)
 
 
 @kernel(I64(reads(BYTE), I64))
