@@ -4,6 +4,7 @@ They train in *legs*, and all stand still between two. Validation and checkpoint
 a checkpoint holds exactly the rows before one place in the data.
 """
 
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,8 +59,16 @@ class Loop:
         patience = self.job.patience
         return patience is not None and self._progress.strikes >= patience
 
+    @property
+    def earlier_best(self) -> str | None:
+        """The path of the model to keep, unless that is the one on the shards."""
+        best = self._progress.best
+        return None if best in (None, self._progress.next_checkpoint) else f"{self.folder}/{best}"
+
     def run(self) -> None:
         progress = self._progress
+        if self.validates and progress.checkpoint is not None:
+            self._revalidate()
         done = progress.epoch * progress.train_rows + progress.row
         with self.display.bar(done, self._total):
             while progress.epoch < self.job.epochs and not self.stopped_early:
@@ -80,6 +89,8 @@ class Loop:
                 self.display.say(f"{self._label}: {self._figures(self._epoch, progress.seconds)}")
                 progress.epoch, progress.row = progress.epoch + 1, 0
             best = self.validates and (ended or self._due(job.valid_every)) and self._validate()
+            if self.stopped_early and self._point.rows:
+                self._plot(progress.seconds)
             overdue = job.save_every is None and time.monotonic() > self._saved_at + _SAVE_SECONDS
             regular = ended or overdue or self.stopped_early or self._due(job.save_every)
             if best or (regular and job.out is not None):
@@ -113,11 +124,35 @@ class Loop:
         # Workers report at about the same moments, so a point needs a report of each.
         least = max(self._total // _CURVE_POINTS, REPORT_STEPS * self.job.pace.step_rows)
         if self._point.rows >= least or not (progress.curve or progress.row < progress.train_rows):
-            mean, speed = self._point.means(now)
-            progress.curve.append((progress.rows, round(mean, 6), round(speed, 1)))
-            self._point = _Sums(since=now)
-            if self.charts is not None:
-                self.charts.log(progress.rows, "train", logloss=mean, examples_per_second=speed)
+            self._plot(now)
+
+    def _plot(self, now: float) -> None:
+        rows, (mean, speed) = self._progress.rows, self._point.means(now)
+        self._progress.curve.append((rows, round(mean, 6), round(speed, 1)))
+        self._point = _Sums(since=now)
+        if self.charts is not None:
+            self.charts.log(rows, "train", logloss=mean, examples_per_second=speed)
+
+    def _revalidate(self) -> None:
+        """Forgets the validations of earlier runs unless this run can be compared with them.
+
+        They may have been on other files, and without --patience their best model is gone.
+        """
+        progress, stopping = self._progress, self.job.patience is not None
+        begun = progress.validations or not progress.row  # or else no validation was due yet
+        if not (progress.epoch >= self.job.epochs or (stopping and begun)):
+            return
+        assert self.folder is not None
+        rows, earlier = progress.kept_rows, progress.kept_validation
+        quality = self.evaluate("valid", self.earlier_best)
+        same = earlier is not None and math.isclose(earlier[1], quality.logloss, rel_tol=1e-6)
+        if same and (progress.best or not stopping):
+            return
+        self.display.say(f"Validation starts anew, from the model after {rows:,} rows: {quality}")
+        progress.validations = [(rows, quality.logloss, quality.auc)]
+        if stopping:
+            progress.best = self.saved.checkpoint
+        self.saved.write(self.folder)
 
     def _validate(self) -> bool:
         """Returns whether early stopping must keep this model."""

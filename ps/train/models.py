@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ps.optim.initializers import Zeros
+from ps.optim.initializers import Normal, Zeros
 from ps.torch import Embedding, EmbeddingBagCollection
 from ps.train.data import Batch, Schema
 from ps.train.recipe import EMBEDDING, LINEAR, Recipe
@@ -66,7 +66,9 @@ class ClickModel(nn.Module):
         options = recipe.table_options
         tables = {
             LINEAR: Embedding(LINEAR, 1, init=Zeros(), **options),
-            EMBEDDING: Embedding(EMBEDDING, recipe.dim, **options),
+            EMBEDDING: Embedding(
+                EMBEDDING, recipe.dim, init=Normal(std=recipe.first_std), **options
+            ),
         }
         self.tables = EmbeddingBagCollection(tables[name] for name in recipe.tables)
         self._names = recipe.tables

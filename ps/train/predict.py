@@ -16,7 +16,6 @@ import ps
 import ps.torch
 from ps.errors import InvalidError, StorageError
 from ps.train.data import Dataset, ReadOptions
-from ps.train.data.files import find_files
 from ps.train.display import Display
 from ps.train.metrics import SCORING_ROWS, Scored, measure, probabilities
 from ps.train.models import Inputs, build
@@ -42,7 +41,7 @@ def predict(
     keep = list(dict.fromkeys(keep))
     if SCORE in keep:
         raise InvalidError(f"--keep {SCORE} would give two columns that name: leave it out")
-    if out and out.exists() and any(out.samefile(file.path) for file in find_files(patterns)):
+    if out and out.exists() and any(out.samefile(file.path) for file in data.files):
         raise InvalidError(f"--out {out} is one of the files to score: give another")
     batches = data.batches(SCORING_ROWS, keep=keep)
     model = ps.torch.bind(ps.load(folder / saved.checkpoint), build(saved.recipe, saved.schema))

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ps.errors import InvalidError
-from ps.optim import Adagrad, Adam, DecayAdagrad, Ftrl, Optimizer, Sgd, Storm
+from ps.optim import Adagrad, Adam, DecayAdagrad, Ftrl, Lars, Optimizer, Sgd, Storm
 from ps.protocol.spec import Spec
 from ps.slices import as_choice
 from ps.train.data import Schema
@@ -57,7 +57,7 @@ class Recipe:
         for option, value in (("model", model), ("optimizer", name), ("lr", lr)):
             object.__setattr__(self, option, value)
         # Refuses now what the servers would, before any process is started.
-        rule = self.rule(table=True)
+        rule = self.rule(EMBEDDING)
         Spec(name=EMBEDDING, is_table=True, shape=(self.dim,), optimizer=rule, **self.table_options)
 
     @property
@@ -69,13 +69,37 @@ class Recipe:
         names = ("seed", "dtype", "min_count", "max_age", "max_rows", "evict")
         return {name: getattr(self, name) for name in names}
 
-    def rule(self, *, table: bool) -> Optimizer:
-        options: dict[str, Any] = {}
+    @property
+    def first_std(self) -> float:
+        """Of the embeddings. DLRM sees only their products, which must not start near zero."""
+        return 0.1 if self.model == "dlrm" else 0.01
+
+    def rule(self, table: str | None = None) -> Optimizer:
+        """For that table, or for the dense layers.
+
+        Few rows of a batch name any one id, so its share of the mean loss's gradient is tiny.
+        Optimizers that do not scale each weight's step need a far higher rate for the tables.
+        """
+        assert self.lr is not None
+        scale, options = 1.0, dict[str, Any]()
         if self.optimizer == "ftrl":
             options = {"l1": self.l1, "l2": self.l2}
         elif self.optimizer == "rowwise-adagrad":
-            options = {"rowwise": table}
-        return _OPTIMIZERS[self.optimizer][0](self.lr, **options)
+            options = {"rowwise": table is not None}
+        elif self.optimizer == "storm" and table is not None:
+            scale = 100.0
+            options = {"momentum": Storm().momentum / scale**2}  # it is multiplied by the rate²
+        elif self.optimizer == "sgd" and table is None:
+            scale = 0.2
+        elif self.optimizer == "sgd" and table == EMBEDDING:
+            # One rate that is high enough for rare ids makes the frequent ones diverge.
+            options = {"lars": Lars(trust=0.2, lr_max=100)}
+        if self.model == "dlrm" and self.optimizer in ("adagrad", "rowwise-adagrad"):
+            # Adagrad's first steps move every weight by the whole rate, which can switch off the
+            # MLP's units for good, and lets the noise of rare ids drown the products that matter.
+            scale = 0.2 if table is None else 4.0
+            options |= {} if table is None else {"epsilon": 1e-4}
+        return _OPTIMIZERS[self.optimizer][0](self.lr * scale, **options)
 
     def check_columns(self, schema: Schema) -> None:
         if not schema.categorical:

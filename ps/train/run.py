@@ -81,6 +81,11 @@ def _check(job: Job, datasets: dict[str, Dataset], display: Display) -> None:
     display.say("Rows: " + ", ".join(f"{d.count():,} {name}" for name, d in datasets.items()))
     for note in dict.fromkeys(note for data in datasets.values() for note in data.notes):
         display.say(f"Note: {note}")
+    trained = {file.path for file in datasets["train"].files}
+    for name in ("valid", "test"):
+        for file in datasets[name].files if name in datasets else ():
+            if file.path in trained:
+                display.say(f"Note: {file.name} is trained on too, so --{name} flatters the model")
     pace = job.pace
     if pace.mode == "sync" and pace.step_rows != pace.batch_size:
         display.say(
@@ -168,9 +173,8 @@ def _check_cluster(
 
 def _conclude(loop: Loop, datasets: dict[str, Dataset]) -> dict[str, Any]:
     job, progress = loop.job, loop.saved.progress
-    rows, best = progress.rows, None
-    if progress.best not in (None, progress.next_checkpoint):
-        rows, best = progress.best_rows, f"{loop.folder}/{progress.best}"
+    rows, best = progress.kept_rows, loop.earlier_best
+    if best is not None:
         stopped = "Stopped early. " * loop.stopped_early
         loop.display.say(f"{stopped}The model kept is the best one, after {rows:,} rows.")
     test: Quality | None = loop.evaluate("test", best) if "test" in datasets else None
@@ -178,7 +182,7 @@ def _conclude(loop: Loop, datasets: dict[str, Dataset]) -> dict[str, Any]:
         if test is not None:
             loop.charts.log(progress.rows, "test", logloss=test.logloss, auc=test.auc)
         loop.charts.draw(progress, (rows, test.logloss, test.auc) if test else None)
-    valid = next((each for each in progress.validations if each[0] == rows), (rows, None, None))
+    valid = progress.kept_validation or (rows, None, None)
     held = loop.client.status()["parameters"]
     return {
         "auc": test and test.auc,

@@ -46,8 +46,13 @@ class Progress:
         return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
     @property
-    def best_rows(self) -> int:
-        return self.validations[-1 - self.strikes][0]
+    def kept_rows(self) -> int:
+        """The rows that the model to serve was trained on."""
+        return self.rows if self.best is None else int(self.best.removeprefix(_CHECKPOINT))
+
+    @property
+    def kept_validation(self) -> tuple[int, float, float | None] | None:
+        return next((each for each in self.validations if each[0] == self.kept_rows), None)
 
     @property
     def next_checkpoint(self) -> str:

@@ -41,10 +41,8 @@ class Worker:
         )
         recipe = assignment.recipe
         self._model = build(recipe, self._data.schema)
-        overrides = dict.fromkeys(recipe.tables, recipe.rule(table=True))
-        self._optimizer = ps.torch.Optimizer(
-            self._client, self._model, recipe.rule(table=False), overrides
-        )
+        overrides = {table: recipe.rule(table) for table in recipe.tables}
+        self._optimizer = ps.torch.Optimizer(self._client, self._model, recipe.rule(), overrides)
         self._batches: Iterator[Inputs] = iter(())
         self._left = 0  # rows of the epoch, over all workers
 

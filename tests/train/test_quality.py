@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 from sklearn.metrics import roc_auc_score
 
+from ps.train.data import write_click_log
 from tests.shared import shared
 from tests.train.support import (
     assert_gone,
@@ -69,6 +70,27 @@ def test_train_kill_resume_export_and_predict(tmp_path):
 def test_deepfm_on_movielens_watch(mode, workers, bar, seed):
     result = shardwell(*watch("--mode", mode, "--workers", workers, "--seed", seed)).json
     assert result["auc"] >= bar and result["examples"] == 2 * 161_604
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    ["sgd", "storm"]
+    + [
+        pytest.param(name, marks=pytest.mark.long)
+        for name in ("rowwise-adagrad", "ftrl", "adam", "decay-adagrad")
+    ],
+)
+def test_every_optimizer_learns_embeddings_at_its_default_rate(optimizer):
+    result = shardwell(*on("watch", "--epochs", 2, "--optimizer", optimizer)).json
+    assert result["auc"] >= 0.75  # with frozen embeddings: 0.572
+
+
+def test_dlrm_finds_the_one_pair_of_columns_that_matters(tmp_path):
+    train, test = tmp_path / "train.tsv", tmp_path / "test.tsv"
+    write_click_log(train, 150_000, seed=0, format="criteo")
+    write_click_log(test, 10_000, seed=1, format="criteo")
+    result = shardwell("train", train, "--test", test, "--model", "dlrm", "--json").json
+    assert result["auc"] >= 0.75  # on the plateau before that: 0.6
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -48,6 +48,7 @@ def test_the_result_and_what_is_said(finished, logs):
     assert (result["auc"], result["logloss"]) == pytest.approx((scored["auc"], scored["logloss"]))
     assert len(finished[1].out.splitlines()) == 1
     assert "categorical: device, hour, item_id, tags, user_id" in said
+    assert "trained on too" not in said
     assert "Epoch 2/2" in said and "Validation after 12,802 rows" in said
 
 
@@ -131,6 +132,30 @@ def test_early_stopping_keeps_and_tests_the_best_model(logs, tmp_path):
     assert scored["logloss"] == pytest.approx(min(losses), abs=1e-9)
 
 
+def test_stopping_within_the_first_steps_still_draws_the_picture(logs, tmp_path):
+    words = "--valid", logs / "valid.csv", "--valid-every", 1, "--patience", 1, "--out", tmp_path
+    result = shardwell("train", logs / "train.csv", *words, "--json").json
+    assert result["stopped_early"] and result["examples"] < 20 * 256
+    assert progress_of(tmp_path)["curve"][-1][0] == result["examples"]
+    assert (tmp_path / "training.png").exists()
+
+
+def test_resumed_validation_compares_only_kept_models_on_the_same_files(logs, tmp_path):
+    def run(valid, epochs, *more):
+        words = "--valid", logs / valid, "--epochs", epochs, "--out", tmp_path, "--resume", "--json"
+        result = shardwell("train", logs / "train.csv", *words, *more).json
+        served = shardwell("predict", tmp_path, logs / valid, "--json").json
+        assert result["valid_logloss"] == pytest.approx(served["logloss"], rel=1e-6)
+        return result["examples"] // 6401, result["stopped_early"]
+
+    # By the fourth epoch the model overfits.
+    assert run("test.csv", 4) == (4, False)
+    assert run("valid.csv", 4) == (4, False)
+    assert run("valid.csv", 9, "--patience", 1) == (5, True)
+    assert run("valid.csv", 9, "--patience", 1) == (5, True)
+    assert run("train.csv", 6, "--patience", 1) == (6, False)
+
+
 def test_a_running_cluster_with_table_options_and_ftrl(logs, tmp_path):
     options = "--min-count", 2, "--max-rows", 300, "--evict", "lfu", "--dtype", "bfloat16"
     with LocalCluster() as cluster, cluster.connect() as client:
@@ -151,6 +176,7 @@ def test_the_criteo_sample_trains_dlrm():
     words = "--model", "dlrm", "--optimizer", "rowwise-adagrad", "--epochs", 3, "--batch-size", 64
     done = shardwell("train", sample, "--test", sample, *words, "--json")
     assert done.json["train_rows"] == 1000 and done.json["auc"] > 0.9
+    assert "sample.tsv is trained on too, so --test" in done.err
 
 
 def test_with_no_file_it_generates_a_log_and_says_so():

@@ -16,7 +16,7 @@ from ps.errors import InvalidError
 from ps.train.data.advice import advise
 from ps.train.data.batch import Batch, join, regroup, take
 from ps.train.data.blocks import Index, Spool, concatenate, piece_starts, read_pieces
-from ps.train.data.files import find_files
+from ps.train.data.files import File, find_files
 from ps.train.data.header import no_such_column
 from ps.train.data.numbers import Notation, shown_decimal
 from ps.train.data.opening import check_columns, infer_schema, open_source
@@ -78,6 +78,10 @@ class Dataset:
         for source in sources:
             _sample(source, request, options, training=bool(origin) and source is sources[0])
         return cls(sources, request, options.shuffle_rows, need_label)
+
+    @property
+    def files(self) -> list[File]:
+        return [source.file for source in self._sources]
 
     @property
     def columns(self) -> tuple[str, ...]:
