@@ -22,7 +22,8 @@ ENTRY_BYTES, RECORD_BYTES = 12, 16
 
 MISSING, REJECTED = -1, -2  # in place of a slot
 
-_AHEAD = 32
+_AHEAD = 48
+_WINDOW = 5  # entries that a lookup compares at once; an index has more
 
 
 @inline
@@ -47,19 +48,37 @@ def _fill(entry: int, id_: int, slot: int) -> None:
 
 
 @inline
-def _probe(entries: int, size: int, id_: int) -> int:
-    """The id's entry, or the empty one where it would go."""
-    entry = _home(entries, size, id_)
+def _probe_from(entries: int, size: int, entry: int, id_: int) -> int:
     while ints_at(entry)[0] != id_ and _slot(entry) != MISSING:
         entry = _next(entries, size, entry)
     return entry
 
 
 @inline
+def _probe(entries: int, size: int, id_: int) -> int:
+    """The id's entry, or the empty one where it would go."""
+    return _probe_from(entries, size, _home(entries, size, id_), id_)
+
+
+@inline
+def _look_up(entries: int, size: int, home: int, id_: int) -> int:
+    """The id's slot. It is nearly always close to home, but no branch could predict how close."""
+    window, found = min(home, entries + (size - _WINDOW) * ENTRY_BYTES), 0
+    for place in range(_WINDOW):
+        entry = window + place * ENTRY_BYTES
+        found |= (_slot(entry) + 1) & -int(ints_at(entry)[0] == id_)
+    return found - 1 if found else _slot(_probe_from(entries, size, home, id_))
+
+
+@inline
+def _prefetch_window(home: int) -> None:
+    prefetch(home)
+    prefetch(home + _WINDOW * ENTRY_BYTES - 1)
+
+
+@inline
 def _prefetch_home(entries: int, size: int, id_: int) -> None:
-    entry = _home(entries, size, id_)
-    prefetch(entry)
-    prefetch(entry + 3 * ENTRY_BYTES)
+    _prefetch_window(_home(entries, size, id_))
 
 
 @kernel(I64(reads(I64), reads(I64), reads(I64), reads(BOOL), writes(I64), writes(I64)), uses=USES)
@@ -81,15 +100,17 @@ def find(
                     return -1 - i
                 slots[i] = id_ - index[START]
         else:
-            for i in range(start, min(start + _AHEAD, stop)):
-                _prefetch_home(entries, size, ids[i])
-            for i in range(start, stop):
-                if i + _AHEAD < stop:
-                    _prefetch_home(entries, size, ids[i + _AHEAD])
-                slots[i] = slot = _slot(_probe(entries, size, ids[i]))
+            wanted, places = ids[start:stop], slots[start:stop]
+            for i in range(len(wanted)):  # by itself, hashing vectorises
+                places[i] = _home(entries, size, wanted[i])
+            for home in places[:_AHEAD]:
+                _prefetch_window(home)
+            for i in range(len(wanted)):
+                _prefetch_window(places[min(i + _AHEAD, len(wanted) - 1)])
+                places[i] = slot = _look_up(entries, size, places[i], wanted[i])
                 if slot == MISSING:
-                    if not owned[bucket(hash_id(ids[i]))]:
-                        return -1 - i
+                    if not owned[bucket(hash_id(wanted[i]))]:
+                        return -1 - start - i
                     absent += 1
         missing[part] = absent
         total += absent

@@ -26,6 +26,7 @@ KEEP, SUM, MEAN = range(3)  # values of MERGE
 SHARD, ROW, OCCURRENCES = range(3)  # the columns of `cells`
 
 _AHEAD = 16
+_STREAM_AHEAD = 8192  # bytes; the CPU's own prefetcher stops at every page
 
 
 def _vector_move(lanes: int, add: bool) -> Any:
@@ -90,6 +91,17 @@ def _first_occurrence(ids: Ints, i: int, hashed: np.uint64, table: Words, size: 
         place = np.uint64(place + np.uint64(1) if place + np.uint64(1) < size else 0)
 
 
+@inline
+def _find_firsts(ids: Ints, hashes: Ints, table: Words, cells: Words) -> None:
+    """Note as each cell's ROW where its id first occurs."""
+    size = 4 * len(ids) + 1
+    table[:size] = -1
+    for i in range(len(ids)):
+        ahead = np.uint64(hashes[min(i + _AHEAD, len(ids) - 1)])
+        prefetch(address_of(table) + 4 * position(ahead, size))
+        cells[i, ROW] = _first_occurrence(ids, i, np.uint64(hashes[i]), table, size)
+
+
 @kernel(I64(reads(I64), reads(I64), writes(I32)), uses=USES)
 def first_repeat(ids: Ints, counts: Ints, table: Words) -> int:
     """The position of the first id that its part has twice, or -1."""
@@ -131,24 +143,30 @@ def route(
     sent[:] = 0
     for part in range(len(counts)):
         rows, home, merging = rules[part, ROWS], rules[part, HOME], rules[part, MERGE] != KEEP
-        size = 4 * counts[part] + 1
-        table[:size] = -1
-        for i in range(start, start + counts[part]):
-            hashed = hash_id(ids[i])
-            first = _first_occurrence(ids, i, hashed, table, size) if merging else i
+        stop = start + counts[part]
+        # A loop for each stage is quicker than one for all, whose steps would wait on each other.
+        wanted, hashes, mine = ids[start:stop], ordered[start:stop], cells[start:stop]
+        for i in range(len(wanted)):
+            hashes[i] = hash_id(wanted[i])
+        for i in range(len(wanted)):
             if rows == 0:
-                shard = owners[np.uint64(bucket(hashed))]
-            elif 0 <= ids[i] < rows:
-                shard = home if home >= 0 else ((ids[i] + 1) * shards - 1) // rows
+                mine[i, SHARD] = owners[np.uint64(bucket(np.uint64(hashes[i])))]
+            elif 0 <= wanted[i] < rows:
+                mine[i, SHARD] = home if home >= 0 else ((wanted[i] + 1) * shards - 1) // rows
             else:
-                return i
+                return start + i
+            mine[i, ROW] = i
+        if merging:
+            _find_firsts(wanted, hashes, table, mine)
+        for i in range(len(wanted)):
             # Unsigned, which spares the test for indices that count from the end.
-            cell, original, to = np.uint64(i), np.uint64(first), np.uint64(shard)
-            cells[cell, SHARD], cells[cell, ROW], cells[cell, OCCURRENCES] = to, sent[to, part], 0
-            cells[cell, ROW] = cells[original, ROW]
-            cells[original, OCCURRENCES] += 1
-            sent[to, part] += first == i
-        start += counts[part]
+            first, to = np.uint32(mine[i, ROW]), np.uint32(mine[i, SHARD])
+            taken = sent[to, part]
+            mine[i, ROW], mine[i, OCCURRENCES] = taken, 0
+            mine[i, ROW] = mine[first, ROW]
+            mine[first, OCCURRENCES] += 1
+            sent[to, part] = taken + (first == i)
+        start = stop
     start = 0
     for shard in range(shards):
         for part in range(len(counts)):
@@ -191,6 +209,8 @@ def merge(counts: Ints, rules: Ints, cells: Words, sent: Ints, sources: Ints, ba
                 ahead = _cell_address(cells, i + _AHEAD, bases, size)
                 for line in range(0, min(size, 512), 64):
                     prefetch(ahead + line)
+            for line in range(0, min(size, 512), 64):
+                prefetch(source + _STREAM_AHEAD + line)
             if cells[i, OCCURRENCES]:
                 _copy_row(_cell_address(cells, i, bases, size), source, size)
             else:
