@@ -83,11 +83,12 @@ def checkpoint(quick, transport):
                 restoring = max(shard["uptime_seconds"] for shard in client.status()["shards"])
                 restoring_peak = probes.peak(probes.pids(client))
                 _expect(client, work.ids[0], expected)
+                touching = _first_touch(megabytes)  # before the shards free warm pages
     findings = [
         finding("Checkpoint of 2 shards", megabytes, "MB"),
         finding("Saving", megabytes / saving, "MB/s", at_least=500),
         finding("Restoring", megabytes / restoring, "MB/s", at_least=500),
-        finding("Merely touching as much fresh memory", _first_touch(megabytes), "MB/s"),
+        finding("Merely touching as much fresh memory", touching, "MB/s"),
         finding("The whole launch with `restore=`", ready - start, "s"),
         finding("Extra memory to save", 100 * (saving_peak / resident - 1), "%", at_most=15),
         finding("Extra memory to restore", 100 * (restoring_peak / resident - 1), "%", at_most=15),

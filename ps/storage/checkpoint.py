@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ps.errors import ConflictError, Error, NotFoundError, StorageError
 from ps.storage import paths
-from ps.storage.chunks import Chunk, ChunkEntry, prefix_of, read_chunk
+from ps.storage.chunks import Chunk, ChunkEntry, prefix_of, read_chunks
 from ps.storage.documents import DRAFT, field, read_document, write_document
 from ps.storage.failures import damaged, parsing
 from ps.storage.folder import Folder, open_folder
@@ -92,9 +92,9 @@ class Checkpoint:
     ) -> Iterator[Chunk]:
         """Those of the whole chain, verified, in the order in which to apply them."""
         for link in self.chain:
-            for entry in sorted(link.manifest.chunks, key=lambda entry: entry.kind != "deleted"):
-                if wanted is None or wanted(link.manifest, entry):
-                    yield read_chunk(link.folder, entry)
+            entries = [e for e in link.manifest.chunks if not wanted or wanted(link.manifest, e)]
+            entries.sort(key=lambda entry: entry.kind != "deleted")
+            yield from read_chunks(link.folder, entries)
 
     def verify(self) -> None:
         """Reads every file of the chain, and raises `StorageError` at the first bad one."""

@@ -2,9 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, Self
 
 import safetensors.numpy
@@ -18,6 +20,7 @@ from ps.storage.failures import damaged, missing
 from ps.storage.folder import Folder
 
 _FILE = re.compile(r"chunk-(?P<prefix>[\w.-]+)-\d{4}-\d{6,}\.safetensors", re.ASCII)
+_READ_AHEAD_FROM = 1 << 20  # bytes; a smaller chunk is not worth waking a thread
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,17 @@ class ChunkWriter:
 
     def _next_file(self) -> str:
         return f"{self._stem}-{len(self._entries):06}.safetensors"
+
+
+def read_chunks(folder: Folder, entries: Sequence[ChunkEntry]) -> Iterator[Chunk]:
+    """In order. A large one is read and verified while the caller deals with the one before."""
+    with ThreadPoolExecutor(1, "shardwell-read") as reader:
+        ahead: Future[Chunk] | None = None
+        for entry, following in zip_longest(entries, entries[1:]):
+            chunk = ahead.result() if ahead else read_chunk(folder, entry)
+            large = following and following.bytes >= _READ_AHEAD_FROM
+            ahead = reader.submit(read_chunk, folder, following) if large else None
+            yield chunk
 
 
 def read_chunk(folder: Folder, entry: ChunkEntry) -> Chunk:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ps.storage.chunks import Chunk, ChunkEntry, read_chunk
+from ps.storage.chunks import Chunk, ChunkEntry, read_chunks
 from ps.storage.documents import field, read_document, write_document
 from ps.storage.failures import missing, parsing
 from ps.storage.folder import Folder
@@ -23,8 +23,7 @@ class Snapshot:
     def chunks(self) -> Iterator[Chunk]:
         """In the order written."""
         with self.reading():
-            for entry in self.entries:
-                yield read_chunk(self.folder, entry)
+            yield from read_chunks(self.folder, self.entries)
 
     def write(self, sync: bool) -> None:
         data = {"state": self.state, "chunks": [entry.to_json() for entry in self.entries]}

@@ -17,8 +17,6 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 _READ = os.O_RDONLY | os.O_NONBLOCK
 _WRITE = os.O_RDWR | os.O_NOFOLLOW
 
-_reading, _writing = direct.Chooser(), direct.Chooser()
-
 
 class LocalFile:
     def __init__(self, path: str, descriptor: int) -> None:
@@ -30,26 +28,20 @@ class LocalFile:
             return os.fstat(self._descriptor).st_size
 
     def read(self, offset: int, into: Bytes) -> int:
+        done = 0
         try:
-            if len(into) not in direct.SIZES:
-                return _read_all(self._descriptor, offset, into)
-            with _reading.choose(len(into)) as uncached:
-                data = direct.read(self._descriptor, offset, len(into)) if uncached else None
-                if data is None:
-                    return _read_all(self._descriptor, offset, into)
-                into[:] = data
-                return len(into)
+            while done < len(into):
+                count = os.preadv(self._descriptor, [into.data[done:]], offset + done)
+                if not count:
+                    break
+                done += count
         except OSError as error:
             raise failure(error, "read", self._path) from error
+        return done
 
     def write(self, offset: int, parts: Parts) -> None:
         try:
-            if (size := sum(map(len, parts))) not in direct.SIZES:
-                _write_all(self._descriptor, offset, parts)
-                return
-            with _writing.choose(size) as uncached:
-                if not (uncached and direct.write_at(self._descriptor, offset, parts)):
-                    _write_all(self._descriptor, offset, parts)
+            _write_all(self._descriptor, offset, parts)
         except OSError as error:
             raise failure(error, "write", self._path) from error
 
@@ -102,8 +94,8 @@ class LocalFolder:
         path = f"{self.path}/{name}"
         with reporting("read", path), _unless_absent(), _opened(path, _READ) as descriptor:
             size = os.fstat(descriptor).st_size
-            if (data := direct.read(descriptor, 0, size)) is not None:
-                return data.tobytes()
+            if (data := direct.read(descriptor, size)) is not None:
+                return data
             with open(descriptor, "rb", closefd=False) as file:
                 return file.read(size)
         return None
@@ -114,7 +106,7 @@ class LocalFolder:
             _make_folder(self.path)
             with _opened(path, _WRITE | os.O_CREAT) as descriptor:
                 # Cut afterwards, so that a recycled file keeps its disk space.
-                size = direct.write_file(descriptor, parts) or _write_all(descriptor, 0, parts)
+                size = direct.write(descriptor, parts) or _write_all(descriptor, 0, parts)
                 os.ftruncate(descriptor, size)
                 if flush:  # Linux starts writing the pages out, and does not wait
                     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
@@ -181,13 +173,6 @@ def _make_folder(path: str) -> None:
         os.mkdir(path)
     with suppress(PermissionError):  # a parent that may be entered but not listed
         _sync(parent)
-
-
-def _read_all(descriptor: int, offset: int, into: Bytes) -> int:
-    done = 0
-    while done < len(into) and (count := os.preadv(descriptor, [into.data[done:]], offset + done)):
-        done += count
-    return done
 
 
 def _write_all(descriptor: int, offset: int, parts: Parts) -> int:

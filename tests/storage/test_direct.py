@@ -1,25 +1,21 @@
-"""Faults in writes past the page cache lose no acknowledged record."""
+"""Chunks go past the page cache where they can, and arrive whole whatever gets in the way."""
 
 import errno
 import fcntl
 import os
-from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
 
 from ps.errors import LimitError, StorageError
-from ps.storage import direct
+from ps.storage.chunks import Chunk, ChunkWriter, read_chunks
 from ps.storage.folder import open_folder
-from ps.storage.journal import Journal
 
-RECORDS = [np.random.default_rng(n).integers(0, 256, 600_001 + n, np.uint8) for n in range(3)]
-CALLS = range(3)  # of one record: its whole blocks, then each of its two ends
+DATA = np.random.default_rng(0).integers(0, 256, 1_200_001, np.uint8)
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(direct.Chooser, "choose", lambda *_: nullcontext(True))
+def folder(tmp_path):
     try:
         os.close(os.open(tmp_path / "probe", os.O_CREAT | os.O_RDWR | os.O_DIRECT))
     except OSError:
@@ -27,28 +23,15 @@ def folder(tmp_path, monkeypatch):
     return open_folder(str(tmp_path / "shard"))
 
 
-@pytest.fixture
-def journal(folder):
-    with closing(Journal(folder, 1, sync=False, fresh=True)) as opened:
-        opened.append(b"head", RECORDS[0])
-        yield opened
-
-
-def replayed(folder):
-    with closing(Journal(folder, 2, sync=False, fresh=False)) as successor:
-        return [payload.tobytes() for _, payload in successor.replay()]
-
-
-def spoil(monkeypatch, call, code):
-    """That call of `os.pwrite` writes half or less, and with a `code` then fails. Counts calls."""
-    pwrite, calls = os.pwrite, []
+def spoil(monkeypatch, code):
+    """The next direct write gets half way, and with a `code` then fails."""
+    calls = []
 
     def faulty(descriptor, data, offset):
+        monkeypatch.undo()
         calls.append(offset)
-        if len(calls) != call + 1:
-            return pwrite(descriptor, data, offset)
         half = len(data) // 2
-        done = pwrite(descriptor, data[: half - half % direct.BLOCK or half], offset)
+        done = os.pwrite(descriptor, data[: half - half % 4096], offset)
         if code:
             raise OSError(code, os.strerror(code))
         return done
@@ -57,33 +40,21 @@ def spoil(monkeypatch, call, code):
     return calls
 
 
-@pytest.mark.parametrize(("call", "code"), [*((call, 0) for call in CALLS), (0, errno.EINVAL)])
-def test_a_short_or_unsuitable_write_is_repeated(folder, journal, monkeypatch, call, code):
-    calls = spoil(monkeypatch, call, code)
-    for record in RECORDS[1:]:
-        journal.append(b"head", record)
-    assert len(calls) > call
-    assert replayed(folder) == list(map(bytes, RECORDS))
-
-
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize(("code", "kind"), [(errno.ENOSPC, LimitError), (errno.EIO, StorageError)])
-def test_a_failed_write_leaves_the_log_as_it_was(folder, journal, monkeypatch, call, code, kind):
-    spoil(monkeypatch, call, code)
-    with pytest.raises(kind):
-        journal.append(b"head", RECORDS[1])
-    journal.append(b"head", RECORDS[2])
-    assert replayed(folder) == [bytes(RECORDS[0]), bytes(RECORDS[2])]
-
-
 @pytest.mark.parametrize("code", [0, errno.EINVAL])
-def test_a_short_or_unsuitable_write_of_a_chunk_is_repeated(folder, monkeypatch, code):
-    calls = spoil(monkeypatch, 0, code)
-    folder.write("chunk", [b"head", RECORDS[0]])
-    assert calls and folder.read("chunk") == b"head" + bytes(RECORDS[0])
+def test_a_short_or_unsuitable_write_is_repeated(folder, monkeypatch, code):
+    calls = spoil(monkeypatch, code)
+    folder.write("chunk", [b"head", DATA])
+    assert calls and folder.read("chunk") == b"head" + bytes(DATA)
 
 
-def test_a_file_system_need_not_offer_it(folder, journal, monkeypatch):
+@pytest.mark.parametrize(("code", "kind"), [(errno.ENOSPC, LimitError), (errno.EIO, StorageError)])
+def test_a_failed_write_names_its_file(folder, monkeypatch, code, kind):
+    spoil(monkeypatch, code)
+    with pytest.raises(kind, match="shard/chunk"):
+        folder.write("chunk", [DATA])
+
+
+def test_a_file_system_need_not_offer_it(folder, monkeypatch):
     control, refusals = fcntl.fcntl, []
 
     def refusing(descriptor, command, flags=0):
@@ -93,7 +64,21 @@ def test_a_file_system_need_not_offer_it(folder, journal, monkeypatch):
         return control(descriptor, command, flags)
 
     monkeypatch.setattr(fcntl, "fcntl", refusing)
-    journal.append(b"head", RECORDS[1])
-    folder.write("chunk", [RECORDS[2]])
-    assert folder.read("chunk") == bytes(RECORDS[2])
-    assert refusals and replayed(folder) == list(map(bytes, RECORDS[:2]))
+    folder.write("chunk", [DATA])
+    assert folder.read("chunk") == bytes(DATA)
+    assert len(refusals) == 2
+
+
+def test_reading_ahead_keeps_the_order_of_chunks_and_of_damage(folder):
+    writer = ChunkWriter(folder, "test", 0, False)
+    sizes = [400_000, 3, 500_000, 300_000, 5, 600_000]
+    for size in sizes:
+        writer.write(Chunk("w", "range", {"w": np.full((size, 1), size, np.float32)}))
+    entries = writer.finish()
+    chunks = list(read_chunks(folder, entries))
+    assert [np.unique(chunk.tensors["w"]).item() for chunk in chunks] == sizes
+    folder.remove(entries[3].file)
+    reading = read_chunks(folder, entries)
+    assert [next(reading).rows for _ in range(3)] == sizes[:3]
+    with pytest.raises(StorageError, match=entries[3].file):
+        next(reading)

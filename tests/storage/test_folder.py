@@ -1,6 +1,5 @@
 import errno
 import os
-from contextlib import closing, nullcontext
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ps.errors import InvalidError, StorageError
-from ps.storage import direct
 from ps.storage.documents import read_document, write_document
 from ps.storage.folder import open_folder, resolve
 
@@ -142,28 +140,9 @@ def test_a_document_comes_back_and_only_as_its_own_kind(tmp_path, data):
         read_document(folder, "a.json", "other")
 
 
-@pytest.mark.parametrize("size", [(512 << 10) - 1, 1 << 20, (3 << 20) + 5])
+@pytest.mark.parametrize("size", [(1 << 20) - 1, 1 << 20, (3 << 20) + 5])
 def test_files_that_bypass_the_cache_keep_their_exact_bytes(tmp_path, size):
     folder, data = open_folder(str(tmp_path)), np.random.default_rng(0).bytes(size)
     (tmp_path / "chunk").write_bytes(bytes(4 << 20))  # a longer one, being recycled
     folder.write("chunk", [data[:7], b"", np.frombuffer(data[7:], np.uint8)])
     assert (tmp_path / "chunk").read_bytes() == folder.read("chunk") == data
-
-
-@given(st.lists(st.tuples(st.sampled_from([9, 4096, 600_000, 1 << 20]), st.booleans()), max_size=6))
-def test_records_go_through_and_past_the_cache_in_any_mix(tmp_path_factory, records):
-    folder, random = open_folder(str(tmp_path_factory.mktemp("log"))), np.random.default_rng(0)
-    expected = bytearray(random.bytes(7 << 20))  # a recycled segment
-    folder.write("log", [bytes(expected)])
-    offset = 0
-    with closing(folder.open("log")) as file, pytest.MonkeyPatch.context() as patch:
-        for size, uncached in records:
-            patch.setattr(direct.Chooser, "choose", lambda *_, u=uncached: nullcontext(u))
-            expected[offset : offset + size] = data = random.bytes(size)
-            file.write(offset, [data[:5], np.frombuffer(data[5:], np.uint8)])
-            back = np.empty(offset // 2 + size, np.uint8)
-            assert file.read(offset // 2, back) == len(back)
-            assert back.tobytes() == expected[offset // 2 :][: len(back)]
-            offset += size
-    assert folder.read("log") == expected
-    folder.remove_all()
