@@ -6,7 +6,7 @@ import time
 
 from ps.errors import AuthError, UnavailableError
 from ps.protocol.transport import Link
-from ps.transport import handshake
+from ps.transport import handshake, tcp
 from ps.transport.addresses import join_address, split_address
 from ps.transport.encryption import Encryption, tls_mismatch
 from ps.transport.grpc_wire import GrpcWire
@@ -65,6 +65,6 @@ def dial_local(name: str, address: str, token: str, deadline: float) -> Link:
 
 def _connect(address: str, timeout: float) -> socket.socket:
     try:
-        return socket.create_connection(split_address(address), timeout)
+        return tcp.connect(*split_address(address), timeout)
     except OSError as error:
         raise UnavailableError(f"cannot connect to {address}: {error}") from None

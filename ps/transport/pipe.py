@@ -7,7 +7,7 @@ import socket
 import ssl
 
 from ps.arrays import NO_BYTES, Bytes, aligned_bytes
-from ps.transport import admission
+from ps.transport import admission, tcp
 from ps.transport.alarms import Alarm
 from ps.transport.buffers import Buffer
 from ps.transport.lending import new_block
@@ -17,7 +17,6 @@ NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _INBOX_BYTES = 128 << 10
 _DIRECT_BYTES = 16 << 10  # longer reads go straight to their place
 _PIECE_BYTES = 4 << 20
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 
 class Pipe:
@@ -30,7 +29,7 @@ class Pipe:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)
         if connection.family != socket.AF_UNIX:
-            _tune(connection)
+            tcp.tune(connection)
         self.socket = connection
         self.hang_up = functools.partial(_shut, connection)
         self.alarm = Alarm(self.hang_up)
@@ -99,19 +98,3 @@ def _shut(connection: socket.socket) -> None:
     with contextlib.suppress(OSError):
         # A TLS socket's own method first drops its encryption, under a thread that may be writing.
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
-
-
-def _tune(connection: socket.socket) -> None:
-    # BBR paces a burst at the rate that it has seen so far, and our traffic is nothing but bursts.
-    with contextlib.suppress(OSError, AttributeError):
-        option = socket.IPPROTO_TCP, socket.TCP_CONGESTION
-        if connection.getsockopt(*option, 16).startswith(b"bbr"):
-            try:
-                connection.setsockopt(*option, b"cubic")
-            except OSError:  # an ordinary user may always choose this one
-                connection.setsockopt(*option, b"reno")
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEPALIVE.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

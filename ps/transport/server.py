@@ -11,6 +11,7 @@ from ps.transport import shared
 from ps.transport.addresses import join_address
 from ps.transport.grpc_server import GrpcServer
 from ps.transport.lane_server import LaneServer
+from ps.transport.tcp import avoid_pacing
 from ps.transport.tokens import check_token
 from ps.transport.wire import Wire
 
@@ -42,6 +43,7 @@ class Server:
             parts.callback(self._grpc.close)
             if lanes and tls is None:
                 listener = _bind(ip, 0)
+                avoid_pacing(listener)
                 lane_port = listener.getsockname()[1]
                 parts.callback(LaneServer(listener, Wire, str(lane_port), handler, token).close)
                 tcp = join_address(name, lane_port)
