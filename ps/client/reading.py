@@ -7,8 +7,8 @@ import numpy as np
 from ps.arrays import Bytes, Floats, Ints, aligned_bytes
 from ps.client.routing import Router, check_size
 from ps.errors import Error
+from ps.kernels import copying, wire
 from ps.kernels import route as loops
-from ps.kernels import wire
 from ps.protocol.messages import Answer, Message
 from ps.protocol.v1.ps_pb2 import Pull, Request
 from ps.protocol.view import View
@@ -82,7 +82,8 @@ class Reading:
             bases[shard] = loops.address(values)
             for part, start, stop in share.pieces:
                 # Costs nothing where the reply landed in place.
-                self._whole[part].reshape(-1)[start:stop] = values[offset : offset + stop - start]
+                place = self._whole[part].reshape(-1)[start:stop]
+                copying.copy(values[offset : offset + len(place)], place)
                 offset += stop - start
         results = self._expand(bases) if self._ids else {}
         if not self._whole:

@@ -10,8 +10,8 @@ from ps.arrays import NO_BYTES, Bytes, Floats, Ints
 from ps.client.reading import Reading
 from ps.client.routing import Purpose, Router, check_size
 from ps.errors import InvalidError
+from ps.kernels import copying, wire
 from ps.kernels import route as loops
-from ps.kernels import wire
 from ps.protocol.messages import Message, ids_offset
 from ps.protocol.v1.ps_pb2 import Push, Request
 from ps.protocol.view import View
@@ -116,7 +116,7 @@ class Writing:
             values = payload[:value_bytes].view(np.float32)
         for part, first, last in share.pieces:
             whole, limit = self._whole[part], self._limits[len(self._listed) + part]
-            if wire.copy_exceeds(whole.values[first:last], values[offset:], limit):
+            if copying.copy_exceeds(whole.values[first:last], values[offset:], limit):
                 raise self._refusal(whole, limit)
             offset += last - first
         return payload, values

@@ -58,16 +58,6 @@ def exceeds(values: Floats, limit: float) -> bool:
     return _exceeds(values, limit)
 
 
-@kernel(BOOL(reads(F32), writes(F32), F32))
-def copy_exceeds(values: Floats, out: Floats, limit: float) -> bool:
-    """`exceeds`, while copying, so that large arrays are read only once."""
-    largest = np.int32(0)
-    for i in range(min(len(values), len(out))):
-        out[i] = value = np.float32(values[i])
-        largest = max(largest, np.int32(value.view(np.int32) & 0x7FFFFFFF))
-    return bool(largest > np.float32(limit).view(np.int32))
-
-
 @kernel(I64(reads(F32), reads(I64), reads(I64), reads(F32)))
 def first_exceeding(values: Floats, counts: Ints, widths: Ints, limits: Floats) -> int:
     """The first of the parts, laid end to end, that exceeds its limit, or -1."""

@@ -38,7 +38,8 @@ class Link(Protocol):
     def receive(self, timeout: float, into: Bytes | None = None) -> tuple[bytes, Bytes]:
         """The reply. Its payload is valid until the next `send`, and stays so after `close`.
 
-        A payload of exactly the size of `into` is written there, and `into` is returned.
+        A payload of exactly the size of `into` is written there, and `into` is returned, unless it
+        already lies in this process's memory.
         """
 
     def close(self) -> None: ...

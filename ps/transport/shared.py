@@ -141,7 +141,4 @@ class SharedWire(Wire):
             raise MalformedError(f"a payload of {size:,} bytes overruns its shared memory")
         if len(area) > buffers.HUGE_BYTES:
             self._theirs = NO_BYTES
-        if into is None:
-            return area[:size]
-        into[:] = area[:size]
-        return into
+        return area[:size]

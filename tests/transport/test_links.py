@@ -38,7 +38,7 @@ def test_messages_of_any_size_come_back_whole(serve, connect, kind):
         got_head, got = link.receive(20, into)
         assert got_head == head
         assert np.array_equal(got, sent) and np.array_equal(payload, sent)
-        assert (got is into) == (spare == 0)
+        assert (got is into) == (spare == 0 and kind != "shm")
         assert got is into or got.ctypes.data % 64 == 0 or not size
 
     check()

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from ps.arrays import NO_INTS, Doubles, Floats, Ints
+from ps.kernels import copying
 from ps.kernels.backend import WEIGHTS, Rows, Update
 from ps.kernels.columns import HostRows
 from ps.kernels.cpu import generate, loops
@@ -61,7 +62,7 @@ class CpuBackend:
 
     def gather_all(self, source: Rows, out: Floats) -> None:
         weights = cast(CpuRows, source).first_weights(len(out))
-        self._share(lambda a, b: np.copyto(out[a:b], weights[a:b]), len(out), len(out))
+        self._share(lambda a, b: copying.copy(weights[a:b], out[a:b]), len(out), len(out))
 
     def update(
         self,

@@ -1,0 +1,81 @@
+"""Copies of dense tensors, which are bound by the memory's bandwidth.
+
+An ordinary store first reads the line that it overwrites. A streaming one does not, and a tensor
+of `_STREAM_FROM` values would hardly stay in the cache until its reader came.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from ps.arrays import Floats
+from ps.kernels.jit import BOOL, F32, I64, kernel, reads, writes
+from ps.kernels.pointers import address_of, prefetch
+
+_STREAM_FROM = 1 << 20
+_LANES = 16  # a cache line
+_AHEAD = 4096  # bytes
+
+
+def copy(values: Floats, out: Floats) -> None:
+    """Both are flat, of one length, and either apart or the very same memory."""
+    if len(values) < _STREAM_FROM:
+        out[:] = values
+    elif not np.may_share_memory(values, out):
+        _copy(values, out, np.inf, True)
+
+
+def copy_exceeds(values: Floats, out: Floats, limit: float) -> bool:
+    """`wire.exceeds`, while copying to the start of `out`, so that `values` is read only once."""
+    return _copy(values, out, limit, len(values) >= _STREAM_FROM)
+
+
+def _type_stream_line(_context: Any, _target: Any, _source: Any, _limit: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        line = ir.VectorType(ir.IntType(32), _LANES)
+        target, source = (builder.inttoptr(a, line.as_pointer()) for a in arguments[:2])
+        bits = builder.load(source, align=4, typ=line)
+        streaming = builder.module.add_metadata([line.element(1)])
+        builder.store(bits, target, align=64).set_metadata("nontemporal", streaming)
+        limit = builder.insert_element(line(None), arguments[2], line.element(0))
+        limits = builder.shuffle_vector(limit, limit, line(None))
+        beyond = builder.icmp_signed(">", builder.and_(bits, line([0x7FFFFFFF] * _LANES)), limits)
+        return builder.zext(builder.bitcast(beyond, ir.IntType(_LANES)), ir.IntType(64))
+
+    return I64(I64, I64, types.int32), generate
+
+
+def _type_fence(_context: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, _arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+# To an aligned address. Returns a mask of the lanes whose bits exceed those of the limit.
+_stream_line: Any = intrinsic(_type_stream_line)
+_fence: Any = intrinsic(_type_fence)  # streaming stores are not ordered without one
+
+
+@kernel(BOOL(reads(F32), writes(F32), F32, BOOL))
+def _copy(values: Floats, out: Floats, limit: float, stream: bool) -> bool:
+    count, bound = min(len(values), len(out)), np.float32(limit).view(np.int32)
+    source, target = address_of(values), address_of(out)
+    start = stop = beyond = 0
+    if stream and target % 4 == 0:
+        start = min(-target % 64 // 4, count)
+        stop = count - (count - start) % _LANES
+        for at in range(4 * start, 4 * stop, 64):
+            prefetch(source + at + _AHEAD)
+            beyond |= _stream_line(target + at, source + at, bound)
+        _fence()
+    largest = np.int32(0)
+    for first, last in ((0, start), (stop, count)):
+        rest, into = values[first:last], out[first:last]
+        for i in range(len(rest)):
+            into[i] = value = np.float32(rest[i])
+            largest = max(largest, np.int32(value.view(np.int32) & 0x7FFFFFFF))
+    return bool(beyond or largest > bound)
