@@ -11,6 +11,7 @@ import ps
 from benchmarks import timing
 from benchmarks.ours import ADAGRAD, fill_table
 from benchmarks.workload import EPSILON, L1, L2, LR, WIDTH, Workload
+from ps.arrays import aligned_bytes
 from ps.client.routing import Router
 from ps.kernels import route as loops
 from ps.server.batch import Batch, Plan
@@ -36,13 +37,13 @@ def _apply(model, batch):
 def _bare_update(model, client, work):
     router, held = Router(), Plan([model.stores["table"]], [])
     plan = router.plan(client._directory.view, ("table",), (), "push")
-    merged = np.empty(work.gradient.size, np.float32)
+    merged = aligned_bytes(work.gradient.nbytes).view(np.float32)  # as a transport's is
     source = np.array([loops.address(work.gradient.reshape(-1))])
 
     def update(k):
         route = router.route(plan, [work.ids[k]])
         target = np.array([loops.address(merged)])
-        loops.merge(route.counts, plan.rules, route.cells, route.sent, source, target)
+        loops.merge(route.counts, plan.rules, route.cells, route.sent, plan.limits, source, target)
         _apply(model, Batch(held, route.sent[0], route.ids[0], route.sizes[0], merged))
 
     return update

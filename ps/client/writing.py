@@ -127,11 +127,15 @@ class Writing:
         bases = np.zeros(plan.layout.shards, np.int64)
         for shard, values in staging.items():
             bases[shard] = loops.address(values)
-        loops.merge(route.counts, plan.rules, route.cells, route.sent, sources, bases)
-        for shard, values in staging.items():
-            bad = wire.first_exceeding(values, route.sent[shard], plan.widths, self._limits)
+        limits = self._limits
+        if not loops.merge(
+            route.counts, plan.rules, route.cells, route.sent, limits, sources, bases
+        ):
+            return
+        for shard, values in staging.items():  # only the final sums count
+            bad = wire.first_exceeding(values, route.sent[shard], plan.widths, limits)
             if bad >= 0:
-                raise self._refusal(self._listed[bad], self._limits[bad])
+                raise self._refusal(self._listed[bad], limits[bad])
 
     def _square_sums(self, payloads: dict[int, Bytes]) -> dict[str, float]:
         """Of the values as they travel, added exactly so that no grouping by shard shows."""

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from ps.arrays import Floats
 from ps.kernels.jit import BOOL, F32, I64, kernel, reads, writes
-from ps.kernels.pointers import address_of, prefetch
+from ps.kernels.pointers import address_of, lanes_beyond, prefetch
 
 _STREAM_FROM = 1 << 20
 _LANES = 16  # a cache line
@@ -40,10 +40,7 @@ def _type_stream_line(_context: Any, _target: Any, _source: Any, _limit: Any) ->
         bits = builder.load(source, align=4, typ=line)
         streaming = builder.module.add_metadata([line.element(1)])
         builder.store(bits, target, align=64).set_metadata("nontemporal", streaming)
-        limit = builder.insert_element(line(None), arguments[2], line.element(0))
-        limits = builder.shuffle_vector(limit, limit, line(None))
-        beyond = builder.icmp_signed(">", builder.and_(bits, line([0x7FFFFFFF] * _LANES)), limits)
-        return builder.zext(builder.bitcast(beyond, ir.IntType(_LANES)), ir.IntType(64))
+        return lanes_beyond(builder, bits, arguments[2])
 
     return I64(I64, I64, types.int32), generate
 
@@ -55,7 +52,7 @@ def _type_fence(_context: Any) -> Any:
     return types.void(), generate
 
 
-# To an aligned address. Returns a mask of the lanes whose bits exceed those of the limit.
+# To an aligned address. Returns `lanes_beyond`.
 _stream_line: Any = intrinsic(_type_stream_line)
 _fence: Any = intrinsic(_type_fence)  # streaming stores are not ordered without one
 

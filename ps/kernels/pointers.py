@@ -41,6 +41,19 @@ def _address_of(_context: Any, array: Any) -> Any:
     return types.int64(array), generate
 
 
+def lanes_beyond(builder: Any, vector: Any, bound: Any) -> Any:
+    """Instructions for an int64 mask of the lanes that are NaN or larger in magnitude than `bound`.
+
+    That is given by its bits, under which NaN is the largest number.
+    """
+    lanes = vector.type.count
+    words = ir.VectorType(ir.IntType(32), lanes)
+    magnitudes = builder.and_(builder.bitcast(vector, words), words([0x7FFFFFFF] * lanes))
+    first = builder.insert_element(words(None), bound, words.element(0))
+    beyond = builder.icmp_signed(">", magnitudes, builder.shuffle_vector(first, first, words(None)))
+    return builder.zext(builder.bitcast(beyond, ir.IntType(lanes)), ir.IntType(64))
+
+
 floats_at = _pointer_to(types.float32)
 ints_at = _pointer_to(types.int64)
 uint32s_at = _pointer_to(types.uint32)

@@ -12,10 +12,10 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from ps.arrays import Ints
+from ps.arrays import Floats, Ints
 from ps.kernels.hashing import USES, bucket, hash_id, position
-from ps.kernels.jit import F32, I64, VOID, inline, kernel, reads, writes
-from ps.kernels.pointers import address_of, floats_at, prefetch
+from ps.kernels.jit import BOOL, F32, I64, VOID, inline, kernel, reads, writes
+from ps.kernels.pointers import address_of, floats_at, lanes_beyond, prefetch
 
 Words = NDArray[np.int32]
 I32 = types.int32
@@ -32,16 +32,17 @@ _STREAM_AHEAD = 8192  # bytes; the CPU's own prefetcher stops at every page
 def _vector_move(lanes: int, add: bool) -> Any:
     """Rows are too short for the loops that the compiler vectorises by itself."""
 
-    def typer(_context: Any, _target: Any, _source: Any) -> Any:
-        def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+    def typer(_context: Any, _target: Any, _source: Any, _bound: Any) -> Any:
+        def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
             vector = ir.VectorType(ir.FloatType(), lanes)
-            target, source = (builder.inttoptr(a, vector.as_pointer()) for a in arguments)
+            target, source = (builder.inttoptr(a, vector.as_pointer()) for a in arguments[:2])
             value = builder.load(source, align=4, typ=vector)
             if add:
                 value = builder.fadd(builder.load(target, align=4, typ=vector), value)
             builder.store(value, target, align=4)
+            return lanes_beyond(builder, value, arguments[2])
 
-        return types.void(I64, I64), generate
+        return I64(I64, I64, I32), generate
 
     return intrinsic(typer)
 
@@ -49,17 +50,19 @@ def _vector_move(lanes: int, add: bool) -> Any:
 def _row_move(add: bool) -> Any:
     line, quarter, one = (_vector_move(lanes, add) for lanes in (16, 4, 1))
 
-    def move(target: int, source: int, size: int) -> None:
-        done = 0
+    def move(target: int, source: int, size: int, bound: int) -> int:
+        """Not 0 if it wrote a value beyond `bound`. Finding out is free where that is ignored."""
+        done = beyond = 0
         while done + 64 <= size:
-            line(target + done, source + done)
+            beyond |= line(target + done, source + done, bound)
             done += 64
         while done + 16 <= size:
-            quarter(target + done, source + done)
+            beyond |= quarter(target + done, source + done, bound)
             done += 16
         while done < size:
-            one(target + done, source + done)
+            beyond |= one(target + done, source + done, bound)
             done += 4
+        return beyond
 
     move.__qualname__ = "add_row" if add else "copy_row"  # numba names the code after it
     return inline(move)
@@ -194,16 +197,22 @@ def _next_part(bases: Ints, sent: Ints, part: int, size: int) -> None:
         bases[shard] += sent[shard, part] * size
 
 
-_MOVE = VOID(reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2), reads(I64), writes(I64))
+@kernel(
+    BOOL(
+        reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2), reads(F32), reads(I64), writes(I64)
+    )
+)
+def merge(
+    counts: Ints, rules: Ints, cells: Words, sent: Ints, limits: Floats, sources: Ints, bases: Ints
+) -> bool:
+    """Add the rows at each part's address in `sources` into the shards' buffers at `bases`.
 
-
-@kernel(_MOVE)
-def merge(counts: Ints, rules: Ints, cells: Words, sent: Ints, sources: Ints, bases: Ints) -> None:
-    """Add the rows at each part's address in `sources` into the shards' buffers at `bases`."""
-    start = 0
+    Returns whether any sum along the way was NaN or beyond its part's limit.
+    """
+    start = beyond = 0
     for part in range(len(counts)):
         size, stop = 4 * rules[part, WIDTH], start + counts[part]
-        source = sources[part]
+        source, bound = sources[part], np.float32(limits[part]).view(np.int32)
         for i in range(start, stop):
             if i + _AHEAD < stop:
                 ahead = _cell_address(cells, i + _AHEAD, bases, size)
@@ -212,9 +221,9 @@ def merge(counts: Ints, rules: Ints, cells: Words, sent: Ints, sources: Ints, ba
             for line in range(0, min(size, 512), 64):
                 prefetch(source + _STREAM_AHEAD + line)
             if cells[i, OCCURRENCES]:
-                _copy_row(_cell_address(cells, i, bases, size), source, size)
+                beyond |= _copy_row(_cell_address(cells, i, bases, size), source, size, bound)
             else:
-                _add_row(_cell_address(cells, i, bases, size), source, size)
+                beyond |= _add_row(_cell_address(cells, i, bases, size), source, size, bound)
             source += size
         if rules[part, MERGE] == MEAN:
             for i in range(start, stop):
@@ -224,6 +233,7 @@ def merge(counts: Ints, rules: Ints, cells: Words, sent: Ints, sources: Ints, ba
                         row[j] /= np.float32(cells[i, OCCURRENCES])
         _next_part(bases, sent, part, size)
         start = stop
+    return beyond != 0
 
 
 @kernel(VOID(reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2), I64, writes(I64)))
@@ -237,7 +247,7 @@ def expand(counts: Ints, rules: Ints, cells: Words, sent: Ints, target: int, bas
                 ahead = _cell_address(cells, i + _AHEAD, bases, size)
                 for line in range(0, min(size, 512), 64):
                     prefetch(ahead + line)
-            _copy_row(target, _cell_address(cells, i, bases, size), size)
+            _copy_row(target, _cell_address(cells, i, bases, size), size, 0)
             target += size
         _next_part(bases, sent, part, size)
         start = stop
