@@ -14,15 +14,22 @@ from benchmarks.findings import publish
 
 # The module of each, and what it measures.
 STUDIES = {
-    "growth": ("scale", "step time with ten times the rows, and ten times the ids"),
-    "workers": ("scale", "2 against 8 workers, cost per step, an estimate for a large cluster"),
-    "launch": ("scale", "time until ps.launch(shards=2) returns"),
-    "memory": ("footprint", "resident bytes per row, and the longest pause to grow"),
-    "stream": ("footprint", "resident memory under endless new ids with a row cap"),
-    "durability": ("safety", "each level's cost on W, sustained for a minute"),
-    "recovery": ("safety", "time from kill -9 of a 1 GB shard to the next acknowledged push"),
-    "checkpoint": ("safety", "speed and extra memory of saving and restoring"),
-    "scaling": ("safety", "the pause per GB moved, from 2 to 4 to 3 shards"),
+    "stages": ("our_kernels", "where a row-wise Adagrad update spends its time"),
+    "growth": ("studies.scale", "step time with ten times the rows, and ten times the ids"),
+    "workers": (
+        "studies.scale",
+        "2 against 8 workers, cost per step, an estimate for a large cluster",
+    ),
+    "launch": ("studies.scale", "time until ps.launch(shards=2) returns"),
+    "memory": ("studies.footprint", "resident bytes per row, and the longest pause to grow"),
+    "stream": ("studies.footprint", "resident memory under endless new ids with a row cap"),
+    "durability": ("studies.safety", "each level's cost on W, sustained for a minute"),
+    "recovery": (
+        "studies.safety",
+        "time from kill -9 of a 1 GB shard to the next acknowledged push",
+    ),
+    "checkpoint": ("studies.safety", "speed and extra memory of saving and restoring"),
+    "scaling": ("studies.safety", "the pause per GB moved, from 2 to 4 to 3 shards"),
 }
 # The tuned allocator holds on to freed memory, which would be counted as ours.
 _DEFAULT_ALLOCATOR = ("launch", "memory", "stream", "recovery", "checkpoint", "scaling")
@@ -60,7 +67,7 @@ def _parse():
 
 def _study(name, options):
     result = jobs.run(
-        f"benchmarks.studies.{STUDIES[name][0]}:{name}",
+        f"benchmarks.{STUDIES[name][0]}:{name}",
         {"quick": options.quick, "transport": options.transport},
         environment={} if name in _DEFAULT_ALLOCATOR else jobs.TUNED_ALLOCATOR,
     )

@@ -5,10 +5,13 @@ index and update. "Shardwell, whole push" is the public call, with both sides' c
 value and the message between them. Neither reuses the routing of the pull before it.
 """
 
+import time
+
 import numpy as np
 
 import ps
 from benchmarks import timing
+from benchmarks.findings import finding
 from benchmarks.ours import ADAGRAD, fill_table
 from benchmarks.workload import EPSILON, L1, L2, LR, WIDTH, Workload
 from ps.arrays import aligned_bytes
@@ -24,6 +27,7 @@ OPTIMIZERS = {
     "ftrl": ps.Ftrl(lr=LR, beta=0, l1=L1, l2=L2),
     "adam": ps.Adam(lr=LR, correct_epsilon=False),  # as in SparseAdam
 }
+_STAGES = ("Finding duplicates", "Merging gradients", "Index lookup", "Tagging and updating rows")
 
 
 def _model(cluster):
@@ -34,7 +38,8 @@ def _apply(model, batch):
     apply_gradients(model, Prepared(batch, model.find(batch), True))
 
 
-def _bare_update(model, client, work):
+def _bare_update(model, client, work, lap=lambda: None):
+    """`lap` is called after each of `_STAGES`."""
     router, held = Router(), Plan([model.stores["table"]], [])
     plan = router.plan(client._directory.view, ("table",), (), "push")
     merged = aligned_bytes(work.gradient.nbytes).view(np.float32)  # as a transport's is
@@ -42,9 +47,15 @@ def _bare_update(model, client, work):
 
     def update(k):
         route = router.route(plan, [work.ids[k]])
+        lap()
         target = np.array([loops.address(merged)])
         loops.merge(route.counts, plan.rules, route.cells, route.sent, plan.limits, source, target)
-        _apply(model, Batch(held, route.sent[0], route.ids[0], route.sizes[0], merged))
+        lap()
+        batch = Batch(held, route.sent[0], route.ids[0], route.sizes[0], merged)
+        found = model.find(batch)
+        lap()
+        apply_gradients(model, Prepared(batch, found, True))
+        lap()
 
     return update
 
@@ -90,3 +101,25 @@ def measure(data):
         for rule in OPTIMIZERS:
             results[label] |= _sparse(rule, work, bare)
     return results
+
+
+def stages(quick, transport):
+    work, laps = Workload.generate(quick), []
+
+    def lap():
+        laps.append(time.perf_counter())
+
+    with (
+        LocalCluster(1, durability="checkpoint", threads=1) as cluster,
+        cluster.connect() as client,
+    ):
+        fill_table(client, "table", np.arange(work.rows), WIDTH, OPTIMIZERS["rowwise"])
+
+        def before(k):
+            client.pull("table", work.ids[k])
+            lap()
+
+        update = _bare_update(_model(cluster), client, work, lap)
+        timing.step_times(update, work.seconds, before=before)
+    medians = np.median(np.diff(np.reshape(laps, (-1, 1 + len(_STAGES)))), 0)
+    return {"findings": [finding(s, 1e3 * t, "ms") for s, t in zip(_STAGES, medians, strict=True)]}

@@ -2,9 +2,9 @@
 
     python -m benchmarks.train_speed
 
-PyTorch gets `nn.Embedding(sparse=True)` and `torch.optim.Adagrad`. Its batches lie ready in
-memory, with their ids already numbered from 0; the trainer reads and hashes the file as it goes.
-The AUC is shown because speed that comes from stale rows can cost quality.
+PyTorch gets `nn.Embedding(sparse=True)` and `torch.optim.Adagrad`, at the trainer's rates. Its
+batches lie ready in memory, with their ids already numbered from 0; the trainer reads and hashes
+the file as it goes. The AUC is shown because speed that comes from stale rows can cost quality.
 """
 
 import argparse
@@ -31,7 +31,7 @@ class LocalTables(nn.ModuleDict):
         widths = {LINEAR: 1, EMBEDDING: recipe.dim}
         super().__init__({n: nn.Embedding(rows, widths[n], sparse=True) for n in recipe.tables})
         for name, table in self.items():
-            nn.init.normal_(table.weight, std=0.01 * (name == EMBEDDING))
+            nn.init.normal_(table.weight, std=recipe.first_std * (name == EMBEDDING))
 
     def forward(self, features):
         return {name: self[name](ids) for name, ids in features.items()}
@@ -51,7 +51,12 @@ def single_process(recipe, schema, batches, tests, rows, threads):
     torch.set_num_threads(threads)
     model = build(recipe, schema)
     model.tables = LocalTables(recipe, rows)
-    optimizer = torch.optim.Adagrad(model.parameters(), recipe.lr)
+    dense = [p for name, p in model.named_parameters() if not name.startswith("tables.")]
+    groups = [(dense, recipe.rule())]
+    groups += [([table.weight], recipe.rule(name)) for name, table in model.tables.items()]
+    optimizer = torch.optim.Adagrad(
+        [{"params": params, "lr": rule.lr, "eps": rule.epsilon} for params, rule in groups]
+    )
     start = time.perf_counter()
     for inputs in batches:
         optimizer.zero_grad()

@@ -196,15 +196,15 @@ def test_a_forked_child_is_told_to_connect_and_leaves_its_parent_alone(client, n
 
 
 @pytest.mark.parametrize("width", [1, 4, 23, 64])
-def test_every_column_of_a_sum_is_checked_and_only_its_end_counts(client, width):
-    client.create_table("t", width, optimizer=ps.Adagrad(lr=1), init=ps.Zeros())
+def test_every_column_of_a_sum_is_checked_and_only_its_end_counts(client, name, width):
+    client.create_table(name, width, optimizer=ps.Adagrad(lr=1), init=ps.Zeros())
     large = np.float32(0.75 * ps.Adagrad().gradient_limit)
     for column in range(width):
         values = np.zeros((4, width), np.float32)
         values[:, column] = large, large, -large, -large
         with pytest.raises(ps.InvalidError, match="with duplicates added"):
-            client.push({"t": ps.GradientSlice([5, 5], values[:2])})
+            client.push({name: ps.GradientSlice([5, 5], values[:2])})
         with pytest.raises(ps.InvalidError, match="with duplicates added"):
-            client.push({"t": ps.GradientSlice([5], 2 * values[:1])})
-        client.push({"t": ps.GradientSlice([5, 5, 5, 5], values)})
-    assert not client.pull("t", [5]).any() and client.state("t")["step"] == width
+            client.push({name: ps.GradientSlice([5], 2 * values[:1])})
+        client.push({name: ps.GradientSlice([5, 5, 5, 5], values)})
+    assert not client.pull(name, [5]).any() and client.state(name)["step"] == width

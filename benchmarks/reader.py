@@ -1,4 +1,4 @@
-"""Measures the reader on a generated Criteo log: `python -m tests.data.measure [ROWS]`."""
+"""Measures the reader on a generated Criteo log: `python -m benchmarks.reader [ROWS]`."""
 
 import gzip
 import shutil
