@@ -17,7 +17,7 @@ def test_the_trainer_runs_from_a_clean_install(tmp_path, source):
     def run(*command):
         return subprocess.check_output(command, cwd=tmp_path, text=True)
 
-    requirement = f"shardwell[train] @ git+file://{ROOT}"
+    requirement = f"shardwell[train] @ git+file://localhost{ROOT}"  # older pips insist on a host
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
         requirement = f"{next(tmp_path.glob('*.whl'))}[train]"
