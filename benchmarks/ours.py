@@ -11,6 +11,8 @@ from benchmarks.workload import EPSILON, LR, SHARDS, Workload, first_rows
 
 TRANSPORTS = ("shm", "tcp", "grpc")
 TABLES = 26
+# Steps of W until the log reuses its files. The `durability` study times these too.
+LOG_WARM_UP = 800
 ADAGRAD = ps.Adagrad(lr=LR, epsilon=EPSILON)
 
 
@@ -89,6 +91,8 @@ def measure(data, durability):
         errors = [timing.check_sparse(System(client), work, reference) for client in clients]
         tables = ManyTables(admin, work) if durability == "checkpoint" else None
         table_errors = [tables and tables.check(client) for client in clients]
+        if durability == "log":
+            timing.step_times(timing.sparse_step(System(admin), work), 0, warm_up=LOG_WARM_UP)
         results = {}
         for number, client in enumerate(clients):
             times = timing.time_sparse(System(client), work, errors[number])

@@ -24,12 +24,12 @@ def durability(quick, transport):
     work, findings, means = Workload.generate(quick), [], {}
     for level in ("checkpoint", "log", "fsync"):
         with filled_cluster(work, transport=transport, durability=level) as (_, client):
-            times = timing.step_times(
-                timing.sparse_step(System(client), work), 0.5 if quick else 60
-            )
+            step = timing.sparse_step(System(client), work)
+            times = timing.step_times(step, 0.5 if quick else 60)
         means[level] = times.mean()  # unlike the median, it counts the steps that compaction slows
         findings += [
             finding(f'`"{level}"`: mean step', means[level], "ms"),
+            finding(f'`"{level}"`: mean of the first 250', times[:250].mean(), "ms"),
             finding(f'`"{level}"`: median step', np.median(times), "ms"),
             finding(f'`"{level}"`: longest step', times.max(), "ms"),
         ]
