@@ -16,11 +16,17 @@ import torch
 import ps
 import ps.torch
 from ps.errors import Error
+from ps.train.data import Batch
 from ps.train.job import REPORT_STEPS, Assignment
 from ps.train.metrics import SCORING_ROWS, Scored
 from ps.train.models import Inputs, build
 
 _REPORT_SECONDS = 0.25
+
+
+def primed(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Reads the first one now. A list would keep it for good, and with it its whole window."""
+    return chain(iter([*islice(batches, 1)]), batches)
 
 
 class Worker:
@@ -56,7 +62,7 @@ class Worker:
             skip=row // self._pace.step_rows,
         )
         # The first batch can take long, and no round's deadline should run meanwhile.
-        self._batches = map(Inputs.of, chain([*islice(batches, 1)], batches))
+        self._batches = map(Inputs.of, primed(batches))
         self._left = self._data.count() - row
 
     def train(self, steps: int) -> None:
