@@ -82,6 +82,9 @@ def table_size(ids: int) -> int:
     return 4 * ids + 1
 
 
+_table_size = inline(table_size)
+
+
 @inline
 def _first_occurrence(ids: Ints, i: int, hashed: np.uint64, table: Words, size: int) -> int:
     """Repeats come at random, so only a collision is allowed to cost a branch."""
@@ -97,7 +100,7 @@ def _first_occurrence(ids: Ints, i: int, hashed: np.uint64, table: Words, size: 
 @inline
 def _find_firsts(ids: Ints, hashes: Ints, table: Words, cells: Words) -> None:
     """Note as each cell's ROW where its id first occurs."""
-    size = 4 * len(ids) + 1
+    size = _table_size(len(ids))
     table[:size] = -1
     for i in range(len(ids)):
         ahead = np.uint64(hashes[min(i + _AHEAD, len(ids) - 1)])
@@ -110,7 +113,7 @@ def first_repeat(ids: Ints, counts: Ints, table: Words) -> int:
     """The position of the first id that its part has twice, or -1."""
     start = 0
     for count in counts:
-        size = 4 * count + 1
+        size = _table_size(count)
         table[:size] = -1
         for i in range(start, start + count):
             if _first_occurrence(ids, i, hash_id(ids[i]), table, size) != i:
