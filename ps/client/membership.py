@@ -56,6 +56,10 @@ class Membership:
         while not self._gone.wait(self.interval):
             with contextlib.suppress(Error):  # the worker's own calls will report it
                 self.beat(max(2 * self.interval, 1.0))
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        """The last call of the thread that beats."""
         self._caller.close()
 
     def leave(self, caller: Caller) -> None:

@@ -75,6 +75,8 @@ class Session:
             if self.membership:
                 self.membership.beat(options.timeout)
         except BaseException:
+            if self.membership:
+                self.membership.hang_up()
             self.directory.coordinator.close()
             raise
 

@@ -81,3 +81,4 @@ class CoordinatorNode:
             except Exception:
                 _log.exception("the coordinator's work failed; it will try again")
                 self._closing.wait(1.0)
+        self._coordinator.hang_up()

@@ -106,7 +106,6 @@ class Coordinator:
         try:
             return self._maintain() or self._run_job() or self._save_periodically()
         except Retry:
-            self._fleet.close()
             return False
         except Error as error:
             _log.warning("will try again: %s", error)
@@ -117,6 +116,10 @@ class Coordinator:
         with self._records.lock:
             if not any(job.run for job in self._jobs.values()):
                 self._records.lock.wait(seconds)
+
+    def hang_up(self) -> None:
+        """The last call of the thread that called `work`, which owns the links to the shards."""
+        self._fleet.close()
 
     def close(self) -> None:
         """Ends the work under way, which the next coordinator will take up."""

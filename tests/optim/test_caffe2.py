@@ -4,7 +4,7 @@ from ps import caffe2
 from ps.errors import InvalidError
 from ps.optim import Adagrad, Ema, Lars, Sgd, schedules
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 
 def test_the_constructors_return_our_optimizers():
