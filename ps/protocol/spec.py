@@ -18,6 +18,8 @@ from ps.slices import as_choice, as_integer
 
 DEFAULT_INIT = Normal(std=0.01)
 DEFAULT_COUNTERS = 1 << 24
+# With fewer, `ps.kernels.admission` halves a bucket's counts before an id's can reach `min_count`.
+_COUNTERS_PER_COUNT = 1 << 15
 _TABLE_OPTIONS = ("seed", "dtype", "min_count", "max_age", "max_rows", "evict", "counters")
 
 
@@ -74,6 +76,11 @@ class Spec:
             if value is not None or not option.startswith("max_"):
                 what = f"{option} of {self.name!r}"
                 object.__setattr__(self, option, as_integer(value, what, low, high))
+        if self.counters < (least := self.min_count * _COUNTERS_PER_COUNT):
+            raise InvalidError(
+                f"min_count={self.min_count} of {self.name!r} needs counters of at least {least}, "
+                f"not {self.counters}"
+            )
         if self.optimizer and (reason := self.optimizer.refusal(True)):
             raise InvalidError(f"table {self.name!r} takes only sparse gradients, but {reason}")
 

@@ -159,7 +159,7 @@ class Model:
             raise LimitError(
                 f"no memory for {what}: it holds {self.bytes:,} bytes, needs {growth:,} more, and "
                 f"its memory_limit is {self.memory_limit:,}; add shards, raise the limit, or bound "
-                "tables with max_rows, max_age or min_count"
+                "tables with max_rows"
             )
 
     def spare_memory(self) -> int:

@@ -16,7 +16,7 @@ from ps.server.holdings import Holdings
 from ps.server.ledger import Ledger
 from ps.server.piece import Piece
 from ps.server.store import Store
-from ps.server.table import Table
+from ps.server.table import Table, footprint
 from ps.storage.chunks import Chunk
 
 _CHUNK_BYTES = 8 << 20
@@ -105,7 +105,7 @@ class Mover:
             if not self._holdings.replaying:
                 held = {*self._model.stores.values(), *self._incoming.values()}
                 extra = sum(store.bytes for store in held) - self._model.bytes
-                self._model.check_budget(extra + chunk.rows * store.spec.row_bytes, "moved rows")
+                self._model.check_budget(extra + chunk.rows * footprint(store.spec), "moved rows")
             store.reserve(chunk.rows)
         with self._holdings.committing(head, payload):
             store.load(chunk)

@@ -40,7 +40,7 @@ class Piece(Store):
     def before_update(self, ids: Ints, slots: Ints) -> None:
         """Every row exists, and the averages are never behind."""
 
-    def after_update(self) -> None:
+    def after_update(self, ids: Ints) -> None:
         if optimizer := self.spec.optimizer:
             for column in optimizer.averages(bool(self.sparse)):
                 keep = float(optimizer.keep(column, self.step, self.step))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ps.errors import StorageError
+from ps.errors import LimitError, StorageError
 from ps.layout import BUCKETS, Layout
 from ps.server.capture import sources_of
 from ps.server.holdings import Holdings
@@ -42,4 +42,7 @@ def restore(holdings: Holdings, terms: dict[str, Any], opener: Opener) -> None:
         model.stores[chunk.name].load(chunk)
         model.resized()
         if model.bytes > model.memory_limit:
-            model.check_budget(1, f"the rest of {checkpoint.path}")
+            raise LimitError(
+                f"its share of {checkpoint.path} is larger than its memory_limit of "
+                f"{model.memory_limit:,} bytes; restore on more shards, or raise the limit"
+            )

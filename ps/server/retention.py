@@ -52,8 +52,11 @@ def row_cap(spec: Spec, buckets: int) -> int | None:
     return None if spec.max_rows is None else max(spec.max_rows * buckets // BUCKETS, 1)
 
 
-def too_many(spec: Spec, index: Index, buckets: int, step: int) -> Ints:
-    """The sorted slots of the rows to evict for the cap. The choice does not depend on slots."""
+def too_many(spec: Spec, index: Index, buckets: int, step: int, written: Ints) -> Ints:
+    """The sorted slots of the rows to evict for the cap. The choice does not depend on slots.
+
+    Assignments take no step, so their rows tie with others; the ids just `written` then go last.
+    """
     cap = row_cap(spec, buckets)
     if cap is None or len(index) <= cap:
         return NO_INTS
@@ -64,5 +67,6 @@ def too_many(spec: Spec, index: Index, buckets: int, step: int) -> Ints:
         worth |= np.where(worth < step, index.tags & USES_MASK, USES_MASK) << (63 - STEP_SHIFT)
     bar = np.partition(worth, excess - 1)[excess - 1]
     below, level = np.flatnonzero(worth < bar), np.flatnonzero(worth == bar)
-    draw = np.argsort(mix(mix(index.ids[level].view(np.uint64))))
+    tied = index.ids[level]
+    draw = np.lexsort((mix(mix(tied.view(np.uint64))), np.isin(tied, written)))
     return np.sort(np.concatenate([below, level[draw[: excess - len(below)]]]))

@@ -65,7 +65,7 @@ class Store(ABC):
         """Called with `step` already advanced. May change `slots`."""
 
     @abstractmethod
-    def after_update(self) -> None: ...
+    def after_update(self, ids: Ints) -> None: ...
 
     @abstractmethod
     def assign(self, ids: Ints, slots: Ints, values: Floats) -> None:

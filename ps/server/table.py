@@ -95,11 +95,11 @@ class Table(Store):
             self.admission.screen(ids, slots)
         self._open(ids, slots, self.step)
 
-    def after_update(self) -> None:
+    def after_update(self, ids: Ints) -> None:
         if self.evicts:
-            before = len(self)
+            before, buckets = len(self), self.context.buckets
             self.remove(retention.too_old(self.spec, self.index, self.step))
-            self.remove(retention.too_many(self.spec, self.index, self.context.buckets, self.step))
+            self.remove(retention.too_many(self.spec, self.index, buckets, self.step, ids))
             self.context.evicted += before - len(self)
             # The budget counts only live rows, so a table that has shrunk must free its pages.
             self._peak = max(self._peak, before)
@@ -115,7 +115,7 @@ class Table(Store):
         for column in self.spec.averages:
             self.rows.blend(column, slots[new], 0.0)
         self.index.touch(slots, self.step + 1, self.context.era)
-        self.after_update()
+        self.after_update(ids)
 
     def initial(self, ids: Ints) -> Floats:
         spec = self.spec

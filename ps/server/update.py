@@ -94,7 +94,7 @@ def _update_listed(model: Model, batch: Batch, found: Found, distinct: bool) -> 
             if store.total is not None and fresh:
                 _add_sum(backend, batch, store, batch.values[values])
             store.before_update(batch.ids[ids], slots[ids])
-            hooked.append(store)
+            hooked.append((store, batch.ids[ids]))
         steps.append(store.step)
         if step := _step(store, lr.get(name)):
             updates.append(Update(store.rows, step))
@@ -115,8 +115,8 @@ def _update_listed(model: Model, batch: Batch, found: Found, distinct: bool) -> 
                     None if noise is None else noise[ids],
                     distinct,
                 )
-    for store in hooked:
-        store.after_update()
+    for store, written in hooked:
+        store.after_update(written)
     if hooked:
         model.resized()
 
@@ -135,7 +135,7 @@ def _update_whole(backend: Backend, batch: Batch, piece: Piece, values: Floats) 
     if step := _step(piece, batch.lr.get(spec.name), norms):
         backend.update_all(Update(piece.rows, step), values)
     if piece.hooks:
-        piece.after_update()
+        piece.after_update(NO_INTS)
 
 
 def _step(store: Store, lr: float | None, norms: tuple[float, float] | None = None) -> Step | None:

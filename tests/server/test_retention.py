@@ -144,3 +144,52 @@ def test_a_full_shard_refuses_the_push_for_all(mode):
         client.push(ones(ids))
         assert (client.pull("count", ids) == 1).all()
         client.close()
+
+
+@pytest.mark.parametrize("evict", ["lru", "lfu"])
+def test_a_cap_spares_what_a_call_wrote_among_assigned_rows(evict):
+    with LocalCluster(2) as cluster, cluster.connect() as client:
+        table(client, max_rows=1000, evict=evict)
+        *assigned, pushed = np.arange(5000).reshape(-1, 100)
+        for ids in assigned:
+            client.assign("count", ids, np.ones((100, 1)))
+            assert client.pull("count", ids).all()
+        client.push(ones(pushed))
+        assert client.pull("count", pushed).all()
+        assert rows(client) <= 1000
+
+
+@pytest.mark.parametrize("min_count", [8, 50, 255])
+def test_the_smallest_sketch_that_is_accepted_admits_on_time(min_count):
+    with LocalCluster(1) as cluster, cluster.connect() as client:
+        if min_count > 8:
+            with pytest.raises(ps.InvalidError, match=f"at least {32_768 * min_count}"):
+                table(client, min_count=min_count, counters=32_768 * min_count - 1)
+        table(client, min_count=min_count, counters=32_768 * min_count)
+        for _ in range(min_count):
+            client.push(ones([7]))
+        assert client.pull("count", 7).item() == 1
+
+
+def test_empty_pushes_age_a_table_that_is_full():
+    with LocalCluster(1, memory_limit=100_000) as cluster, cluster.connect() as client:
+        table(client, max_age=3)
+        client.push(ones(np.arange(2000)))
+        for _ in range(3):
+            with pytest.raises(ps.LimitError, match="max_rows"):
+                client.push(ones(np.arange(2000, 4000)))
+            client.push(ones([]))
+        client.push(ones(np.arange(2000, 4000)))
+        assert rows(client) == 2000
+
+
+def test_neither_scaling_nor_restoring_passes_the_budget(tmp_path):
+    with LocalCluster(2, memory_limit=100_000) as cluster, cluster.connect() as client:
+        table(client)
+        client.push(ones(np.arange(3500)))
+        with pytest.raises(ps.LimitError, match="moved rows"):
+            client.scale(1)
+        assert client.pull("count", np.arange(3500)).all()
+        client.save(tmp_path)
+    with pytest.raises(ps.LimitError, match="restore on more shards"):
+        LocalCluster(1, memory_limit=100_000, restore=tmp_path)
