@@ -59,11 +59,17 @@ def list_(
     if not (folder.names() or folder.exists(".")):
         raise NotFoundError(f"there is no folder {folder.path}; give one that holds checkpoints")
     errors: list[StorageError] = []
-    found = [_summary(one) for one in list_checkpoints(path, on_damage=errors.append)]
-    for error in errors:
-        print(f"shardwell: {printable(error)}", file=sys.stderr)
+    found = []
+    for checkpoint in list_checkpoints(path, on_damage=errors.append):
+        try:
+            found.append(_summary(checkpoint.chain[-1]))
+        except StorageError as error:
+            errors.append(error)
+    reasons = list(dict.fromkeys(map(str, errors)))  # a damaged base is met more than once
+    for reason in reasons:
+        print(f"shardwell: {printable(reason)}", file=sys.stderr)
     if as_json:
-        print_json({"checkpoints": found, "unreadable": [str(error) for error in errors]})
+        print_json({"checkpoints": found, "unreadable": reasons})
     elif not found:
         print(f"No checkpoints in {printable(folder.path)}")
     else:

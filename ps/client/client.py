@@ -25,8 +25,8 @@ from ps.optim.initializers import Initializer
 from ps.protocol.messages import Answer, Message, pack_rows
 from ps.protocol.spec import DEFAULT_COUNTERS, DEFAULT_INIT, Spec
 from ps.protocol.v1.ps_pb2 import Create, Inspect, Request, Save, Scale
-from ps.slices import GradientSlice, as_choice, as_ids, as_integer, as_values
-from ps.storage.paths import absolute
+from ps.slices import GradientSlice, as_ids, as_integer, as_values
+from ps.storage.paths import absolute, as_path
 
 Gradients: TypeAlias = Mapping[str, ArrayLike | GradientSlice]
 Wanted: TypeAlias = Mapping[str, ArrayLike | None]
@@ -37,8 +37,9 @@ Path: TypeAlias = str | os.PathLike[str]
 class Client:
     """A worker's connection to a cluster, made by `ps.connect`.
 
-    Calls take effect in the order in which they are made, from however many threads. An array that
-    a pull returns is the caller's own, and nothing that is passed in is kept.
+    Calls take effect in the order in which they are made, from however many threads; `status`,
+    `parameters` and `scale` wait for no others. An array that a pull returns is the caller's own,
+    and nothing that is passed in is kept.
     """
 
     def __init__(self, session: Session) -> None:
@@ -131,10 +132,8 @@ class Client:
             checked = arguments.wanted(self._directory, wanted, deadline)
             if source == "weights":
                 return self._session.pull(checked, deadline)
-            as_choice(source, "source", ("weights", "ema", "teacher"))
             for name in checked:
-                if source not in self._directory.entry(name, deadline).spec.averages:
-                    raise InvalidError(f"{name!r} keeps no {source}; give its optimizer an ema=")
+                self._directory.entry(name, deadline).spec.column_of(source)
             pull = self._session.pull_column
             return {name: pull(name, ids, source, deadline)[0] for name, ids in checked.items()}
 
@@ -287,8 +286,5 @@ class Client:
         return self._directory.coordinator.call(message, self._session.deadline())
 
     def _path(self, path: Path) -> str:
-        text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
-        if not isinstance(text, str):
-            raise InvalidError(f"a path must be a string or a pathlib.Path, not {path!r}")
-        resolved = absolute(text)
-        return resolved if self._directory.any_path else text
+        text = as_path(path)
+        return as_path(absolute(text)) if self._directory.any_path else text

@@ -110,7 +110,7 @@ class Reading:
         """For the one name of this pull, a row-wise state has a single number per row."""
         plan = self._plan
         spec = (plan.listed + plan.whole)[0]
-        if spec.columns[column] == spec.width:
+        if column not in spec.per_row:
             return
         self._rules = plan.rules.copy()
         self._rules[:, loops.WIDTH] = self._widths = np.ones_like(plan.widths)

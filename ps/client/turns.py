@@ -1,5 +1,6 @@
 """Lets the threads and futures of one process take turns at a client."""
 
+import contextlib
 import os
 import threading
 import warnings
@@ -12,7 +13,7 @@ from ps.errors import Error, LostPushWarning
 
 Result = TypeVar("Result")
 
-_THREAD = "shardwell-client"
+_THREAD, _CALLBACK_THREAD = "shardwell-client", "shardwell-callback"
 _MOST_QUEUED = 16
 _forks = 0
 
@@ -25,10 +26,33 @@ def _count_fork() -> None:
 os.register_at_fork(after_in_child=_count_fork)
 
 
+def _is_on(thread: str) -> bool:
+    return threading.current_thread().name.startswith(thread)
+
+
 class _Call(Future[Result]):
     """Warns of a failure that nobody looked at, which would otherwise be a silent loss."""
 
     unseen: str | None = None
+
+    def __init__(self, callbacks: ThreadPoolExecutor) -> None:
+        super().__init__()
+        self._callbacks = callbacks
+
+    def add_done_callback(self, fn: Callable[[Future[Result]], object]) -> None:
+        """It runs on another thread than the calls, so that it can wait for later ones."""
+        callbacks = self._callbacks
+
+        def hand_over(call: Future[Result]) -> None:
+            relay: Future[None] = Future()  # which logs what its callbacks raise
+            relay.add_done_callback(lambda _: fn(call))
+            if _is_on(_THREAD):
+                with contextlib.suppress(RuntimeError):  # Python is exiting
+                    callbacks.submit(relay.set_result, None)
+                    return
+            relay.set_result(None)
+
+        super().add_done_callback(hand_over)
 
     def result(self, timeout: float | None = None) -> Result:
         if (error := self.exception(timeout)) is not None:
@@ -51,7 +75,8 @@ class Turns:
 
     def __init__(self) -> None:
         self._lock, self._submitting = threading.Lock(), threading.Lock()
-        self._executor: ThreadPoolExecutor | None = None
+        self._executor = ThreadPoolExecutor(1, _THREAD)
+        self._callbacks = ThreadPoolExecutor(1, _CALLBACK_THREAD)
         self._queued: deque[Future[None]] = deque(maxlen=_MOST_QUEUED)  # the latest
         self._forks = _forks
         self._closed = False
@@ -79,7 +104,7 @@ class Turns:
 
     def submit(self, call: Callable[[], Result]) -> Future[Result]:
         """The future cannot be cancelled, because later calls count on its having happened."""
-        future: _Call[Result] = _Call()
+        future: _Call[Result] = _Call(self._callbacks)
         future.set_running_or_notify_cancel()
 
         def run() -> None:
@@ -95,7 +120,6 @@ class Turns:
         self._wait_for(0, when=_MOST_QUEUED)  # each holds a copy of its gradients
         with self._submitting:
             self.check()
-            self._executor = self._executor or ThreadPoolExecutor(1, _THREAD)
             self._queued.append(self._executor.submit(run))
         return future
 
@@ -110,13 +134,13 @@ class Turns:
         self._wait_for(-1)
         with self._lock:
             finish()
-        if self._executor:
-            self._executor.shutdown(wait=False)
+        self._executor.shutdown(wait=False)
+        self._callbacks.shutdown(wait=not (_is_on(_THREAD) or _is_on(_CALLBACK_THREAD)))
 
     def _wait_for(self, position: int, when: int = 1) -> None:
         """Wait for one of the latest calls, if there have been at least `when`."""
         if len(self._queued) < when or (call := self._queued[position]).done():
             return
-        # A future's callback runs on the very thread that the later calls wait for.
-        if not threading.current_thread().name.startswith(_THREAD):
+        # A client that is dropped with calls under way closes on the very thread that runs them.
+        if not _is_on(_THREAD):
             wait([call])

@@ -43,10 +43,7 @@ def size(name: str, value: Any) -> int:
 
 def location(name: str, value: Any) -> str:
     """An absolute path, since other processes have other working folders, or a URL as it is."""
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise InvalidError(f"{name} must be a path, not {value!r}")
-    return paths.absolute(text)
+    return paths.absolute(paths.as_path(value, name))
 
 
 def folder(name: str, value: Any) -> str:

@@ -166,7 +166,7 @@ class Optimizer(Hyperparameters):
             return None
         t += self.first_step - 1
         rate = rounded.lr if lr is None else single(lr)
-        if schedule is not None:
+        if schedule is not None and rate:  # 0 rests, even where a schedule has an absolute rate
             rate = schedule.rate(rate, t)
         factor = lars.factor(*norms) if lars and norms and not sparse else 1.0
         step = rounded._step(Push(t, rate, factor, sparse, ndim, total or 0.0))

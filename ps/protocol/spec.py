@@ -121,6 +121,12 @@ class Spec:
         return {WEIGHTS: self.width, **state, **dict.fromkeys(self.averages, self.width)}
 
     @cached_property
+    def per_row(self) -> tuple[str, ...]:
+        """The columns that have a single number for a row of any width."""
+        state = self.optimizer.state(2, self.is_table) if self.optimizer else {}
+        return tuple(column for column, width in state.items() if width == 1)
+
+    @cached_property
     def row_bytes(self) -> int:
         return 4 * sum(self.columns.values()) - 2 * self.width * (self.dtype == "bfloat16")
 
@@ -149,6 +155,18 @@ class Spec:
             kind = "sparse" if sparse else "dense"
             raise InvalidError(f"{self.name!r} cannot take a {kind} gradient: {reason}")
         return self.optimizer
+
+    def column_of(self, source: str) -> str:
+        """Where the values are that a pull asks for."""
+        if as_choice(source, "source", ("weights", "ema", "teacher")) == "weights":
+            return WEIGHTS
+        if source not in self.averages:
+            example = "ps.Ema(0.999)" if source == "ema" else "ps.Ema(0.999, teacher=0.99)"
+            raise InvalidError(
+                f"{self.name!r} keeps no {source}; that takes an optimizer with a positive lr and "
+                f"one such as ema={example}"
+            )
+        return source
 
     def check_same(self, other: "Spec") -> None:
         if self == other:

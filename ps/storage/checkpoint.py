@@ -1,7 +1,7 @@
 """A checkpoint: a folder of chunks, and the manifest that names them and is written last."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -94,7 +94,21 @@ class Checkpoint:
         for link in self.chain:
             entries = [e for e in link.manifest.chunks if not wanted or wanted(link.manifest, e)]
             entries.sort(key=lambda entry: entry.kind != "deleted")
-            yield from read_chunks(link.folder, entries)
+            with link.reading():
+                yield from read_chunks(link.folder, entries)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around the reading of its chunks, so that a later save is not taken for damage."""
+        try:
+            yield
+        except StorageError:
+            if Checkpoint(self.folder, self._root, self._opener).manifest.id != self.manifest.id:
+                raise StorageError(
+                    f"a later save has replaced the checkpoint {self.path} since it was opened; "
+                    "open it again"
+                ) from None
+            raise
 
     def verify(self) -> None:
         """Reads every file of the chain, and raises `StorageError` at the first bad one."""

@@ -13,6 +13,18 @@ def is_url(path: str) -> bool:
     return "://" in path and not path.startswith(("/", *_LOCAL_SCHEMES))
 
 
+def as_path(value: object, name: str = "path") -> str:
+    """A user's argument as text that a message can carry."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InvalidError(f"{name} must be a path, as a string or a pathlib.Path, not {value!r}")
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InvalidError(f"{name} {text!r} is not valid UTF-8; choose another name") from None
+    return text
+
+
 def absolute(path: str) -> str:
     """The one spelling of `path`: no `..`, no symbolic link, no trailing slash."""
     if not path or "\0" in path:

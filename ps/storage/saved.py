@@ -13,6 +13,7 @@ from ps.arrays import Floats, Ints
 from ps.errors import InvalidError
 from ps.kernels.initial import initial_rows
 from ps.slices import as_ids
+from ps.storage.paths import as_path
 from ps.storage.weights import Weights, find_checkpoint, lookup
 
 
@@ -23,7 +24,7 @@ class SavedModel:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._checkpoint = find_checkpoint(os.fspath(path))
+        self._checkpoint = find_checkpoint(as_path(path))
         self._loaded: dict[tuple[str, str], _Whole | _Table] = {}
         self._lock = threading.Lock()
 
@@ -61,17 +62,14 @@ def load(path: str | os.PathLike[str]) -> SavedModel:
 class _Whole:
     def __init__(self, weights: Weights) -> None:
         self._spec = spec = weights.spec
-        values = np.empty((spec.rows, spec.width), np.float32)
+        self._values = np.empty((spec.rows, spec.width), np.float32)
         for numbers, block in weights.blocks():
-            values[numbers] = block
-        self._values = values.reshape(spec.shape)
+            self._values[numbers] = block
 
     def pull(self, ids: Ints | None) -> Floats:
         spec = self._spec
         if ids is None:
-            return self._values.copy()
-        if not spec.shape:
-            raise InvalidError(f"{spec.name!r} is a scalar and has no rows; pull it with no ids")
+            return self._values.reshape(spec.shape).copy()
         if (outside := ids[(ids < 0) | (ids >= spec.rows)]).size:
             raise InvalidError(
                 f"index {outside[0]} is out of range for {spec.name!r}, which has {spec.rows} rows"

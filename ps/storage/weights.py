@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ps.arrays import NO_INTS, Floats, Ints
-from ps.errors import InvalidError, NotFoundError
+from ps.errors import NotFoundError
 from ps.kernels.backend import WEIGHTS
 from ps.kernels.tags import STEP_SHIFT
 from ps.protocol.spec import Spec
-from ps.slices import as_choice
 from ps.storage.checkpoint import MANIFEST, Checkpoint
 from ps.storage.chunks import ChunkEntry, read_chunk
 from ps.storage.documents import field
@@ -50,11 +49,7 @@ class Weights:
             raise NotFoundError(f"{checkpoint.path} has no parameter {name!r}, only {known}{more}")
         with parsing(f"{checkpoint.path}/{MANIFEST}"):
             spec = Spec.from_json(parameters[name]["spec"])
-        as_choice(source, "source", ("weights", "ema", "teacher"))
-        if source != "weights" and source not in spec.averages:
-            raise InvalidError(f"{name!r} keeps no {source!r}: its optimizer had no such ps.Ema")
-        column = WEIGHTS if source == "weights" else source
-        return cls(checkpoint, spec, parameters[name]["step"], column)
+        return cls(checkpoint, spec, parameters[name]["step"], spec.column_of(source))
 
     def count(self) -> int:
         """The number of rows. For a table with increments, this reads the whole table."""
@@ -102,7 +97,8 @@ class Weights:
         return [e for e in link.manifest.chunks if (e.name, e.kind) == (self.spec.name, kind)]
 
     def _read(self, link: Checkpoint, entry: ChunkEntry) -> tuple[Ints, Floats]:
-        tensors = read_chunk(link.folder, entry).tensors
+        with link.reading():
+            tensors = read_chunk(link.folder, entry).tensors
         with parsing(f"{link.path}/{entry.file}"):
             if entry.kind == "range":
                 ids = tensors["start"].item() + np.arange(entry.rows)

@@ -105,6 +105,7 @@ def test_a_refused_push_changes_nothing(declared, name, gradient, message):
         (lambda c: c.create_parameter("new", [], optimizer=None), "shape"),
         (lambda c: c.scale(0), "shards"),
         (lambda c: c.save(3), "path"),
+        (lambda c: c.save("\udcff"), "not valid UTF-8"),
         (pickle.dumps, "pickled"),
     ],
 )

@@ -227,3 +227,39 @@ def test_status_is_plain_data(client):
     assert json.loads(json.dumps(status, allow_nan=False)) == status
     assert [shard["state"] for shard in status["shards"]] == ["serving"] * 3
     assert all({"pid", "node", "rows", "bytes"} <= shard.keys() for shard in status["shards"])
+
+
+def test_a_callback_keeps_the_order_of_calls_and_may_wait_for_later_ones(cluster, name):
+    seen, finished = [], threading.Event()
+
+    def look(_):
+        seen.append(client.pull(name, 0).item())
+        seen.append(client.push_pull_async(ones([0], name), {name: 0}).result(30)[name].item())
+        finished.set()
+
+    with (
+        cluster.connect(mode="sync", rank=0, workers=2) as client,
+        cluster.connect(mode="sync", rank=1, workers=2) as late,
+    ):
+        counter(client, name)
+        pushes = [client.push_async(ones([0], name)) for _ in range(5)]
+        pushes[0].add_done_callback(look)
+        late.close()  # which lets the first round end
+        assert finished.wait(60)
+    assert seen == [5, 6]
+
+
+@pytest.mark.parametrize("dim", [1, 4])
+def test_row_wise_state_has_one_number_for_each_row(client, name, dim):
+    optimizer = ps.Adam(rowwise=True)
+    client.create_table(name, dim, optimizer=optimizer)
+    client.create_parameter(f"{name}w", np.zeros((3, dim)), optimizer=optimizer)
+    for state in client.state(name, [7, 8, 9]), client.state(f"{name}w"):
+        assert (state["m"].shape, state["v"].shape) == ((3, dim), (3,))
+
+
+@pytest.mark.parametrize("schedule", [None, ps.schedules.Cyclical(stepsize=2, max_lr=1.0)])
+def test_a_rate_of_zero_rests_under_any_schedule(client, name, schedule):
+    client.create_table(name, 1, optimizer=ps.Sgd(lr=0.1, schedule=schedule), init=ps.Zeros())
+    client.push(ones([1], name), lr={name: 0})
+    assert client.pull(name, 1).item() == 0

@@ -9,9 +9,11 @@ import pytest
 
 import ps
 from ps.cli import main
+from ps.storage.folder import open_folder
 from tests.local import LocalCluster
 from tests.shared import ROOT
 from tests.storage.exports import read_export
+from tests.storage.saves import save
 
 NAME = "[red]\x1b[2J/items"
 
@@ -77,9 +79,13 @@ def test_list_shows_checkpoints_and_reports_unreadable_ones(shardwell, samples):
     lines = shardwell("checkpoint", "list", samples).splitlines()
     assert [line.split()[0] for line in lines] == ["checkpoint", "full", "increment"]
     assert lines[2].split()[-1] == "full"
+    save(open_folder(str(samples / "full")), "later", [])
+    listed = shardwell("checkpoint", "list", samples, "--json")
+    assert [one["path"] for one in listed["checkpoints"]] == [str(samples / "full")]
+    assert "increment holds only the changes" in listed["unreadable"][0]
     (samples / "full/manifest.json").write_text("")
     listed = shardwell("checkpoint", "list", samples, "--json")
-    assert [one["path"] for one in listed["checkpoints"]] == [str(samples / "increment")]
+    assert listed["checkpoints"] == []
     assert "full/manifest.json is damaged" in listed["unreadable"][0]
     (samples / "empty").mkdir()
     assert "No checkpoints" in shardwell("checkpoint", "list", samples / "empty")

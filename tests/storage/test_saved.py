@@ -60,6 +60,7 @@ def test_pulls_have_the_shapes_of_a_clients(path):
     assert many["empty"].tolist() == [[0.5]]
     assert many["cube"].tolist() == CUBE[[[2], [0]],].tolist()
     assert (many["scalar"].shape, many["scalar"]) == ((), 2.5)
+    assert model.pull("scalar", [0, 0]).tolist() == [2.5, 2.5]
     model.pull("cube")[:] = model.pull("cube", 1)[:] = 0  # copies
     assert model.pull("cube").tolist() == CUBE.tolist()
 
@@ -70,16 +71,31 @@ def test_pulls_have_the_shapes_of_a_clients(path):
         ("nope", None, "weights", "no parameter 'nope', only 't'"),
         ("t", None, "weights", "is a table"),
         ("t", [1.5], "weights", "integers"),
-        ("t", [1], "ema", "keeps no 'ema'"),
+        ("t", [1], "ema", "keeps no ema"),
         ("t", [1], "h", "source must be"),
         ("cube", [3], "weights", "out of range"),
         ("cube", -1, "weights", "out of range"),
-        ("scalar", [0], "weights", "scalar"),
+        ("scalar", [1], "weights", "out of range"),
     ],
 )
 def test_a_bad_pull_is_explained(path, name, ids, source, message):
     with pytest.raises(InvalidError, match=message):
         SavedModel(path).pull(name, ids, source=source)
+
+
+@pytest.mark.parametrize("bad", [None, b"x", "", "\udcff"])
+def test_what_is_no_path_is_refused(bad):
+    with pytest.raises(InvalidError, match="path"):
+        SavedModel(bad)
+
+
+@pytest.mark.parametrize("replaced", ["a", "b"])
+def test_a_later_save_is_not_taken_for_damage(path, tmp_path, replaced):
+    model, checkpoint = SavedModel(path), Checkpoint.open(path)
+    save(open_folder(str(tmp_path / replaced)), "later", [rows("t", [1], [1, 2])], specs=SPECS)
+    for read in (lambda: model.pull("t", [0]), checkpoint.verify):
+        with pytest.raises(StorageError, match=f"has replaced the checkpoint .*/{replaced} "):
+            read()
 
 
 def test_a_trainers_folder_leads_to_its_checkpoint(path, tmp_path):
