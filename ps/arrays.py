@@ -15,8 +15,8 @@ NO_FLOATS: Floats = np.empty(0, np.float32)
 NO_INTS: Ints = np.empty(0, np.int64)
 
 
-def aligned_bytes(size: int) -> Bytes:
-    """Uninitialised memory that starts on a cache line."""
-    block = np.empty(size + 63, np.uint8)
-    start = -block.ctypes.data % 64
+def aligned_bytes(size: int, boundary: int = 64) -> Bytes:
+    """Uninitialised memory that starts on a boundary, by default that of a cache line."""
+    block = np.empty(size + boundary - 1, np.uint8)
+    start = -block.ctypes.data % boundary
     return block[start : start + size]

@@ -18,6 +18,7 @@ from ps.server.piece import Piece
 from ps.server.store import Store
 from ps.server.table import Table, footprint
 from ps.storage.chunks import Chunk
+from ps.storage.tensors import views
 
 _CHUNK_BYTES = 8 << 20
 
@@ -98,7 +99,7 @@ class Mover:
 
     def take(self, _: Arguments, head: bytes, payload: Bytes) -> list[int]:
         """Store what `export` gave, and return the cursor that came with it."""
-        tensors = safetensors.numpy.load(payload.tobytes())
+        tensors = views(payload)
         name, kind, cursor = from_payload(tensors.pop("label"))
         store, chunk = self._incoming[name], Chunk(name, kind, tensors)
         if isinstance(store, Table):

@@ -58,13 +58,20 @@ class Piece(Store):
         tensors = self._read_all(slice(start - self.span[0], stop - self.span[0]))
         return Chunk(self.spec.name, "range", {"start": np.array([start]), **tensors})
 
-    def load(self, chunk: Chunk) -> None:
+    def share_of(self, chunk: Chunk) -> Chunk | None:
         first = int(chunk.tensors["start"][0])
         start, stop = max(first, self.span[0]), min(first + chunk.rows, self.span[1])
-        if start < stop:
-            slots = slice(start - self.span[0], stop - self.span[0])
+        if start >= stop:
+            return None
+        rows = slice(start - first, stop - first)
+        tensors = {column: chunk.tensors[column][rows] for column in self.spec.columns}
+        return Chunk(chunk.name, chunk.kind, {"start": np.array([start]), **tensors})
+
+    def load(self, chunk: Chunk) -> None:
+        if share := self.share_of(chunk):
+            start = int(share.tensors["start"][0]) - self.span[0]
             for column in self.spec.columns:
-                self.rows.write(column, slots, chunk.tensors[column][start - first : stop - first])
+                self.rows.write(column, slice(start, start + share.rows), share.tensors[column])
 
     def fixed_chunks(self, rows: int) -> Iterator[Chunk]:
         return self.chunks(*self.span, rows)

@@ -1,5 +1,7 @@
 """Fills a new shard with its share of a checkpoint that any number of shards wrote."""
 
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ps.errors import LimitError, StorageError
@@ -8,10 +10,11 @@ from ps.server.capture import sources_of
 from ps.server.holdings import Holdings
 from ps.server.piece import Piece
 from ps.storage.checkpoint import Checkpoint, Manifest, Opener
-from ps.storage.chunks import ChunkEntry
+from ps.storage.chunks import WORTH_A_THREAD, Chunk, ChunkEntry
 
 
-def restore(holdings: Holdings, terms: dict[str, Any], opener: Opener) -> None:
+def restore(holdings: Holdings, terms: dict[str, Any], opener: Opener) -> bool:
+    """Returns whether the shard now has a snapshot of its own."""
     checkpoint = Checkpoint.open(terms["path"], opener=opener)
     last, model = checkpoint.manifest, holdings.model
     if last.id != terms["id"]:
@@ -38,7 +41,7 @@ def restore(holdings: Holdings, terms: dict[str, Any], opener: Opener) -> None:
             return start < store.span[1] and store.span[0] < stop
         return entry.shard in sources[manifest.id]
 
-    for chunk in checkpoint.chunks(wanted):
+    def load(chunk: Chunk) -> None:
         model.stores[chunk.name].load(chunk)
         model.resized()
         if model.bytes > model.memory_limit:
@@ -46,3 +49,34 @@ def restore(holdings: Holdings, terms: dict[str, Any], opener: Opener) -> None:
                 f"its share of {checkpoint.path} is larger than its memory_limit of "
                 f"{model.memory_limit:,} bytes; restore on more shards, or raise the limit"
             )
+
+    chunks = checkpoint.chunks(wanted)
+    if last.base:  # a chain also has rows that later links replace, which a snapshot must not
+        for chunk in chunks:
+            load(chunk)
+        return False
+    _load_and_keep(holdings, chunks, load)
+    return True
+
+
+def _load_and_keep(
+    holdings: Holdings, chunks: Iterator[Chunk], load: Callable[[Chunk], None]
+) -> None:
+    """Each chunk goes into the shard's first snapshot while it is being loaded."""
+    snapshot = holdings.journal.begin_snapshot()
+    try:
+        with ThreadPoolExecutor(1, "shardwell-write") as writer:
+            for whole in chunks:
+                if (chunk := holdings.model.stores[whole.name].share_of(whole)) is None:
+                    continue
+                if sum(tensor.nbytes for tensor in chunk.tensors.values()) < WORTH_A_THREAD:
+                    load(chunk)
+                    snapshot.write(chunk)
+                else:
+                    writing = writer.submit(snapshot.write, chunk)
+                    load(chunk)
+                    writing.result()
+        snapshot.commit(holdings.to_json())
+    except BaseException:
+        snapshot.abort()
+        raise

@@ -75,8 +75,12 @@ class Store(ABC):
     def read(self, column: str, ids: Ints, slots: Ints) -> Floats: ...
 
     @abstractmethod
+    def share_of(self, chunk: Chunk) -> Chunk | None:
+        """The part of a chunk that belongs here, if any does."""
+
+    @abstractmethod
     def load(self, chunk: Chunk) -> None:
-        """Take those of a chunk's rows that belong here."""
+        """Take its share of a chunk."""
 
     @abstractmethod
     def fixed_chunks(self, rows: int) -> Iterator[Chunk]:

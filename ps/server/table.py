@@ -146,12 +146,18 @@ class Table(Store):
                 counts = self.admission.export(owned[start : start + count])
                 yield Chunk(self.spec.name, "counts", counts)
 
-    def load(self, chunk: Chunk) -> None:
+    def share_of(self, chunk: Chunk) -> Chunk | None:
         tensors = chunk.tensors
         buckets = tensors["buckets"] if chunk.kind == "counts" else buckets_of(tensors["ids"])
         mine = self.accepted[buckets]
         if not mine.all():
             tensors = {key: tensor[mine] for key, tensor in tensors.items()}
+        return Chunk(chunk.name, chunk.kind, tensors) if mine.any() else None
+
+    def load(self, chunk: Chunk) -> None:
+        if (share := self.share_of(chunk)) is None:
+            return
+        tensors = share.tensors
         if chunk.kind == "counts":
             assert self.admission
             self.admission.sketches[tensors["buckets"]] = tensors["sketches"]

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, Self
 
-import safetensors.numpy
 import xxhash
 from numpy.typing import NDArray
 
@@ -20,7 +19,7 @@ from ps.storage.failures import damaged, missing
 from ps.storage.folder import Folder
 
 _FILE = re.compile(r"chunk-(?P<prefix>[\w.-]+)-\d{4}-\d{6,}\.safetensors", re.ASCII)
-_READ_AHEAD_FROM = 1 << 20  # bytes; a smaller chunk is not worth waking a thread
+WORTH_A_THREAD = 1 << 20  # bytes of a chunk
 
 
 @dataclass(frozen=True)
@@ -127,24 +126,24 @@ def read_chunks(folder: Folder, entries: Sequence[ChunkEntry]) -> Iterator[Chunk
         ahead: Future[Chunk] | None = None
         for entry, following in zip_longest(entries, entries[1:]):
             chunk = ahead.result() if ahead else read_chunk(folder, entry)
-            large = following and following.bytes >= _READ_AHEAD_FROM
+            large = following and following.bytes >= WORTH_A_THREAD
             ahead = reader.submit(read_chunk, folder, following) if large else None
             yield chunk
 
 
 def read_chunk(folder: Folder, entry: ChunkEntry) -> Chunk:
     path = f"{folder.path}/{entry.file}"
-    data = folder.read(entry.file)
+    data = folder.read_once(entry.file)
     if data is None:
         raise missing(path)
     if len(data) != entry.bytes:
         raise damaged(path, f"it has {len(data)} bytes instead of {entry.bytes}")
-    if xxhash.xxh3_64_hexdigest(data) != entry.checksum:
+    if xxhash.xxh3_64_hexdigest(data.data) != entry.checksum:
         raise damaged(path, "its checksum does not match")
     try:
-        chunk = Chunk(entry.name, entry.kind, safetensors.numpy.load(data))
+        chunk = Chunk(entry.name, entry.kind, tensors.views(data))
         rows = chunk.rows
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+    except (ValueError, TypeError) as error:
         raise damaged(path, f"it is not a chunk in safetensors format ({error})") from error
     if rows != entry.rows:
         raise damaged(path, f"it has {rows} rows instead of {entry.rows}")

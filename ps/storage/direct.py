@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ps.arrays import Bytes
+from ps.arrays import Bytes, aligned_bytes
 from ps.kernels.arena import Arena
 from ps.storage.folder import Parts
 
@@ -27,34 +27,37 @@ _local = threading.local()
 def write(descriptor: int, parts: Parts) -> int | None:
     """The size written from the file's start, before padding; None to write it the usual way."""
     size = sum(map(len, parts))
-    with _uncached(descriptor, size) as buffer:
-        if buffer is not None:
+    with _uncached(descriptor, size) as padded:
+        if padded:
+            if not hasattr(_local, "arena"):
+                _local.arena = Arena(_SIZES.stop)
+            buffer = _local.arena.bytes[:padded]
             np.concatenate([np.frombuffer(part, np.uint8) for part in parts], out=buffer[:size])
             buffer[size:] = 0
-            if os.pwrite(descriptor, buffer.data, 0) == len(buffer):
+            if os.pwrite(descriptor, buffer.data, 0) == padded:
                 return size
     return None
 
 
-def read(descriptor: int, size: int) -> bytes | None:
+def read(descriptor: int, size: int) -> Bytes | None:
     """None to read it the usual way."""
-    with _uncached(descriptor, size) as buffer:
-        if buffer is not None and os.preadv(descriptor, [buffer.data], 0) == size:
-            return buffer[:size].tobytes()
+    with _uncached(descriptor, size) as padded:
+        if padded:
+            buffer = aligned_bytes(padded, _BLOCK)
+            if os.preadv(descriptor, [buffer.data], 0) == size:
+                return buffer[:size]
     return None
 
 
 @contextmanager
-def _uncached(descriptor: int, size: int) -> Iterator[Bytes | None]:
-    """An aligned buffer of whole blocks, unless the size or the file system is unsuitable."""
+def _uncached(descriptor: int, size: int) -> Iterator[int | None]:
+    """The size in whole blocks, unless it or the file system is unsuitable."""
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     if not (_DIRECT and size in _SIZES and _set_flags(descriptor, flags | _DIRECT)):
         yield None
         return
     try:
-        if not hasattr(_local, "arena"):
-            _local.arena = Arena(_SIZES.stop)
-        yield _local.arena.bytes[: size + -size % _BLOCK]
+        yield size + -size % _BLOCK
     except OSError as error:
         if error.errno != errno.EINVAL:  # which says that it wants other blocks
             raise

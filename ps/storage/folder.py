@@ -51,6 +51,9 @@ class Folder(Protocol):
     def read(self, name: str) -> bytes | None:
         """None if there is no such file."""
 
+    def read_once(self, name: str) -> Bytes | None:
+        """`read`, for a file that is not worth caching."""
+
     def write(self, name: str, parts: Parts, *, flush: bool = False) -> None:
         """Not atomic. `flush` hints that `sync` will follow."""
 

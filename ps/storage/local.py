@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+import numpy as np
+
 from ps.arrays import Bytes
 from ps.storage import direct
 from ps.storage.failures import failure, reporting
@@ -93,11 +95,14 @@ class LocalFolder:
     def read(self, name: str) -> bytes | None:
         path = f"{self.path}/{name}"
         with reporting("read", path), _unless_absent(), _opened(path, _READ) as descriptor:
-            size = os.fstat(descriptor).st_size
-            if (data := direct.read(descriptor, size)) is not None:
-                return data
-            with open(descriptor, "rb", closefd=False) as file:
-                return file.read(size)
+            return _read_all(descriptor)
+        return None
+
+    def read_once(self, name: str) -> Bytes | None:
+        path = f"{self.path}/{name}"
+        with reporting("read", path), _unless_absent(), _opened(path, _READ) as descriptor:
+            data = direct.read(descriptor, os.fstat(descriptor).st_size)
+            return np.frombuffer(_read_all(descriptor), np.uint8) if data is None else data
         return None
 
     def write(self, name: str, parts: Parts, *, flush: bool = False) -> None:
@@ -173,6 +178,11 @@ def _make_folder(path: str) -> None:
         os.mkdir(path)
     with suppress(PermissionError):  # a parent that may be entered but not listed
         _sync(parent)
+
+
+def _read_all(descriptor: int) -> bytes:
+    with open(descriptor, "rb", closefd=False) as file:
+        return file.read(os.fstat(descriptor).st_size)
 
 
 def _write_all(descriptor: int, offset: int, parts: Parts) -> int:

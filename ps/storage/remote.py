@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 
 import fsspec
+import numpy as np
 
+from ps.arrays import Bytes
 from ps.errors import InvalidError
 from ps.storage.failures import reporting
 from ps.storage.folder import File, Folder, Parts, open_folder
@@ -39,6 +41,10 @@ class RemoteFolder:
         with self._reporting("read", name), suppress(FileNotFoundError, NotADirectoryError):
             return bytes(self._system.cat_file(self._at(name)))
         return None
+
+    def read_once(self, name: str) -> Bytes | None:
+        data = self.read(name)
+        return None if data is None else np.frombuffer(data, np.uint8)
 
     def write(self, name: str, parts: Parts, *, flush: bool = False) -> None:
         with self._reporting("write", name):

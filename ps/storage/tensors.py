@@ -1,6 +1,6 @@
-"""The header of a safetensors file, so that tensors can follow it straight from their memory.
+"""The safetensors format, written from and read into the tensors' own memory.
 
-The library would copy them all first. It does the reading.
+The library copies them all either way, which slows saving and restoring.
 """
 
 import json
@@ -16,14 +16,21 @@ from ps.arrays import Bytes
 Layout = Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
 
+_CODES = {np.dtype(np.bool_): "BOOL"} | {
+    np.dtype(f"{kind}{size}"): f"{kind.upper()}{8 * size}"
+    for kind, sizes in (("f", (2, 4, 8)), ("i", (1, 2, 4, 8)), ("u", (1, 2, 4, 8)))
+    for size in sizes
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+
+
 def header(layout: Layout, metadata: dict[str, str]) -> bytes:
     """For tensors of these types and shapes, which must follow in the same order."""
     fields: dict[str, object] = {"__metadata__": metadata}
     offset = 0
     for name, (dtype, shape) in layout.items():
-        code = "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}"
         end = offset + math.prod(shape) * dtype.itemsize
-        fields[name] = {"dtype": code, "shape": shape, "data_offsets": [offset, end]}
+        fields[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -33,3 +40,27 @@ def header(layout: Layout, metadata: dict[str, str]) -> bytes:
 def raw(array: NDArray[Any]) -> Bytes:
     """The array's bytes in C order. Only a strided array is copied."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def views(data: Bytes) -> dict[str, NDArray[Any]]:
+    """A whole file's tensors, read-only. Each keeps all of `data` alive. Raises `ValueError`."""
+    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    found, offset, body = {}, 0, data[start:]
+    try:
+        fields = json.loads(data[8:start].tobytes())
+        fields.pop("__metadata__", None)
+        for name, field in sorted(fields.items(), key=lambda item: item[1]["data_offsets"]):
+            dtype, shape = _DTYPES[field["dtype"]], field["shape"]
+            if not all(type(size) is int and size >= 0 for size in shape):
+                raise ValueError(f"{name!r:.80} has no valid shape")
+            end = offset + math.prod(shape) * dtype.itemsize
+            if field["data_offsets"] != [offset, end]:
+                raise ValueError(f"{name!r:.80} does not lie where it should")
+            found[name] = np.require(body[offset:end].view(dtype).reshape(shape), requirements="A")
+            found[name].flags.writeable = False
+            offset = end
+    except (AttributeError, KeyError, RecursionError, TypeError) as error:
+        raise ValueError(f"its header is malformed: {error!r:.80}") from error
+    if start + offset != len(data):
+        raise ValueError("its length is not that of its tensors")
+    return found

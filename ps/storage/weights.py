@@ -105,7 +105,7 @@ class Weights:
                 if len(ids) and not 0 <= ids[0] <= self.spec.rows - len(ids):
                     raise ValueError("its rows lie outside the parameter")
             else:
-                ids = tensors["ids"]
+                ids = tensors["ids"].copy()  # a view that is kept would hold the whole chunk
             if (ids.dtype, ids.ndim) != (np.int64, 1):
                 raise ValueError("its ids are not int64")
             if entry.kind == "deleted":

@@ -1,3 +1,4 @@
+import shutil
 import threading
 import time
 from concurrent.futures import wait
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import ps
+from ps.server import restore
 from ps.storage.chunks import ChunkWriter
 from tests import training
 from tests.local import LocalCluster
@@ -32,6 +34,38 @@ def test_training_goes_on_bit_for_bit_on_other_shards(undisturbed, tmp_path, sha
         training.create(client)  # harmless, as in a script that is simply run again
         training.train(client, range(10, 12))
         assert not training.differences(training.everything(client), undisturbed)
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+@pytest.mark.parametrize("shards", [1, 3])
+def test_restored_shards_recover_without_the_checkpoint(
+    undisturbed, tmp_path, monkeypatch, shards, threaded
+):
+    monkeypatch.setattr(restore, "WORTH_A_THREAD", 0 if threaded else 1 << 40)
+    with LocalCluster(2) as cluster, cluster.connect() as client:
+        training.create(client)
+        training.train(client, range(8))
+        client.save(tmp_path / "saved")
+    with LocalCluster(shards, restore=tmp_path / "saved") as cluster, cluster.connect() as client:
+        shutil.rmtree(tmp_path / "saved")
+        training.train(client, range(8, 10))
+        for index in range(shards):
+            cluster.restart(index)
+        training.train(client, range(10, 12))
+        assert not training.differences(training.everything(client), undisturbed)
+
+
+def test_a_restore_that_cannot_write_its_snapshot_fails(tmp_path, monkeypatch):
+    def full(*_):
+        raise ps.LimitError("the disk is full")
+
+    with LocalCluster(1) as cluster, cluster.connect() as client:
+        training.create(client)
+        client.save(tmp_path)
+    monkeypatch.setattr(restore, "WORTH_A_THREAD", 0)
+    monkeypatch.setattr(ChunkWriter, "write", full)
+    with pytest.raises(ps.LimitError, match="the disk is full"):
+        LocalCluster(1, restore=tmp_path)
 
 
 def test_an_increment_holds_only_what_changed(tmp_path):

@@ -146,6 +146,10 @@ class MemoryFolder:
         inode = self.directory.files.get(name)
         return None if inode is None else bytes(inode.data)
 
+    def read_once(self, name):
+        data = self.read(name)
+        return None if data is None else np.frombuffer(data, np.uint8)
+
     def write(self, name, parts, *, flush=False):
         self.step("create", f"{self.path}/{name}")
         if name not in self.directory.files:

@@ -1,5 +1,6 @@
 """What the product uses of `threading`, for simulated threads."""
 
+from threading import current_thread
 from types import SimpleNamespace
 
 import greenlet
@@ -79,4 +80,6 @@ def simulated_threading(scheduler):
         def wait(self, timeout=None):
             return self._waiters.wait(self.is_set, timeout)
 
-    return SimpleNamespace(Lock=Lock, RLock=RLock, Condition=Condition, Event=Event)
+    return SimpleNamespace(
+        Lock=Lock, RLock=RLock, Condition=Condition, Event=Event, current_thread=current_thread
+    )

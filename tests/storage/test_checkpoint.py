@@ -1,4 +1,5 @@
 import itertools
+import json
 import os
 import random
 import shutil
@@ -25,6 +26,7 @@ from ps.storage.checkpoint import (
 )
 from ps.storage.chunks import Chunk, ChunkWriter, read_chunk
 from ps.storage.folder import open_folder
+from ps.storage.tensors import views
 from tests.simulator.disk import Disk
 from tests.storage.logs import Toy
 from tests.storage.saves import contents, deleted, rows, save
@@ -50,7 +52,7 @@ def top(request, tmp_path):
         ),
     ),
 )
-def test_the_safetensors_library_reads_what_we_write(tmp_path, name, tensors):
+def test_the_safetensors_library_reads_what_we_write_and_we_what_it_writes(tmp_path, name, tensors):
     tensors = {key: array.T for key, array in tensors.items()}  # strided
     writer = ChunkWriter(open_folder(str(tmp_path)), "id", 3, sync=False)
     writer.write(Chunk(name, "other", tensors))
@@ -59,10 +61,37 @@ def test_the_safetensors_library_reads_what_we_write(tmp_path, name, tensors):
     with safetensors.safe_open(tmp_path / entry.file, "np") as file:
         assert file.metadata() == {"version": "1", "name": name, "kind": "other"}
     ours = read_chunk(open_folder(str(tmp_path)), entry).tensors
-    for loaded in (safetensors.numpy.load_file(tmp_path / entry.file), ours):
+    theirs = safetensors.numpy.load_file(tmp_path / entry.file)
+    ours_of_theirs = views(np.frombuffer(b"\0" + safetensors.numpy.save(theirs), np.uint8)[1:])
+    assert all(array.flags.aligned for array in ours_of_theirs.values())
+    for loaded in (theirs, ours, ours_of_theirs):
         assert loaded.keys() == tensors.keys()
         for key, array in tensors.items():
             np.testing.assert_array_equal(loaded[key], array, strict=True)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        [],
+        {"w": 1},
+        {"w": {"dtype": "F32", "shape": [2]}},
+        {"w": {"dtype": "O", "shape": [1], "data_offsets": [0, 8]}},
+        {"w": {"dtype": "F32", "shape": [-1, -2], "data_offsets": [0, 8]}},
+        {"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}},
+        {"w": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]}},
+        {"w": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}},
+        {"w": {"dtype": "F32", "shape": [2**70], "data_offsets": [0, 2**72]}},
+        dict.fromkeys("ab", {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}),  # noqa: RUF024
+    ],
+)
+def test_we_refuse_the_headers_that_the_safetensors_library_refuses(header):
+    text = json.dumps(header).encode()
+    data = len(text).to_bytes(8, "little") + text + bytes(8)
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.numpy.load(data)
+    with pytest.raises(ValueError):
+        views(np.frombuffer(data, np.uint8))
 
 
 def test_a_chain_gives_each_checkpoints_deletions_before_its_rows(top):

@@ -44,7 +44,7 @@ def spoil(monkeypatch, code):
 def test_a_short_or_unsuitable_write_is_repeated(folder, monkeypatch, code):
     calls = spoil(monkeypatch, code)
     folder.write("chunk", [b"head", DATA])
-    assert calls and folder.read("chunk") == b"head" + bytes(DATA)
+    assert calls and bytes(folder.read_once("chunk")) == b"head" + bytes(DATA)
 
 
 @pytest.mark.parametrize(("code", "kind"), [(errno.ENOSPC, LimitError), (errno.EIO, StorageError)])
@@ -65,7 +65,7 @@ def test_a_file_system_need_not_offer_it(folder, monkeypatch):
 
     monkeypatch.setattr(fcntl, "fcntl", refusing)
     folder.write("chunk", [DATA])
-    assert folder.read("chunk") == bytes(DATA)
+    assert bytes(folder.read_once("chunk")) == bytes(DATA)
     assert len(refusals) == 2
 
 
