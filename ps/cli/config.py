@@ -1,0 +1,111 @@
+"""The options of `ps.launch` in a YAML file."""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args, get_type_hints
+
+from ps.cluster.launcher import launch
+from ps.errors import InvalidError
+from ps.tls import Tls
+from ps.transport.tokens import check_token
+
+if TYPE_CHECKING:
+    import yaml
+
+_PATHS = ("state_dir", "restore", "checkpoint_root", "checkpoint_dir", "token_file")
+_TLS_PATHS = ("ca", "cert", "key")
+_TLS_KEYS = (*_TLS_PATHS, "mutual", "server_name")
+_NUMBERS = {
+    name for name, kind in get_type_hints(launch).items() if {int, float} & {kind, *get_args(kind)}
+}
+_VARIABLE = re.compile(r"\$\{\w+\}|^\$\w+(/|$)")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Relative paths in it start at its own folder. `token_file` names a file with the token."""
+    options = _anchored(_load(path), _PATHS, path)
+    if (token_file := options.pop("token_file", None)) is not None:
+        if "token" in options:
+            raise InvalidError(f"{path} has both token and token_file; keep one")
+        try:
+            text = Path(token_file).expanduser().read_text("utf-8-sig", "replace")
+            options["token"] = check_token(text.strip())
+        except (OSError, TypeError, ValueError) as error:
+            raise InvalidError(f"cannot read the token_file of {path}: {error}") from None
+    if (tls := options.get("tls")) is not None:
+        if not isinstance(tls, dict) or any(key not in _TLS_KEYS for key in tls):
+            raise InvalidError(f"tls in {path} takes only the keys {', '.join(_TLS_KEYS)}")
+        options["tls"] = Tls(**_anchored(tls, _TLS_PATHS, path))
+    return options
+
+
+def _load(path: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        text = path.read_bytes()
+        yaml.safe_load(text)  # only to refuse tags and keys that are no plain data
+        root = yaml.compose(text, yaml.SafeLoader)
+    except OSError as error:
+        raise InvalidError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.reader.ReaderError:
+        raise InvalidError(f"{path} is not text in UTF-8; save it in that encoding") from None
+    except (yaml.YAMLError, ValueError) as error:  # its own text quotes the line, perhaps a token
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        raise InvalidError(
+            f"{path}{where} is not valid YAML; write `option: value` with plain spaces and no "
+            "tabs, and put quotes around a value that has punctuation"
+        ) from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise InvalidError(f"{path} must hold lines of the form `option: value`")
+    return _mapping(root, path, nested=False)
+
+
+def _mapping(node: "yaml.MappingNode", path: Path, *, nested: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for key, value in node.value:
+        name = key.value
+        if name in options:
+            raise InvalidError(f"{path} sets {name} more than once")
+        if value.id == "mapping" and not nested:
+            options[name] = _mapping(value, path, nested=True)
+        elif value.id == "sequence":
+            options[name] = [_scalar(name, item, path) for item in value.value]
+        else:
+            options[name] = _scalar(name, value, path)
+    return options
+
+
+def _scalar(name: str, node: "yaml.Node", path: Path) -> Any:
+    """Typed by its option. By its looks, YAML makes 3840 of 07400, and a number of a token."""
+    import yaml
+
+    text, where = node.value, f"{path}, line {node.start_mark.line + 1}: {name}"
+    if not isinstance(text, str):
+        raise InvalidError(f"{where} takes a single value here")
+    if not text:
+        raise InvalidError(f"{where} has no value; give one, or remove the line")
+    if _VARIABLE.search(text):
+        raise InvalidError(f"{where} names a variable, but none is expanded; write the value out")
+    if node.tag.endswith(":null"):
+        return None
+    if name == "mutual":
+        return yaml.SafeLoader.bool_values.get(text.lower(), text)
+    for kind in (int, float) if name in _NUMBERS else ():
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def _anchored(options: dict[str, Any], keys: tuple[str, ...], config: Path) -> dict[str, Any]:
+    return options | {
+        key: str(config.parent / value)
+        for key in keys
+        if isinstance(value := options.get(key), str)
+        and "://" not in value
+        and not value.startswith("~")
+    }
