@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 
 from ps.errors import LimitError
 from ps.train.data import write_click_log
+from ps.train.data.arrange import arrange
+from ps.train.data.batch import Batch, offsets_of
 from tests.data.support import as_csv, everything, id_of, open_data, read, rows_of, save, table
 
 
@@ -47,6 +49,24 @@ def test_workers_together_are_one_worker_with_a_larger_batch(
         how = {"rank": rank, "workers": workers, "seed": seed}
         assert numbers(dataset, batch_size, **how) == expected
         assert numbers(dataset, batch_size, skip=skip, **how) == expected[skip:]
+
+
+@given(
+    counts=st.lists(st.lists(st.sampled_from([1, 1, 1, 0, 3]), min_size=1), min_size=1, max_size=4),
+    weighted=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_arranged_rows_keep_their_values(counts, weighted, seed):
+    rng, parts = np.random.default_rng(seed), []
+    for sizes in map(np.array, counts):
+        labels, numeric = rng.random(len(sizes), np.float32), rng.random((len(sizes), 2), "f4")
+        ids = [rng.integers(2**62, size=size) for size in (len(sizes), sizes.sum())]
+        weights = [None, rng.random(sizes.sum(), np.float32) if weighted else None]
+        parts.append(Batch(labels, numeric, ids, [None, offsets_of(sizes)], weights))
+    rows = [row for part in parts for row in rows_of(part)]
+    places = rng.permutation(len(rows))
+    arranged = rows_of(arrange(parts, places))
+    assert [arranged[place] for place in places] == rows
 
 
 @pytest.mark.parametrize("shuffle_rows", [16, 1024, 5000])

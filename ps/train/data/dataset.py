@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from ps.arrays import NO_INTS
 from ps.errors import InvalidError
 from ps.train.data.advice import advise
-from ps.train.data.batch import Batch, join, regroup, take
+from ps.train.data.arrange import arrange
+from ps.train.data.batch import Batch, regroup
 from ps.train.data.blocks import Index, Spool, concatenate, piece_starts, read_pieces
 from ps.train.data.files import File, find_files
 from ps.train.data.header import no_such_column
@@ -185,8 +186,8 @@ class Dataset:
         is_own = np.zeros(window.size, bool)
         is_own[window.rows] = True
         own = self._chosen(self._window_rows(window, request), is_own)
-        stored = join([source.convert(rows, request) for source, rows in _gathered(own)])
-        return take(stored, np.cumsum(is_own)[window.rows] - 1)
+        stored = (source.convert(rows, request) for source, rows in _gathered(own))
+        return arrange(stored, np.argsort(window.rows))
 
     def _chosen(self, parts: Iterable[Part], wanted: NDArray[np.bool_]) -> Iterator[Part]:
         for source, rows in parts:
