@@ -4,7 +4,7 @@ from ps import caffe2
 from ps.errors import InvalidError
 from ps.optim import Adagrad, Ema, Lars, Sgd, schedules
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error")
 
 
 def test_the_constructors_return_our_optimizers():

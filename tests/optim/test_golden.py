@@ -16,7 +16,7 @@ def test_the_whole_record_is_here():
 
 
 @each_device
-@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning", IGNORED_BETA2)
+@pytest.mark.filterwarnings("error", IGNORED_BETA2)
 @pytest.mark.parametrize("name", CASES)
 def test_trajectory(device, name):
     golden = Trajectory(name)
