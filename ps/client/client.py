@@ -23,9 +23,9 @@ from ps.kernels.backend import WEIGHTS
 from ps.optim import Optimizer
 from ps.optim.initializers import Initializer
 from ps.protocol.messages import Answer, Message, pack_rows
-from ps.protocol.spec import DEFAULT_COUNTERS, DEFAULT_INIT, Spec
+from ps.protocol.spec import DEFAULT_COUNTERS, DEFAULT_INIT, SOURCES, Spec
 from ps.protocol.v1.ps_pb2 import Create, Inspect, Request, Save, Scale
-from ps.slices import GradientSlice, as_ids, as_integer, as_values
+from ps.slices import GradientSlice, as_choice, as_ids, as_integer, as_values
 from ps.storage.paths import absolute, as_path
 
 Gradients: TypeAlias = Mapping[str, ArrayLike | GradientSlice]
@@ -132,6 +132,7 @@ class Client:
             checked = arguments.wanted(self._directory, wanted, deadline)
             if source == "weights":
                 return self._session.pull(checked, deadline)
+            as_choice(source, "source", SOURCES)  # even if no name is wanted
             for name in checked:
                 self._directory.entry(name, deadline).spec.column_of(source)
             pull = self._session.pull_column

@@ -18,6 +18,7 @@ from ps.slices import as_choice, as_integer
 
 DEFAULT_INIT = Normal(std=0.01)
 DEFAULT_COUNTERS = 1 << 24
+SOURCES = ("weights", "ema", "teacher")
 # With fewer, `ps.kernels.admission` halves a bucket's counts before an id's can reach `min_count`.
 _COUNTERS_PER_COUNT = 1 << 15
 _TABLE_OPTIONS = ("seed", "dtype", "min_count", "max_age", "max_rows", "evict", "counters")
@@ -158,7 +159,7 @@ class Spec:
 
     def column_of(self, source: str) -> str:
         """Where the values are that a pull asks for."""
-        if as_choice(source, "source", ("weights", "ema", "teacher")) == "weights":
+        if as_choice(source, "source", SOURCES) == "weights":
             return WEIGHTS
         if source not in self.averages:
             example = "ps.Ema(0.999)" if source == "ema" else "ps.Ema(0.999, teacher=0.99)"

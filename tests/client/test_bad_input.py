@@ -83,6 +83,7 @@ def test_a_refused_push_changes_nothing(declared, name, gradient, message):
         (lambda c: c.pull("t", [0.5]), "integers"),
         (lambda c: c.pull("w", [200_000]), "out of range"),
         (lambda c: c.pull("t", IDS, source="ema"), "keeps no ema"),
+        (lambda c: c.pull_many({}, source="h"), "source must be"),
         (lambda c: c.pull({"t": IDS}), "pull_many"),
         (lambda c: c.pull_many(["t"]), "dict"),
         (lambda c: c.push(ones(IDS, "good"), lr={"good": -1}), "lr of 'good'"),
