@@ -13,8 +13,7 @@ from ps.storage.checkpoint import Checkpoint, Manifest, Opener
 from ps.storage.chunks import WORTH_A_THREAD, Chunk, ChunkEntry
 
 
-def restore(holdings: Holdings, terms: dict[str, Any], opener: Opener) -> bool:
-    """Returns whether the shard now has a snapshot of its own."""
+def restore(holdings: Holdings, terms: dict[str, Any], opener: Opener) -> None:
     checkpoint = Checkpoint.open(terms["path"], opener=opener)
     last, model = checkpoint.manifest, holdings.model
     if last.id != terms["id"]:
@@ -54,9 +53,8 @@ def restore(holdings: Holdings, terms: dict[str, Any], opener: Opener) -> bool:
     if last.base:  # a chain also has rows that later links replace, which a snapshot must not
         for chunk in chunks:
             load(chunk)
-        return False
-    _load_and_keep(holdings, chunks, load)
-    return True
+    else:
+        _load_and_keep(holdings, chunks, load)
 
 
 def _load_and_keep(

@@ -126,7 +126,6 @@ class Shard:
     def _recover(self, terms: dict[str, Any], opener: Opener) -> None:
         holdings, journal = self._holdings, self._holdings.journal
         with self._lock:
-            has_snapshot = journal.snapshot is not None
             if snapshot := journal.snapshot:
                 holdings.load(snapshot.state)
                 for chunk in snapshot.chunks():
@@ -135,14 +134,14 @@ class Shard:
                     else:
                         self._model.stores[chunk.name].load(chunk)
             elif terms["restore"]:
-                has_snapshot = restore(holdings, terms["restore"], opener)
+                restore(holdings, terms["restore"], opener)
             self._model.resized()
             for head, payload in journal.replay():
                 self._replay(head, payload)
                 holdings.records += 1
             holdings.replaying = False
             holdings.group.restart_timers()
-        if not has_snapshot:
+        if not journal.snapshot:
             self._snapshot_now()
 
     def _replay(self, head: bytes, payload: Bytes) -> None:
