@@ -43,7 +43,7 @@ def _bare_update(model, client, work, lap=lambda: None):
     router, held = Router(), Plan([model.stores["table"]], [])
     plan = router.plan(client._directory.view, ("table",), (), "push")
     merged = aligned_bytes(work.gradient.nbytes).view(np.float32)  # as a transport's is
-    source = np.array([loops.address(work.gradient.reshape(-1))])
+    source = np.array([[loops.address(work.gradient.reshape(-1)), 0, 0]])
 
     def update(k):
         route = router.route(plan, [work.ids[k]])
@@ -54,7 +54,7 @@ def _bare_update(model, client, work, lap=lambda: None):
         batch = Batch(held, route.sent[0], route.ids[0], route.sizes[0], merged)
         found = model.find(batch)
         lap()
-        apply_gradients(model, Prepared(batch, found, True))
+        apply_gradients(model, [Prepared(batch, found, True)])
         lap()
 
     return update

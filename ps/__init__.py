@@ -13,6 +13,7 @@ import logging
 import sys
 from typing import TYPE_CHECKING, Any
 
+from ps.bags import BagGradient, Bags
 from ps.errors import (
     AuthError,
     ConflictError,
@@ -41,6 +42,8 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AuthError",
+    "BagGradient",
+    "Bags",
     "Client",
     "Cluster",
     "ConflictError",

@@ -5,6 +5,7 @@ HEAD_BYTES = 4 << 20  # everything in a message but its tensors
 QUEUED_BYTES = 16 << 30  # the tensors of all requests that one process is receiving or serving
 QUEUED_REQUESTS = 2048  # requests that one process is receiving or serving
 CONNECTIONS = 4096  # per port
+BAG_IDS = 2**30  # in the bags of one table in one request
 ROW_WIDTH = 65_536  # of a table
 NAME_LENGTH = 255  # in bytes of UTF-8
 PARAMETERS = 10_000  # tables included

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from ps.arrays import Floats, Ints
 from ps.errors import InvalidError
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
+_DLPACK_CPU = 1
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -25,14 +27,15 @@ class GradientSlice:
     values: ArrayLike
 
 
-def as_ids(ids: Any, name: str) -> Ints:
+def as_ids(ids: Any, name: str, what: str = "ids") -> Ints:
     """A contiguous int64 array of the same shape; `ids` itself if it is one already."""
     if type(ids) is np.ndarray and ids.dtype == _INT64 and ids.flags.carray:
         return ids
-    array = _as_array(ids, f"the ids for {name!r}")
+    array = _as_array(ids, f"the {what} for {name!r}")
     if array.size and array.dtype.kind not in "iu":
         raise InvalidError(
-            f"the ids for {name!r} must be integers that fit in int64, but they are {array.dtype}"
+            f"the {what} for {name!r} must be integers that fit in int64, "
+            f"but they are {array.dtype}"
         )
     if array.size and array.dtype.kind == "u" and int(array.max()) >= 2**63:
         raise InvalidError(
@@ -42,13 +45,15 @@ def as_ids(ids: Any, name: str) -> Ints:
     return np.require(array, _INT64, ["C", "A"])
 
 
-def as_values(values: Any, name: str, shape: tuple[int, ...] | None = None) -> Floats:
+def as_values(
+    values: Any, name: str, shape: tuple[int, ...] | None = None, what: str = "values"
+) -> Floats:
     """A contiguous float32 array. What does not fit becomes infinite, for the caller to refuse."""
     if not (type(values) is np.ndarray and values.dtype == _FLOAT32 and values.flags.carray):
-        array = _as_array(values, f"the values for {name!r}")
+        array = _as_array(values, f"the {what} for {name!r}")
         if array.dtype.kind not in "fiu":
             raise InvalidError(
-                f"the values for {name!r} must be real numbers, but they are {array.dtype}"
+                f"the {what} for {name!r} must be real numbers, but they are {array.dtype}"
             )
         with np.errstate(over="ignore"):
             values = np.require(array, _FLOAT32, ["C", "A"])
@@ -57,7 +62,7 @@ def as_values(values: Any, name: str, shape: tuple[int, ...] | None = None) -> F
         return result
     if result.shape == (0,) and math.prod(shape) == 0:
         return result.reshape(shape)
-    raise InvalidError(f"the values for {name!r} must have shape {shape}, not {result.shape}")
+    raise InvalidError(f"the {what} for {name!r} must have shape {shape}, not {result.shape}")
 
 
 def as_integer(value: Any, what: str, low: int, high: int) -> int:
@@ -78,6 +83,22 @@ def _as_array(data: Any, what: str) -> NDArray[Any]:
     if isinstance(data, np.ma.MaskedArray) and data.mask.any():
         raise InvalidError(f"{what} have masked elements; fill or remove them first")
     try:
-        return np.asarray(data)
-    except (TypeError, ValueError, RuntimeError) as error:
+        return _on_host(data)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InvalidError(f"{what} do not form an array: {error}") from error
+
+
+def _on_host(data: Any) -> NDArray[Any]:
+    """An array on another device, such as CuPy's, is copied through DLPack."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(data, torch.Tensor):
+        # DLPack takes no tensor that requires a gradient, and numpy has no bfloat16.
+        data = data.detach().cpu()
+        narrow = data.is_floating_point() and data.element_size() < 4
+        return np.asarray((data.float() if narrow else data).numpy(force=True))
+    if hasattr(data, "__dlpack_device__"):
+        if data.__dlpack_device__()[0] != _DLPACK_CPU:
+            return np.from_dlpack(data, device="cpu")
+        if not hasattr(data, "__array__"):
+            return np.from_dlpack(data)
+    return np.asarray(data)

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ps.arrays import Ints
+from ps.bags import BagGradient, Bags, Features, check_vectors
 from ps.client.directory import Directory
 from ps.client.sender import Job
 from ps.client.writing import Part
 from ps.errors import InvalidError
 from ps.kernels import wire
+from ps.kernels.pooling import features_of
 from ps.protocol.deadline import Deadline
 from ps.protocol.spec import Spec
 from ps.slices import GradientSlice, as_ids, as_values
@@ -22,14 +24,19 @@ def spec_of(directory: Directory, name: Any, deadline: Deadline) -> Spec:
     return (directory.view.entries.get(name) or directory.entry(name, deadline)).spec
 
 
-def wanted(directory: Directory, given: Any, deadline: Deadline) -> dict[str, Ints | None]:
+def wanted(
+    directory: Directory, given: Any, deadline: Deadline
+) -> dict[str, Ints | Features | None]:
     _check_mapping(given, "{name: ids or None}")
-    checked: dict[str, Ints | None] = {}
+    checked: dict[str, Ints | Features | None] = {}
     for name, ids in given.items():
-        is_table = spec_of(directory, name, deadline).is_table
-        if ids is None and is_table:
+        spec = spec_of(directory, name, deadline)
+        if ids is None and spec.is_table:
             raise InvalidError(f"{name!r} is a table, with a row for every id; say which ids")
-        checked[name] = None if ids is None else as_ids(ids, name)
+        if isinstance(ids, Bags | Features):
+            checked[name] = features_of(name, ids, spec.row_shape)
+        else:
+            checked[name] = None if ids is None else as_ids(ids, name)
     return checked
 
 
@@ -38,10 +45,13 @@ def gradients(directory: Directory, given: Any, lr: Any, deadline: Deadline) -> 
     parts = []
     for name, gradient in given.items():
         spec = spec_of(directory, name, deadline)
-        if isinstance(gradient, GradientSlice):
+        if isinstance(gradient, GradientSlice | BagGradient):
             if not (spec.is_table and spec.optimizer):  # creating it checked the rest
                 spec.check_gradient(True)
-            parts.append(rows(spec, gradient.indices, gradient.values))
+            if isinstance(gradient, BagGradient):
+                parts.append(_bag_rows(spec, gradient))
+            else:
+                parts.append(rows(spec, gradient.indices, gradient.values))
         else:
             spec.check_gradient(False)
             parts.append(Part(name, None, as_values(gradient, name, spec.shape).reshape(-1)))
@@ -68,6 +78,15 @@ def assignment(spec: Spec, ids: Any, values: Any) -> Job:
 def rows(spec: Spec, ids: Any, values: Any) -> Part:
     ids = as_ids(ids, spec.name)
     return Part(spec.name, ids, as_values(values, spec.name, ids.shape + spec.row_shape).ravel())
+
+
+def _bag_rows(spec: Spec, gradient: BagGradient) -> Part:
+    name, bags = spec.name, gradient.bags
+    if not isinstance(bags, Bags):
+        raise InvalidError(f"the BagGradient of {name!r} needs ps.Bags, not {type(bags).__name__}")
+    check_vectors(name, spec.row_shape)
+    values = bags.gradient_of_sums(as_values(gradient.values, name, (len(bags), spec.width)))
+    return Part(name, bags.ids, values.ravel(), bags=bags.summed)
 
 
 def _rates(lr: Any, gradients: Mapping[str, Any]) -> dict[str, float]:

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ps import limits
-from ps.arrays import NO_BYTES, NO_INTS, Bytes, Floats
+from ps.arrays import NO_BYTES, NO_INTS, Bytes, Floats, Ints
+from ps.bags import BagGradient, Bags, Features
 from ps.client import arguments
 from ps.client.routing import check_size
 from ps.client.session import Session
@@ -20,16 +21,19 @@ from ps.client.turns import Turns
 from ps.errors import InvalidError
 from ps.kernels import wire
 from ps.kernels.backend import WEIGHTS
+from ps.kernels.pooling import pool_from
 from ps.optim import Optimizer
 from ps.optim.initializers import Initializer
-from ps.protocol.messages import Answer, Message, pack_rows
+from ps.protocol.deadline import Deadline
+from ps.protocol.messages import Answer, Message
+from ps.protocol.payloads import pack_rows
 from ps.protocol.spec import DEFAULT_COUNTERS, DEFAULT_INIT, SOURCES, Spec
 from ps.protocol.v1.ps_pb2 import Create, Inspect, Request, Save, Scale
 from ps.slices import GradientSlice, as_choice, as_ids, as_integer, as_values
 from ps.storage.paths import absolute, as_path
 
-Gradients: TypeAlias = Mapping[str, ArrayLike | GradientSlice]
-Wanted: TypeAlias = Mapping[str, ArrayLike | None]
+Gradients: TypeAlias = Mapping[str, ArrayLike | GradientSlice | BagGradient]
+Wanted: TypeAlias = Mapping[str, ArrayLike | Bags | Features | None]
 Rates: TypeAlias = Mapping[str, float] | None
 Path: TypeAlias = str | os.PathLike[str]
 
@@ -116,9 +120,12 @@ class Client:
         spec = Spec(name=name, is_table=False, shape=first.shape, optimizer=optimizer)
         self._create(spec, first.reshape(-1), None)
 
-    def pull(self, name: str, ids: ArrayLike | None = None, *, source: str = "weights") -> Floats:
+    def pull(
+        self, name: str, ids: ArrayLike | Bags | None = None, *, source: str = "weights"
+    ) -> Floats:
         """A row for each id, in the shape of `ids`, or with no ids a whole parameter.
 
+        `Bags` give a pooled row for each bag.
         `source` may be "ema" or "teacher", if the optimizer keeps that average.
         """
         if not isinstance(name, str):
@@ -135,14 +142,13 @@ class Client:
             as_choice(source, "source", SOURCES)  # even if no name is wanted
             for name in checked:
                 self._directory.entry(name, deadline).spec.column_of(source)
-            pull = self._session.pull_column
-            return {name: pull(name, ids, source, deadline)[0] for name, ids in checked.items()}
+            return {n: self._pull_average(n, ids, source, deadline) for n, ids in checked.items()}
 
     def push(self, gradients: Gradients, *, lr: Rates = None) -> None:
         """Apply one step to each name, and return once every shard has acknowledged it.
 
-        A gradient is an array of the parameter's shape, or a `GradientSlice`. `lr` replaces the
-        optimizers' base rates for this push. In sync mode this waits for the round.
+        A gradient is an array of the parameter's shape, a `GradientSlice` or a `BagGradient`. `lr`
+        replaces the optimizers' base rates for this push. In sync mode this waits for the round.
         """
         with self._turns:
             deadline = self._session.deadline()
@@ -263,6 +269,14 @@ class Client:
             self._ask(Request(create=create), payload)
         self._directory.entry(spec.name, self._session.deadline()).spec.check_same(spec)
 
+    def _pull_average(
+        self, name: str, wanted: Ints | Features | None, column: str, deadline: Deadline
+    ) -> Floats:
+        def pull(ids: Ints | None) -> Floats:
+            return self._session.pull_column(name, ids, column, deadline)[0]
+
+        return pool_from(pull, wanted) if isinstance(wanted, Features) else pull(wanted)
+
     def _submit(self, gradients: Gradients | None, wanted: Wanted | None, lr: Rates) -> Future[Any]:
         self._turns.check()
         deadline, job = self._session.deadline(), None
@@ -270,7 +284,9 @@ class Client:
             job = arguments.gradients(self._directory, gradients, lr, deadline)
             job.parts = [part.copy() for part in job.parts]
         checked = arguments.wanted(self._directory, {} if wanted is None else wanted, deadline)
-        checked = {name: None if ids is None else ids.copy() for name, ids in checked.items()}
+        checked = {
+            n: ids.copy() if isinstance(ids, np.ndarray) else ids for n, ids in checked.items()
+        }
 
         def call() -> dict[str, Floats] | None:
             session = self._session  # through `self`, which thus lives until the call is done

@@ -1,5 +1,7 @@
 """Works out which shard gets what. A pull's result is kept for the push that follows it."""
 
+import math
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -8,13 +10,17 @@ import numpy as np
 
 from ps import limits
 from ps.arrays import NO_INTS, Ints
+from ps.bags import Bags
+from ps.client.splitting import Split, split_if_smaller
 from ps.errors import InvalidError, LimitError
+from ps.kernels import grouping
 from ps.kernels import route as loops
 from ps.protocol.spec import Spec
 from ps.protocol.v1.ps_pb2 import Parts
 from ps.protocol.view import View
 
 Purpose = Literal["pull", "push", "stage", "assign"]
+Names = tuple[str, ...]
 
 _PLANS = 256
 _ROUTES = 4  # enough for a pull that runs some batches ahead of its push
@@ -33,23 +39,24 @@ class Share(NamedTuple):
 
 
 class Plan:
-    """What is the same for every call with the same names."""
+    """What is the same for every call with the same names: listed, whole, and sent as bags."""
 
     def __init__(
-        self, view: View, names: tuple[str, ...], whole: tuple[str, ...], purpose: Purpose
+        self, view: View, names: Names, whole: Names, purpose: Purpose, bagged: Names
     ) -> None:
         self.layout = layout = view.layout
         self.names = names
         listed = [view.entries[name] for name in names]
         self.listed = [entry.spec for entry in listed]
         self.whole = [view.entries[name].spec for name in whole]
-        rules = [(s.width, s.rows, home, _merge_rule(s, purpose)) for s, home in listed]
+        rules = [(s.width, s.rows, home, merge_rule(s, purpose)) for s, home in listed]
         self.rules = np.array(rules, np.int64).reshape(-1, 4)
         self.widths = self.rules[:, loops.WIDTH].copy()
+        self.bag_widths = [view.entries[name].spec.width for name in bagged]
         self.key = layout.version, names, self.rules.tobytes()  # of routes
-        specs = self.listed + self.whole
+        specs = self.listed + self.whole + [view.entries[name].spec for name in bagged]
         self.limits = np.array([_limit(spec, purpose) for spec in specs], np.float32)
-        tables = [spec for spec in self.listed if spec.is_table]
+        tables = [spec for spec in specs if spec.is_table]
         self.row_memory = max((spec.row_bytes + _INDEX_BYTES for spec in tables), default=0)
         self.summed = [
             i for i, s in enumerate(self.listed) if s.is_table and s.initial_sum is not None
@@ -64,7 +71,7 @@ class Plan:
                 start, stop = view.entries[spec.name].span(layout, shard)
                 if start < stop:
                     pieces.append((i, start * spec.width, stop * spec.width))
-            if parts or pieces:
+            if parts or pieces or bagged:
                 held = Parts(names=[names[i] for i in parts], whole=[whole[p[0]] for p in pieces])
                 size = sum(stop - start for _, start, stop in pieces)
                 some = None if len(parts) == len(names) else parts
@@ -112,16 +119,17 @@ class Router:
         self._plans: dict[tuple[object, ...], Plan] = {}
         self._routes: deque[Route] = deque(maxlen=_ROUTES)
         self._table = np.empty(1, np.int32)
+        self._splits = weakref.WeakKeyDictionary[Bags, tuple[object, Split | None]]()
 
     def plan(
-        self, view: View, names: tuple[str, ...], whole: tuple[str, ...], purpose: Purpose
+        self, view: View, names: Names, whole: Names, purpose: Purpose, bagged: Names = ()
     ) -> Plan:
-        key = view.layout.version, names, whole, purpose
+        key = view.layout.version, names, whole, purpose, bagged
         if plan := self._plans.get(key):
             return plan
         if len(self._plans) >= _PLANS:
             self._plans.clear()
-        plan = self._plans[key] = Plan(view, names, whole, purpose)
+        plan = self._plans[key] = Plan(view, names, whole, purpose, bagged)
         return plan
 
     def route(self, plan: Plan, ids: Sequence[Ints]) -> Route:
@@ -132,7 +140,7 @@ class Router:
         for route in self._routes:
             if route.data == data and route.key == plan.key and route.count_list == counts:
                 return route
-        table, size = self._table, loops.table_size(max(counts, default=0))
+        table, size = self._table, grouping.table_size(max(counts, default=0))
         if size > len(table):
             table = np.empty(size, np.int32)
         route = Route(plan, data, counts, table)
@@ -140,6 +148,17 @@ class Router:
             self._table = table
             self._routes.appendleft(route)
         return route
+
+    def split(self, view: View, spec: Spec, bags: Bags, merged: bool) -> Split | None:
+        """The bags' shares, if they are fewer bytes than rows; see `split_if_smaller`."""
+        if not spec.is_table or not math.isfinite(bags.largest_weight):
+            return None
+        key = view.layout.version, spec.width, merged
+        known = self._splits.get(bags.summed)
+        if known is None or known[0] != key:
+            known = key, split_if_smaller(bags, view.layout, spec.width, merged)
+            self._splits[bags.summed] = known
+        return known[1]
 
 
 def check_size(shard: int | None, size: int) -> None:
@@ -152,7 +171,7 @@ def check_size(shard: int | None, size: int) -> None:
         )
 
 
-def _merge_rule(spec: Spec, purpose: Purpose) -> int:
+def merge_rule(spec: Spec, purpose: Purpose) -> int:
     if purpose == "pull":
         return loops.SUM
     mode = spec.optimizer.slice_dedup if spec.optimizer and purpose != "assign" else None

@@ -2,13 +2,12 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ps.arrays import Floats, Ints
 from ps.client.directory import Directory
 from ps.client.membership import Membership
-from ps.client.reading import Reading
+from ps.client.reading import Reading, Wanted
 from ps.client.routing import Router
 from ps.client.sender import Job, Sender
 from ps.errors import Error
@@ -25,8 +24,6 @@ _CONNECT_SECONDS = 5.0  # outlasts a coordinator's restart, and a wrong address 
 _CLOSE_SECONDS = 5.0
 
 _log = logging.getLogger(__name__)
-
-Wanted = Mapping[str, Ints | None]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,6 +50,26 @@ class Update(NamedTuple):
     step: Step
 
 
+class Groups(NamedTuple):
+    """Sums to be formed: group g adds the rows `members[bounds[g] : bounds[g + 1]]`.
+
+    Each row is first multiplied by its weight. The additions are in float32 and in order, with the
+    first term as the start. `mean` divides each sum by the number of its terms.
+    """
+
+    bounds: Ints
+    members: Ints
+    weights: Floats | None = None
+    mean: bool = False
+
+    def part(self, start: int, stop: int) -> "Groups":
+        """The groups from `start` up to `stop`."""
+        terms = slice(self.bounds[start], self.bounds[stop])
+        weights = None if self.weights is None else self.weights[terms]
+        bounds = self.bounds[start : stop + 1] - terms.start
+        return Groups(bounds, self.members[terms], weights, self.mean)
+
+
 class Backend(Protocol):
     name: str
 
@@ -80,6 +100,26 @@ class Backend(Protocol):
         once per occurrence, in order. `noise` has one random word per slot, given when any of
         the rows are bfloat16: it seeds their stochastic rounding.
         """
+
+    def pool(self, source: Rows, groups: Groups, others: Floats, out: Floats) -> None:
+        """Fill each row of `out` with a group's sum of weights. No group is empty.
+
+        A member is a slot, or `-1 - i` for `others[i]`, which `source` could hold exactly.
+        """
+
+    def sum_groups(self, values: Floats, groups: Groups) -> Floats:
+        """A row for each group of the (rows, width) `values`. No group is empty."""
+
+    def update_groups(
+        self,
+        update: Update,
+        slots: Ints,
+        values: Floats,
+        groups: Groups,
+        noise: Ints | None = None,
+        distinct: bool = True,
+    ) -> None:
+        """As `update` with the gradients `sum_groups(values, groups)`, but never holds them all."""
 
     def update_all(self, update: Update, values: Floats) -> None:
         """Run an element-wise rule on the first `len(values)` weights."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ps.arrays import Floats, Ints
 from ps.kernels import bfloat16
 from ps.kernels.arena import Arena
-from ps.kernels.backend import WEIGHTS
+from ps.kernels.backend import WEIGHTS, Groups
 from ps.kernels.trace import trace
 from ps.optim.step import Rule
 
@@ -41,6 +41,11 @@ class Columns:
         for column in rule.state:
             if self.columns.get(column) != (1 if column in rule.per_row else self.width):
                 raise ValueError(f"these rows have no column {column!r} that fits {rule.name}")
+
+    def check_groups(self, slots: Ints, values: Floats, groups: Groups) -> None:
+        """Guards `update_groups`, whose kernels take the rows' word for the values' width."""
+        if values.shape[1] != self.width or len(groups.bounds) != len(slots) + 1:
+            raise ValueError(f"{len(slots)} slots do not fit these groups of {values.shape}")
 
     def check_dense(self, rule: Rule, count: int) -> None:
         """Guards `update_all`, whose kernels see neither rows nor bounds."""

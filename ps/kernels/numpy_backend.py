@@ -1,15 +1,17 @@
 """The reference backend: it calls each rule as it is written."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
 import numpy as np
 
 from ps.arrays import Doubles, Floats, Ints
 from ps.kernels import bfloat16
-from ps.kernels.backend import WEIGHTS, Rows, Update
+from ps.kernels.backend import WEIGHTS, Groups, Rows, Update
 from ps.kernels.columns import HostRows, parts
 from ps.optim.step import Step
+
+_TERMS_AT_ONCE = 1 << 20  # In values.
 
 
 class NumpyBackend:
@@ -49,6 +51,34 @@ class NumpyBackend:
                 for column, new in zip((WEIGHTS, *step.rule.state), (weights, *state), strict=True):
                     rows.write(column, chosen, new)
 
+    def pool(self, source: Rows, groups: Groups, others: Floats, out: Floats) -> None:
+        def read(members: Ints) -> Floats:
+            rows, stored = np.empty((len(members), out.shape[1]), np.float32), members >= 0
+            rows[stored] = source.read(WEIGHTS, members[stored])
+            rows[~stored] = others[-1 - members[~stored]]
+            return rows
+
+        out[:] = _sums(read, groups, out.shape[1])
+
+    def sum_groups(self, values: Floats, groups: Groups) -> Floats:
+        return _sums(values.__getitem__, groups, values.shape[1])
+
+    def update_groups(
+        self,
+        update: Update,
+        slots: Ints,
+        values: Floats,
+        groups: Groups,
+        noise: Ints | None = None,
+        distinct: bool = True,
+    ) -> None:
+        most = max(_TERMS_AT_ONCE // values.shape[1], 1)
+        for start in range(0, len(slots), most):
+            own = slice(start, min(start + most, len(slots)))
+            sums = self.sum_groups(values, groups.part(own.start, own.stop))
+            words = None if noise is None else noise[own]
+            self.update([update], np.array([len(sums)]), slots[own], sums.ravel(), words, distinct)
+
     def update_all(self, update: Update, values: Floats) -> None:
         rows, step = cast(HostRows, update.rows), update.step
         rows.check_dense(step.rule, len(values))
@@ -77,6 +107,23 @@ class NumpyBackend:
 
     def weight_square_sum(self, source: Rows, count: int) -> float:
         return float(self.square_sums(cast(HostRows, source).first_weights(count)[None])[0])
+
+
+def _sums(read: Callable[[Ints], Floats], groups: Groups, width: int) -> Floats:
+    sizes = np.diff(groups.bounds)
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    sums = np.full((len(sizes), width), -0.0, np.float32)  # Which changes no bit of a first term.
+    most = max(_TERMS_AT_ONCE // width, 1)
+    with np.errstate(all="ignore"):
+        for start in range(0, len(owners), most):
+            own = slice(start, start + most)
+            terms = read(groups.members[own])
+            if groups.weights is not None:
+                terms *= groups.weights[own, None]
+            np.add.at(sums, owners[own], terms)
+        if groups.mean:
+            sums /= sizes.astype(np.float32)[:, None]
+    return sums
 
 
 def _run(step: Step, columns: list[Floats], gradients: Floats) -> tuple[Floats, ...]:

@@ -13,17 +13,17 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from ps.arrays import Floats, Ints
-from ps.kernels.hashing import USES, bucket, hash_id, position
+from ps.kernels.grouping import I32, USES, Words, find_firsts
+from ps.kernels.hashing import bucket, hash_id
 from ps.kernels.jit import BOOL, F32, I64, VOID, inline, kernel, reads, writes
-from ps.kernels.pointers import address_of, floats_at, lanes_beyond, prefetch
-
-Words = NDArray[np.int32]
-I32 = types.int32
+from ps.kernels.pointers import address_of, floats_at, ints_at, lanes_beyond, prefetch
 
 # The columns of `rules`, which has a row per part. ROWS is 0 for a table.
 WIDTH, ROWS, HOME, MERGE = range(4)
 KEEP, SUM, MEAN = range(3)  # values of MERGE
 SHARD, ROW, OCCURRENCES = range(3)  # the columns of `cells`
+# The columns of `sources`, which are addresses. BOUNDS is 0 unless the values have a row per bag.
+VALUES, BOUNDS, FACTORS = range(3)
 
 _AHEAD = 16
 _STREAM_AHEAD = 8192  # bytes; the CPU's own prefetcher stops at every page
@@ -32,17 +32,20 @@ _STREAM_AHEAD = 8192  # bytes; the CPU's own prefetcher stops at every page
 def _vector_move(lanes: int, add: bool) -> Any:
     """Rows are too short for the loops that the compiler vectorises by itself."""
 
-    def typer(_context: Any, _target: Any, _source: Any, _bound: Any) -> Any:
+    def typer(_context: Any, _target: Any, _source: Any, _factor: Any, _bound: Any) -> Any:
         def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
             vector = ir.VectorType(ir.FloatType(), lanes)
             target, source = (builder.inttoptr(a, vector.as_pointer()) for a in arguments[:2])
             value = builder.load(source, align=4, typ=vector)
+            one = builder.insert_element(vector(None), arguments[2], ir.IntType(32)(0))
+            spread = ir.VectorType(ir.IntType(32), lanes)(None)
+            value = builder.fmul(value, builder.shuffle_vector(one, one, spread))
             if add:
                 value = builder.fadd(builder.load(target, align=4, typ=vector), value)
             builder.store(value, target, align=4)
-            return lanes_beyond(builder, value, arguments[2])
+            return lanes_beyond(builder, value, arguments[3])
 
-        return I64(I64, I64, I32), generate
+        return I64(I64, I64, F32, I32), generate
 
     return intrinsic(typer)
 
@@ -50,17 +53,17 @@ def _vector_move(lanes: int, add: bool) -> Any:
 def _row_move(add: bool) -> Any:
     line, quarter, one = (_vector_move(lanes, add) for lanes in (16, 4, 1))
 
-    def move(target: int, source: int, size: int, bound: int) -> int:
+    def move(target: int, source: int, size: int, factor: np.float32, bound: int) -> int:
         """Not 0 if it wrote a value beyond `bound`. Finding out is free where that is ignored."""
         done = beyond = 0
         while done + 64 <= size:
-            beyond |= line(target + done, source + done, bound)
+            beyond |= line(target + done, source + done, factor, bound)
             done += 64
         while done + 16 <= size:
-            beyond |= quarter(target + done, source + done, bound)
+            beyond |= quarter(target + done, source + done, factor, bound)
             done += 16
         while done < size:
-            beyond |= one(target + done, source + done, bound)
+            beyond |= one(target + done, source + done, factor, bound)
             done += 4
         return beyond
 
@@ -71,55 +74,10 @@ def _row_move(add: bool) -> Any:
 _copy_row, _add_row = _row_move(add=False), _row_move(add=True)
 
 
-@kernel([I64(reads(F32)), I64(reads(types.uint8))])
+@kernel([I64(reads(F32)), I64(reads(I64)), I64(reads(types.uint8))])
 def address(array: NDArray[Any]) -> int:
     """Several times quicker than `array.ctypes.data`."""
     return address_of(array)  # type: ignore[no-any-return]
-
-
-def table_size(ids: int) -> int:
-    """The length of the scratch table for parts of up to this many ids."""
-    return 4 * ids + 1
-
-
-_table_size = inline(table_size)
-
-
-@inline
-def _first_occurrence(ids: Ints, i: int, hashed: np.uint64, table: Words, size: int) -> int:
-    """Repeats come at random, so only a collision is allowed to cost a branch."""
-    place = np.uint64(position(hashed, size))
-    while True:
-        first = min(np.uint32(table[place]), np.uint32(i))  # an empty place holds all ones
-        if ids[first] == ids[np.uint64(i)]:
-            table[place] = first
-            return np.int64(first)  # type: ignore[return-value]
-        place = np.uint64(place + np.uint64(1) if place + np.uint64(1) < size else 0)
-
-
-@inline
-def _find_firsts(ids: Ints, hashes: Ints, table: Words, cells: Words) -> None:
-    """Note as each cell's ROW where its id first occurs."""
-    size = _table_size(len(ids))
-    table[:size] = -1
-    for i in range(len(ids)):
-        ahead = np.uint64(hashes[min(i + _AHEAD, len(ids) - 1)])
-        prefetch(address_of(table) + 4 * position(ahead, size))
-        cells[i, ROW] = _first_occurrence(ids, i, np.uint64(hashes[i]), table, size)
-
-
-@kernel(I64(reads(I64), reads(I64), writes(I32)), uses=USES)
-def first_repeat(ids: Ints, counts: Ints, table: Words) -> int:
-    """The position of the first id that its part has twice, or -1."""
-    start = 0
-    for count in counts:
-        size = _table_size(count)
-        table[:size] = -1
-        for i in range(start, start + count):
-            if _first_occurrence(ids, i, hash_id(ids[i]), table, size) != i:
-                return i
-        start += count
-    return -1
 
 
 @kernel(
@@ -163,7 +121,7 @@ def route(
                 return start + i
             mine[i, ROW] = i
         if merging:
-            _find_firsts(wanted, hashes, table, mine)
+            find_firsts(wanted, hashes, table, mine[:, ROW])
         for i in range(len(wanted)):
             # Unsigned, which spares the test for indices that count from the end.
             first, to = np.uint32(mine[i, ROW]), np.uint32(mine[i, SHARD])
@@ -202,32 +160,40 @@ def _next_part(bases: Ints, sent: Ints, part: int, size: int) -> None:
 
 @kernel(
     BOOL(
-        reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2), reads(F32), reads(I64), writes(I64)
+        reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2),
+        reads(F32), reads(I64, 2), writes(I64),
     )
-)
+)  # fmt: skip
 def merge(
     counts: Ints, rules: Ints, cells: Words, sent: Ints, limits: Floats, sources: Ints, bases: Ints
 ) -> bool:
-    """Add the rows at each part's address in `sources` into the shards' buffers at `bases`.
+    """Add each part's rows into the shards' buffers at `bases`.
 
+    Where a part has bags, each id takes its bag's row, times its own factor if there are any.
     Returns whether any sum along the way was NaN or beyond its part's limit.
     """
     start = beyond = 0
     for part in range(len(counts)):
         size, stop = 4 * rules[part, WIDTH], start + counts[part]
-        source, bound = sources[part], np.float32(limits[part]).view(np.int32)
+        source, bound = sources[part, VALUES] - size, np.float32(limits[part]).view(np.int32)
+        bounds, factors = sources[part, BOUNDS], sources[part, FACTORS]
+        bag, end = 0, start  # The ids before `end` take the row at `source`.
         for i in range(start, stop):
+            while i == end:
+                bag, source = bag + 1, source + size
+                end = start + (ints_at(bounds)[bag] if bounds else bag)
+                for line in range(0, min(size, 512), 64):
+                    prefetch(source + _STREAM_AHEAD + line)
             if i + _AHEAD < stop:
                 ahead = _cell_address(cells, i + _AHEAD, bases, size)
                 for line in range(0, min(size, 512), 64):
                     prefetch(ahead + line)
-            for line in range(0, min(size, 512), 64):
-                prefetch(source + _STREAM_AHEAD + line)
+            target = _cell_address(cells, i, bases, size)
+            factor = floats_at(factors)[i - start] if factors else np.float32(1)
             if cells[i, OCCURRENCES]:
-                beyond |= _copy_row(_cell_address(cells, i, bases, size), source, size, bound)
+                beyond |= _copy_row(target, source, size, factor, bound)
             else:
-                beyond |= _add_row(_cell_address(cells, i, bases, size), source, size, bound)
-            source += size
+                beyond |= _add_row(target, source, size, factor, bound)
         if rules[part, MERGE] == MEAN:
             for i in range(start, stop):
                 if cells[i, OCCURRENCES] > 1:
@@ -250,7 +216,19 @@ def expand(counts: Ints, rules: Ints, cells: Words, sent: Ints, target: int, bas
                 ahead = _cell_address(cells, i + _AHEAD, bases, size)
                 for line in range(0, min(size, 512), 64):
                     prefetch(ahead + line)
-            _copy_row(target, _cell_address(cells, i, bases, size), size, 0)
+            _copy_row(target, _cell_address(cells, i, bases, size), size, np.float32(1), 0)
             target += size
+        _next_part(bases, sent, part, size)
+        start = stop
+
+
+@kernel(VOID(reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2), writes(I64), writes(I64)))
+def locate(counts: Ints, rules: Ints, cells: Words, sent: Ints, bases: Ints, out: Ints) -> None:
+    """Find the address of each id's row in the shards' replies at `bases`."""
+    start = 0
+    for part in range(len(counts)):
+        size, stop = 4 * rules[part, WIDTH], start + counts[part]
+        for i in range(start, stop):
+            out[np.uint64(i)] = _cell_address(cells, i, bases, size)
         _next_part(bases, sent, part, size)
         start = stop

@@ -1,4 +1,4 @@
-"""Requests and replies: their statuses, and the layout of their payloads."""
+"""Requests and replies, and their statuses."""
 
 import json
 from typing import Any, NamedTuple
@@ -95,27 +95,3 @@ def control(key: str, action: str, data: Any = None, /, **arguments: Any) -> Mes
     payload = data if isinstance(data, np.ndarray) else to_payload(data)
     body = Control(key=key, action=action, arguments=json.dumps(arguments))
     return Message(Request(control=body).SerializeToString(), payload)
-
-
-def ids_offset(value_bytes: int) -> int:
-    """Where the ids begin in a payload with so many bytes of values."""
-    return (value_bytes + 7) & ~7
-
-
-def pack_rows(values: Any, ids: Any) -> Bytes:
-    """The payload for float32 `values` and int64 `ids`."""
-    start = ids_offset(values.nbytes)
-    payload = np.zeros(start + ids.nbytes, np.uint8)
-    payload[: values.nbytes].view(np.float32)[:] = values.reshape(-1)
-    payload[start:].view(np.int64)[:] = ids.reshape(-1)
-    return payload
-
-
-def unpack_rows(payload: Bytes, values: int, ids: int) -> tuple[Any, Any]:
-    """The inverse of `pack_rows`, for so many values and ids."""
-    start = ids_offset(4 * values)
-    if len(payload) != start + 8 * ids and (ids or len(payload) != 4 * values):
-        raise errors.InvalidError(
-            f"{values} values and {ids} ids take {start + 8 * ids} bytes, not {len(payload)}"
-        )
-    return payload[: 4 * values].view(np.float32), payload[start:].view(np.int64)

@@ -11,17 +11,24 @@ from ps import limits
 from ps.arrays import NO_FLOATS, Bytes, Floats, Ints
 from ps.errors import InvalidError, LimitError
 from ps.kernels import wire
-from ps.protocol.messages import ids_offset
+from ps.protocol.payloads import BagKeys, Shape, key_bytes
 from ps.protocol.v1.ps_pb2 import Parts, Push
+from ps.server.bags import BagPart
 from ps.server.piece import Piece
 from ps.server.store import Store
+from ps.server.table import Table
 
 
 class Plan:
-    """What is the same for every request with the same names."""
+    """What is the same for every request with the same names.
 
-    def __init__(self, listed: Sequence[Store], whole: Sequence[Piece]) -> None:
-        self.listed, self.whole = listed, whole
+    Tables that come as bags are in `bagged` alone, and have a plan of their own in `of_bags`.
+    """
+
+    def __init__(
+        self, listed: Sequence[Store], whole: Sequence[Piece], bagged: Sequence[Table] = ()
+    ) -> None:
+        self.listed, self.whole, self.bagged = listed, whole, bagged
         self.stores = [*listed, *whole]
         self.names = tuple(store.spec.name for store in self.stores)
         self.rows = [store.rows for store in listed]
@@ -30,6 +37,16 @@ class Plan:
         self.widths = np.array(self.width_list, np.int64)
         self.whole_size = sum(piece.size for piece in whole)
         self.noisy = any(store.spec.dtype == "bfloat16" for store in listed)
+
+    @cached_property
+    def of_bags(self) -> "Plan":
+        """Lists the tables of the bags."""
+        return Plan(self.bagged, [])
+
+    @cached_property
+    def of_all(self) -> "Plan":
+        """Lists the tables of the bags after the other listed names."""
+        return Plan([*self.listed, *self.bagged], self.whole) if self.bagged else self
 
     @cached_property
     def limits(self) -> Floats:
@@ -66,6 +83,7 @@ class Batch:
     square_sums: Mapping[str, float] = field(default_factory=dict)
     resumed: Sequence[str] = ()
     dense_rows: Sequence[str] = ()
+    bags: Sequence[BagPart] = ()
 
     @classmethod
     def of(
@@ -77,6 +95,12 @@ class Batch:
         arrays = [part[2] for part in listed] + [part[1] for part in whole]
         values = np.concatenate([NO_FLOATS, *(array.reshape(-1) for array in arrays)])
         return cls(plan, counts, ids, len(values) - plan.whole_size, values)
+
+    def of_bags(self, ids: Sequence[Ints]) -> "Batch":
+        """Lists these ids, with no values, for each of the bags' tables."""
+        counts = np.array([len(own) for own in ids], np.int64)
+        terms = self.lr, self.square_sums, self.resumed
+        return Batch(self.plan.of_bags, counts, np.concatenate(ids), 0, NO_FLOATS, *terms)
 
     def spans(self) -> list[tuple[Store, slice, slice]]:
         """Each listed store, with the place of its ids and of its values."""
@@ -105,34 +129,33 @@ class Batch:
         return [(store, self.values[values]) for store, _, values in self.spans()] + [*self.whole()]
 
 
-def read_ids(plan: Plan, parts: Parts, payload: Bytes) -> Batch:
-    """For a payload of ids alone."""
-    counts, rows, size = _measure(plan, parts)
-    _check_length(payload, 8 * rows)
-    return Batch(plan, counts, payload.view(np.int64), size)
+def read_keys(plan: Plan, parts: Parts, payload: Bytes, encoding: int) -> tuple[Batch, Shape]:
+    """For a pull or a check. The shape is that of the pull's reply, or of the push to come."""
+    counts, shape = _measure(plan, parts, encoding)
+    ids, keys = shape.cut_keys(payload)
+    batch = Batch(plan, counts, ids, shape.listed)
+    if keys:
+        batch.bags = _read_bags(plan, keys, NO_FLOATS)
+    return batch, shape
 
 
 def read_push(plan: Plan, push: Push, payload: Bytes) -> tuple[Batch, Bytes]:
     """The batch, and the rest of the payload, which is for `then_pull`."""
-    counts, rows, size = _measure(plan, push.parts)
-    value_bytes = (size + plan.whole_size) * item_bytes(push.encoding)
-    start = ids_offset(value_bytes)
-    stop = start + 8 * rows
-    if push.HasField("then_pull"):
-        _check_length(payload, stop + 8 * sum(push.then_pull.parts.counts))
-    elif rows or len(payload) != value_bytes:  # with no ids, the padding is optional
-        _check_length(payload, stop)
-    ids = payload[start:stop].view(np.int64)
-    values = wire.decode(payload[:value_bytes], push.encoding)
-    batch = Batch(
-        plan, counts, ids, size, values, push.lr, push.square_sums, push.resumed, push.dense_rows
-    )
+    counts, shape = _measure(plan, push.parts, push.encoding)
+    pulled = key_bytes(push.then_pull.parts) if push.HasField("then_pull") else 0
+    encoded, key_data, rest = shape.cut_push(payload, pulled)
+    ids, keys = shape.cut_keys(key_data)
+    values = wire.decode(encoded, push.encoding)
+    terms = push.lr, push.square_sums, push.resumed, push.dense_rows
+    batch = Batch(plan, counts, ids, shape.listed, values[: shape.listed + shape.whole], *terms)
+    if keys:
+        batch.bags = _read_bags(plan, keys, shape.cut_values(values)[2])
     for numbers, what in ((batch.lr, "rate"), (batch.square_sums, "sum of squares")):
         if numbers:
             for name, number in numbers.items():
                 if not (math.isfinite(number) and number >= 0):
                     raise InvalidError(f"the {what} for {name!r} cannot be {number}")
-    return batch, payload[stop:]
+    return batch, rest
 
 
 def check_gradients(batch: Batch) -> None:
@@ -151,10 +174,10 @@ def check_gradients(batch: Batch) -> None:
 
 
 def check_kinds(batch: Batch) -> None:
-    for store, sparse in batch.plan.fussy:
+    for store, sparse in batch.plan.of_all.fussy:
         store.check_kind(sparse and store.spec.name not in batch.dense_rows)
     if batch.dense_rows:
-        for store in batch.plan.listed:
+        for store in batch.plan.of_all.listed:
             if store.spec.name in batch.dense_rows:
                 store.check_kind(False)
                 if not store.spec.may_split:
@@ -167,26 +190,31 @@ def check_weights(batch: Batch) -> None:
             raise InvalidError(f"the values for {store.spec.name!r} have NaN or infinity")
 
 
-def item_bytes(encoding: int) -> int:
-    if not 0 <= encoding < len(wire.ITEM_BYTES):
-        raise InvalidError(f"there is no encoding {encoding}")
-    return wire.ITEM_BYTES[encoding]
+def _read_bags(plan: Plan, keys: list[BagKeys], values: Floats) -> list[BagPart]:
+    parts, start = [], 0
+    for table, own in zip(plan.bagged, keys, strict=True):
+        stop = start + len(own.sizes) * table.spec.width
+        parts.append(BagPart.of(table, own, values[start:stop]))
+        start = stop
+    return parts
 
 
-def _measure(plan: Plan, parts: Parts) -> tuple[Ints, int, int]:
-    """In Python's integers, which no count can overflow."""
+def _measure(plan: Plan, parts: Parts, encoding: int) -> tuple[Ints, Shape]:
     counts = parts.counts[:]
     if len(counts) != len(plan.listed):
         raise InvalidError(f"{len(plan.listed)} names need as many counts, not {len(counts)}")
-    size = sum(map(int.__mul__, counts, plan.width_list))
-    if 4 * (size + plan.whole_size) > limits.MESSAGE_BYTES:
+    listed, pooled = sum(map(int.__mul__, counts, plan.width_list)), 0
+    entries = parts.bags[:] if plan.bagged else []
+    for table, bags in zip(plan.bagged, entries, strict=True):
+        if bags.ids >= limits.BAG_IDS:
+            raise LimitError(
+                f"the bags of {bags.name!r} must have fewer than {limits.BAG_IDS:,} ids"
+            )
+        pooled += bags.bags * table.spec.width
+    shape = Shape(sum(counts), listed, plan.whole_size, encoding, entries, pooled)
+    if 4 * shape.values > limits.MESSAGE_BYTES:
         raise LimitError(
-            f"{size + plan.whole_size:,} values exceed the limit of {limits.MESSAGE_BYTES:,} bytes "
+            f"{shape.values:,} values exceed the limit of {limits.MESSAGE_BYTES:,} bytes "
             "for one call to one shard; split the call"
         )
-    return np.array(counts, np.int64), sum(counts), size
-
-
-def _check_length(payload: Bytes, expected: int) -> None:
-    if len(payload) != expected:
-        raise InvalidError(f"the payload should have {expected:,} bytes, not {len(payload):,}")
+    return np.array(counts, np.int64), shape

@@ -8,7 +8,7 @@ import numpy as np
 from ps import limits
 from ps.arrays import Bytes
 from ps.errors import Error, InvalidError, LimitError
-from ps.protocol.messages import pack_rows, unpack_rows
+from ps.protocol.payloads import pack_rows, unpack_rows
 from ps.protocol.spec import Spec
 from ps.protocol.v1.ps_pb2 import Create
 from ps.protocol.view import Entry

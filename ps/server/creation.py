@@ -3,7 +3,7 @@
 from typing import Any
 
 from ps.arrays import Bytes
-from ps.protocol.messages import unpack_rows
+from ps.protocol.payloads import unpack_rows
 from ps.protocol.view import Entry
 from ps.server import update
 from ps.server.batch import Batch

@@ -8,10 +8,11 @@ import numpy as np
 
 from ps.arrays import Floats, Ints
 from ps.errors import InvalidError, LimitError, NotFoundError
+from ps.kernels import grouping
 from ps.kernels import index as loops
-from ps.kernels import route
 from ps.protocol.v1.ps_pb2 import Parts
 from ps.protocol.view import Entry
+from ps.server.bags import RecentBags
 from ps.server.batch import Batch, Plan
 from ps.server.piece import Piece
 from ps.server.store import Context, Store
@@ -33,7 +34,8 @@ class Model:
         self.context = context
         self.memory_limit = memory_limit
         self.stores: dict[str, Store] = {}
-        self._plans: dict[tuple[tuple[str, ...], tuple[str, ...]], Plan] = {}
+        self._plans: dict[tuple[tuple[str, ...], ...], Plan] = {}
+        self.recent_bags = RecentBags()
         self._pulled: deque[tuple[tuple[object, ...], Found]] = deque(maxlen=_PULLS)
         self._bytes: int | None = None
         self._scratch = np.empty(0, np.int32)
@@ -66,13 +68,15 @@ class Model:
         self.resized()
 
     def plan(self, parts: Parts) -> Plan:
-        key = names, whole = tuple(parts.names[:]), tuple(parts.whole[:])
+        bagged = tuple([bags.name for bags in parts.bags]) if parts.bags else ()
+        key = names, whole, _ = tuple(parts.names[:]), tuple(parts.whole[:]), bagged
         if plan := self._plans.get(key):
             return plan
         seen = set()
-        for name in names + whole:
+        for name in names + whole + bagged:
             if name not in self.stores:
                 raise NotFoundError(f"this shard holds nothing called {name!r}")
+        for name in names + whole:
             if name in seen:
                 raise InvalidError(f"{name!r} is named twice")
             seen.add(name)
@@ -81,9 +85,14 @@ class Model:
             if not isinstance(store := self.stores[name], Piece):
                 raise InvalidError(f"{name!r} is a table, so it needs ids")
             pieces.append(store)
+        tables = []
+        for name in bagged:
+            if not isinstance(store := self.stores[name], Table):
+                raise InvalidError(f"{name!r} is not a table, so it takes no bags")
+            tables.append(store)
         if len(self._plans) >= _PLANS:
             self._plans.clear()
-        plan = self._plans[key] = Plan([self.stores[name] for name in names], pieces)
+        plan = self._plans[key] = Plan([self.stores[name] for name in names], pieces, tables)
         return plan
 
     def find_again(self, batch: Batch) -> Found:
@@ -95,6 +104,12 @@ class Model:
                     del self._pulled[place]
                     return found
         return self.find(batch)
+
+    def _find_and_keep(self, batch: Batch) -> Found:
+        found = self.find(batch)
+        if len(batch.ids) in _WORTH_KEEPING:
+            self._pulled.appendleft((self._key(batch), found))
+        return found
 
     def _key(self, batch: Batch) -> tuple[object, ...]:
         data = batch.ids.tobytes(), batch.counts.tobytes(), batch.plan.addresses.tobytes()
@@ -114,18 +129,16 @@ class Model:
         return Found(slots, missing, total > 0)
 
     def has_repeats(self, batch: Batch) -> bool:
-        size = route.table_size(len(batch.ids))
+        size = grouping.table_size(len(batch.ids))
         scratch = self._scratch if size <= len(self._scratch) else np.empty(size, np.int32)
         if size <= 1 << 22:
             self._scratch = scratch
-        return route.first_repeat(batch.ids, batch.counts, scratch) >= 0
+        return grouping.first_repeat(batch.ids, batch.counts, scratch) >= 0
 
     def gather(self, batch: Batch, out: Floats) -> None:
         plan, backend = batch.plan, self.context.backend
         if len(batch.ids):
-            slots, missing, any_missing = found = self.find(batch)
-            if len(slots) in _WORTH_KEEPING:
-                self._pulled.appendleft((self._key(batch), found))
+            slots, missing, any_missing = self._find_and_keep(batch)
             backend.gather(plan.rows, batch.counts, slots, out[: batch.size])
             if any_missing:
                 for (store, ids, values), absent in zip(batch.spans(), missing, strict=True):
@@ -138,6 +151,15 @@ class Model:
         for piece in plan.whole:
             backend.gather_all(piece.rows, out[start : start + piece.size])
             start += piece.size
+
+    def pool(self, batch: Batch, out: Floats) -> None:
+        """Fill flat `out` with a row for each of the batch's bags."""
+        groups = [self.recent_bags.seen(part) for part in batch.bags]
+        slots = self._find_and_keep(batch.of_bags([group.ids for group in groups])).slots
+        for part, group in zip(batch.bags, groups, strict=True):
+            count, width = len(part.bounds) - 1, part.table.spec.width
+            part.pool(group, slots[: len(group.ids)], out[: count * width].reshape(count, width))
+            slots, out = slots[len(group.ids) :], out[count * width :]
 
     def new_rows(self, batch: Batch, found: Found) -> dict[Table, int]:
         if not found.any_missing:

@@ -1,16 +1,21 @@
 """Writing a batch. `prepare` may refuse it and changes nothing; what follows cannot fail."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ps import limits
 from ps.arrays import NO_INTS, Floats, Ints
+from ps.errors import InvalidError, LimitError
 from ps.kernels import index as loops
-from ps.kernels.backend import Backend, Update
+from ps.kernels import wire
+from ps.kernels.backend import Backend, Groups, Update
 from ps.layout import mix
 from ps.optim.step import Step
+from ps.server.bags import BagPart
 from ps.server.batch import Batch, check_gradients
 from ps.server.model import Found, Model
 from ps.server.piece import Piece
@@ -18,25 +23,77 @@ from ps.server.store import Store
 
 
 class Prepared(NamedTuple):
+    """Rows to update. With `sums`, the batch has no values, and each part has a gradient there."""
+
     batch: Batch
     found: Found
     distinct: bool
+    sums: Sequence[tuple[Floats, Groups]] = ()
 
 
-def prepare(model: Model, batch: Batch, limited: bool) -> Prepared:
+def prepare(model: Model, batch: Batch, limited: bool) -> list[Prepared]:
+    if batch.bags and any(map(BagPart.may_overflow, batch.bags, batch.plan.of_bags.limits)):
+        batch = without_bags(model, batch)  # Only the merged gradients can tell.
     check_gradients(batch)
+    work = [_prepare_rows(model, batch)]
+    new_rows = model.new_rows(*work[0][:2])
+    if batch.bags:
+        work.append(_prepare_bags(model, batch))
+        new_rows |= model.new_rows(*work[1][:2])
+    model.reserve(new_rows, limited)
+    return work
+
+
+def without_bags(model: Model, batch: Batch) -> Batch:
+    """The same gradients as listed rows, merged only where the optimizer adds duplicates."""
+    listed = batch.listed()
+    for part in batch.bags:
+        spec = part.table.spec
+        if wire.exceeds(part.values.reshape(-1), wire.LARGEST[wire.FLOAT32]):
+            raise InvalidError(f"the gradient of {spec.name!r} has NaN or infinity")
+        ids, groups = _gradients(model, part, _dedup_mode(part.table) == "sum")
+        if 4 * len(ids) * spec.width > limits.MESSAGE_BYTES:
+            raise LimitError(
+                f"the bags of {spec.name!r} stand for {len(ids):,} rows, which exceed the limit of "
+                f"{limits.MESSAGE_BYTES:,} bytes for one call to one shard; split the call"
+            )
+        listed.append((part.table, ids, model.context.backend.sum_groups(part.values, groups)))
+    return _with_rows(batch, Batch.of(listed, batch.whole()), plan=batch.plan.of_all, bags=())
+
+
+def _prepare_rows(model: Model, batch: Batch) -> Prepared:
     distinct = not model.has_repeats(batch)
     if not distinct and any(_dedup_mode(store) for store in batch.plan.listed):
         backend = model.context.backend
         merged = Batch.of([dedup(backend, *part) for part in batch.listed()], batch.whole())
-        batch = replace(
-            batch, counts=merged.counts, ids=merged.ids, size=merged.size, values=merged.values
-        )
+        batch = _with_rows(batch, merged)
         check_gradients(batch)
         distinct = not model.has_repeats(batch)
-    found = model.find_again(batch)
-    model.reserve(model.new_rows(batch, found), limited)
-    return Prepared(batch, found, distinct)
+    return Prepared(batch, model.find_again(batch), distinct)
+
+
+def _prepare_bags(model: Model, batch: Batch) -> Prepared:
+    modes = [_dedup_mode(part.table) for part in batch.bags]
+    ids, sums = [], []
+    for part, mode in zip(batch.bags, modes, strict=True):
+        own, groups = _gradients(model, part, mode is not None)
+        ids.append(own)
+        sums.append((part.values, groups._replace(mean=mode == "mean")))
+    listed = batch.of_bags(ids)
+    return Prepared(listed, model.find_again(listed), all(modes), sums)
+
+
+def _gradients(model: Model, part: BagPart, merged: bool) -> tuple[Ints, Groups]:
+    """Ids, and the gradient of each as a sum of the bags' gradients."""
+    if not merged:
+        return part.ids, part.by_occurrence()
+    found = model.recent_bags.take(part)
+    return found.ids, part.by_id(found)
+
+
+def _with_rows(batch: Batch, rows: Batch, **others: Any) -> Batch:
+    fields = {"counts": rows.counts, "ids": rows.ids, "size": rows.size, "values": rows.values}
+    return replace(batch, **fields | others)
 
 
 def dedup(backend: Backend, store: Store, ids: Ints, values: Floats) -> tuple[Store, Ints, Floats]:
@@ -46,12 +103,13 @@ def dedup(backend: Backend, store: Store, ids: Ints, values: Floats) -> tuple[St
     return store, *backend.dedup(ids, values, mode == "mean")
 
 
-def apply_gradients(model: Model, prepared: Prepared) -> None:
-    if prepared.batch.plan.listed:
-        _update_listed(model, *prepared)
-    if prepared.batch.plan.whole:
-        for piece, values in prepared.batch.whole():
-            _update_whole(model.context.backend, prepared.batch, piece, values)
+def apply_gradients(model: Model, work: list[Prepared]) -> None:
+    for prepared in work:
+        if prepared.batch.plan.listed:
+            _update_listed(model, prepared)
+        if prepared.batch.plan.whole:
+            for piece, values in prepared.batch.whole():
+                _update_whole(model.context.backend, prepared.batch, piece, values)
 
 
 def assign(model: Model, batch: Batch, found: Found) -> None:
@@ -77,7 +135,8 @@ def _dedup_mode(store: Store) -> str | None:
     return store.spec.optimizer.slice_dedup if store.spec.optimizer else None
 
 
-def _update_listed(model: Model, batch: Batch, found: Found, distinct: bool) -> None:
+def _update_listed(model: Model, prepared: Prepared) -> None:
+    batch, found, distinct, sums = prepared
     plan, context, slots = batch.plan, model.context, found.slots
     backend = context.backend
     lr, resumed, dense_rows = dict(batch.lr), batch.resumed[:], batch.dense_rows[:]
@@ -102,7 +161,12 @@ def _update_listed(model: Model, batch: Batch, found: Found, distinct: bool) -> 
             updates.append(None)  # type: ignore[arg-type]
     loops.touch(plan.addresses, batch.counts, slots, np.array(steps), context.era)
     noise = _noise(batch) if plan.noisy else None
-    if all(updates):
+    if sums:
+        for change, (_, ids, _), (rows, groups) in zip(updates, batch.spans(), sums, strict=True):
+            if change:
+                words = None if noise is None else noise[ids]
+                backend.update_groups(change, slots[ids], rows, groups, words, distinct)
+    elif all(updates):
         backend.update(updates, batch.counts, slots, batch.values[: batch.size], noise, distinct)
     else:
         for part, (_, ids, values) in enumerate(batch.spans()):

@@ -1,17 +1,19 @@
 """Pushes and rounds. Check, log, apply and record are one critical section."""
 
+from collections import Counter
+
 from ps.arrays import NO_BYTES, Bytes, aligned_bytes
 from ps.errors import InvalidError
-from ps.protocol.messages import ids_offset
+from ps.protocol.payloads import key_bytes
 from ps.protocol.v1.ps_pb2 import Apply, Push, Reply
 from ps.server import update
 from ps.server.batch import (
     Batch,
+    Plan,
     check_gradients,
     check_kinds,
     check_weights,
-    item_bytes,
-    read_ids,
+    read_keys,
     read_push,
 )
 from ps.server.holdings import Holdings
@@ -26,8 +28,10 @@ def push(holdings: Holdings, request: Push, head: bytes, payload: Bytes, reply: 
     if not 0 < len(client) <= _CLIENT_LENGTH or not number:
         raise InvalidError(f"a push needs a client of 1 to {_CLIENT_LENGTH} bytes and a number")
     plan = holdings.model.plan(request.parts)
+    if plan.bagged:
+        _check_bags(request, plan)
     if action == Push.CHECK:
-        _check(holdings, request, read_ids(plan, request.parts, payload), len(head))
+        _check(holdings, request, plan, head, payload)
         return NO_BYTES
     if action == Push.STAGE:
         _stage(holdings, request, head, payload)
@@ -35,7 +39,7 @@ def push(holdings: Holdings, request: Push, head: bytes, payload: Bytes, reply: 
     batch, rest = read_push(plan, request, payload)
     receipt = holdings.ledger.duplicate(client, number)
     if receipt is None:
-        holdings.check_writable(plan.stores)
+        holdings.check_writable(plan.of_all.stores)
         limited = not (request.checked or holdings.replaying)
         if action == Push.APPLY:
             stepped = _apply(holdings, batch, head, payload, limited)
@@ -77,13 +81,13 @@ def apply_round(
 def _apply(
     holdings: Holdings, batch: Batch, head: bytes, payload: Bytes, limited: bool
 ) -> tuple[str, ...]:
-    for name in batch.plan.summed:
+    for name in batch.plan.of_all.summed:
         if name not in batch.square_sums and name not in batch.resumed:
             raise InvalidError(f"a push to {name!r} needs its entry in square_sums")
     prepared = update.prepare(holdings.model, batch, limited)
     with holdings.committing(head, payload, push=True):
         update.apply_gradients(holdings.model, prepared)
-    names = batch.plan.names
+    names = batch.plan.of_all.names
     return tuple(name for name in names if name not in batch.resumed) if batch.resumed else names
 
 
@@ -99,19 +103,31 @@ def _assign(
     return ()
 
 
-def _check(holdings: Holdings, request: Push, batch: Batch, head_bytes: int) -> None:
+def _check(holdings: Holdings, request: Push, plan: Plan, head: bytes, payload: Bytes) -> None:
     model = holdings.model
+    batch, shape = read_keys(plan, request.parts, payload, request.encoding)
     if holdings.ledger.duplicate(request.client, request.number):
         return
     holdings.check_writable()
     if not request.assigning:
         batch.dense_rows = request.dense_rows
         check_kinds(batch)
-    model.reserve(model.new_rows(batch, model.find(batch)), limited=True)
+    new_rows = model.new_rows(batch, model.find(batch))
+    if batch.bags:
+        bagged = batch.of_bags([model.recent_bags.seen(part).ids for part in batch.bags])
+        new_rows |= model.new_rows(bagged, model.find(bagged))
+    model.reserve(new_rows, limited=True)
     if holdings.logs_pushes:
-        values = (batch.size + batch.plan.whole_size) * item_bytes(request.encoding)
-        pulled = 8 * sum(request.then_pull.parts.counts)
-        holdings.journal.reserve(2 * head_bytes + ids_offset(values) + batch.ids.nbytes + pulled)
+        pulled = key_bytes(request.then_pull.parts)
+        holdings.journal.reserve(2 * len(head) + shape.push_bytes + pulled)
+
+
+def _check_bags(request: Push, plan: Plan) -> None:
+    if request.action == Push.ASSIGN or request.assigning:
+        raise InvalidError("bags carry gradients, so they cannot be assigned")
+    name, times = Counter(plan.of_all.names).most_common(1)[0]
+    if times > 1:
+        raise InvalidError(f"{name!r} is named twice")
 
 
 def _stage(holdings: Holdings, request: Push, head: bytes, payload: Bytes) -> None:
@@ -125,6 +141,8 @@ def _stage(holdings: Holdings, request: Push, head: bytes, payload: Bytes) -> No
     kept = aligned_bytes(len(payload))
     kept[:] = payload
     batch, _ = read_push(model.plan(request.parts), request, kept)
+    if batch.bags:
+        batch = update.without_bags(model, batch)
     check_gradients(batch)
     staging.check_kinds(request.client, batch)
     new_rows = model.new_rows(batch, model.find(batch))

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ps.arrays import Floats, Ints
+from ps.bags import Bags, Features
 from ps.errors import InvalidError
 from ps.kernels.initial import initial_rows
+from ps.kernels.pooling import features_of, pool_from
 from ps.slices import as_ids
 from ps.storage.paths import as_path
 from ps.storage.weights import Weights, find_checkpoint, lookup
@@ -36,17 +38,22 @@ class SavedModel:
         saved = self._checkpoint.manifest.state["parameters"]
         return {name: copy.deepcopy(parameter["spec"]) for name, parameter in saved.items()}
 
-    def pull(self, name: str, ids: ArrayLike | None = None, *, source: str = "weights") -> Floats:
-        """The rows for `ids`, or a whole parameter. An unseen id reads as its initial row."""
+    def pull(
+        self, name: str, ids: ArrayLike | Bags | Features | None = None, *, source: str = "weights"
+    ) -> Floats:
+        """Rows, pooled bags or a whole parameter. An unseen id reads as its initial row."""
         key = str(name), str(source)
         with self._lock:
             if key not in self._loaded:
                 weights = Weights.of(self._checkpoint, name, source)
                 self._loaded[key] = _Table(weights) if weights.spec.is_table else _Whole(weights)
-        return self._loaded[key].pull(None if ids is None else as_ids(ids, name))
+        loaded = self._loaded[key]
+        if isinstance(ids, Bags | Features):
+            return pool_from(loaded.pull, features_of(name, ids, loaded.spec.row_shape))
+        return loaded.pull(None if ids is None else as_ids(ids, name))
 
     def pull_many(
-        self, wanted: Mapping[str, ArrayLike | None], *, source: str = "weights"
+        self, wanted: Mapping[str, ArrayLike | Bags | None], *, source: str = "weights"
     ) -> dict[str, Floats]:
         """`pull` for each name, with its ids or None."""
         if not isinstance(wanted, Mapping):
@@ -61,13 +68,13 @@ def load(path: str | os.PathLike[str]) -> SavedModel:
 
 class _Whole:
     def __init__(self, weights: Weights) -> None:
-        self._spec = spec = weights.spec
+        self.spec = spec = weights.spec
         self._values = np.empty((spec.rows, spec.width), np.float32)
         for numbers, block in weights.blocks():
             self._values[numbers] = block
 
     def pull(self, ids: Ints | None) -> Floats:
-        spec = self._spec
+        spec = self.spec
         if ids is None:
             return self._values.reshape(spec.shape).copy()
         if (outside := ids[(ids < 0) | (ids >= spec.rows)]).size:
@@ -79,10 +86,10 @@ class _Whole:
 
 class _Table:
     def __init__(self, weights: Weights) -> None:
-        self._spec = weights.spec
+        self.spec = weights.spec
         count, done = weights.count(), 0
         ids = np.empty(count, np.int64)
-        self._values = np.empty((count, self._spec.width), np.float32)
+        self._values = np.empty((count, self.spec.width), np.float32)
         for block_ids, block in weights.blocks():
             span = slice(done, done := done + len(block))
             ids[span], self._values[span] = block_ids, block
@@ -90,7 +97,7 @@ class _Table:
         self._ids = ids[self._order]
 
     def pull(self, ids: Ints | None) -> Floats:
-        spec = self._spec
+        spec = self.spec
         if ids is None:
             raise InvalidError(f"{spec.name!r} is a table: give the ids of the rows to pull")
         flat = ids.reshape(-1)

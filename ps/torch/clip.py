@@ -4,12 +4,15 @@ import math
 import warnings
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ps.arrays import Floats, Ints
+from ps.arrays import Floats, aligned_floats
+from ps.bags import Bags
 from ps.errors import InvalidError
+from ps.kernels.cpu.sums import sum_rows
+from ps.kernels.grouping import distinct, transposed
+from ps.kernels.pooling import groups_of
 from ps.torch.gradient import by_table, gradient_of
 from ps.torch.optimizer import served_parameters
 
@@ -66,7 +69,9 @@ def _has_replicas(parameters: list[Tensor]) -> bool:
     return any(p.grad is not None and p.numel() and p not in served for p in parameters)
 
 
-def _summed(ids: Ints, values: Floats) -> Tensor:
-    unique, places = np.unique(ids, return_inverse=True)
-    sums = torch.zeros(len(unique), values.shape[1], dtype=torch.float32, device="cpu")
-    return sums.index_add_(0, torch.from_numpy(places), torch.from_numpy(values))
+def _summed(bags: Bags, values: Floats) -> Tensor:
+    """The gradient of each distinct id."""
+    ids, places = distinct(bags.ids)
+    sums = aligned_floats(len(ids), values.shape[1])
+    sum_rows(values, transposed(groups_of(bags, places), len(ids)), sums)
+    return torch.from_numpy(sums)

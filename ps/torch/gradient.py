@@ -15,8 +15,11 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ps.arrays import Floats, Ints
+from ps.arrays import Floats
+from ps.bags import Bags, joined
 from ps.errors import InvalidError
+
+Part = tuple[Bags, Floats]  # Bags to be summed, and the gradient of each sum.
 
 _ATTRIBUTE = "table_gradient"
 _SCALINGS = ("mul", "div", "imul", "itruediv", "idiv", "multiply", "divide", "true_divide")
@@ -62,9 +65,10 @@ class TableGradient:
     def __init__(self, name: str, handle: torch.Tensor) -> None:
         self.name = name
         self._handle = handle
-        self._parts: list[tuple[Ints, Floats]] = []
+        self._parts: list[Part] = []
         self._mark: _Mark | None = None
         self._pushed = False
+        self.adds_duplicates = True  # Otherwise the optimizer has to see every occurrence of an id.
         self.overtaken = False  # a stock optimizer has stepped, and ours has yet to
         setattr(handle, _ATTRIBUTE, self)
         _watch_optimizers()
@@ -72,8 +76,8 @@ class TableGradient:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # no optimizer trains a copy
 
-    def add(self, ids: Ints, values: Floats) -> None:
-        self._parts = [*self.parts(), (ids, values)]
+    def add(self, bags: Bags, values: Floats) -> None:
+        self._parts = [*self.parts(), (bags, values)]
         self._pushed = False
         self.show()
 
@@ -82,7 +86,7 @@ class TableGradient:
         self._mark = self._handle.new_empty(0).as_subclass(_Mark)
         self._handle.grad = self._mark
 
-    def parts(self) -> list[tuple[Ints, Floats]]:
+    def parts(self) -> list[Part]:
         if self._mark is not None:
             # DDP may put a tensor of its own in the mark's place, even after a zero_grad().
             grad = self._handle.grad
@@ -109,19 +113,19 @@ def drop_gradient(handle: torch.Tensor) -> None:
     setattr(handle, _ATTRIBUTE, None)
 
 
-def by_table(gradients: Iterable[TableGradient]) -> dict[str, tuple[Ints, Floats]]:
-    """The ids and values of each table, over all the modules that read it."""
-    parts: dict[str, list[tuple[Ints, Floats]]] = {}
+def by_table(gradients: Iterable[TableGradient]) -> dict[str, Part]:
+    """The bags and values of each table, over all the modules that read it."""
+    parts: dict[str, list[Part]] = {}
     for gradient in gradients:
         parts.setdefault(gradient.name, []).extend(gradient.parts())
     return {name: _joined(found) for name, found in parts.items() if found}
 
 
-def _joined(parts: list[tuple[Ints, Floats]]) -> tuple[Ints, Floats]:
+def _joined(parts: list[Part]) -> Part:
     if len(parts) == 1:
         return parts[0]
-    ids, values = zip(*parts, strict=True)
-    return np.concatenate(ids), np.concatenate(values)
+    bags, values = zip(*parts, strict=True)
+    return joined(bags), np.concatenate(values)
 
 
 @functools.cache

@@ -1,14 +1,14 @@
-"""Checks on what a forward pass is given, and the pooling of bags."""
-
-from dataclasses import dataclass
+"""Checks what a forward pass is given, and turns it into bags."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ps.arrays import Ints
+from ps.bags import Bags, bounds_of
 from ps.errors import InvalidError
 from ps.slices import as_ids
+from ps.torch.memory import host_floats
 
 MODES = ("sum", "mean", "max")
 
@@ -25,40 +25,19 @@ def integers(value: object, table: str, what: str = "ids") -> Ints:
     return as_ids(array, table).copy()
 
 
-@dataclass(frozen=True)
-class Bags:
-    ids: Ints  # flat, without the padding
-    sizes: Ints
-    weights: Tensor | None
-
-    def pool(self, rows: Tensor, mode: str) -> Tensor:
-        count = len(self.sizes)
-        if self.weights is not None:
-            rows = rows * self.weights.to(rows).unsqueeze(1)
-        if count == len(self.ids) and self.sizes.all():
-            return rows
-        if mode == "max":
-            starts = torch.from_numpy(self.sizes.cumsum() - self.sizes).to(rows.device)
-            positions = torch.arange(len(rows), device=rows.device)
-            return torch.nn.functional.embedding_bag(positions, rows, starts, mode="max")
-        # Forward and backward together, this is faster than embedding_bag, which sorts.
-        owners = torch.from_numpy(np.repeat(np.arange(count), self.sizes)).to(rows.device)
-        sums = rows.new_zeros(count, rows.shape[1]).index_add(0, owners, rows)
-        if mode == "sum":
-            return sums
-        return sums / torch.from_numpy(np.maximum(self.sizes, 1)).to(sums).unsqueeze(1)
-
-
 def read_bags(
     table: str,
     input: object,
     offsets: object | None,
     weights: Tensor | None,
     *,
+    mode: str,
+    pool: str,
     include_last_offset: bool,
     padding_idx: int | None,
-) -> Bags:
-    ids = integers(input, table)
+) -> tuple[Bags, Tensor | None]:
+    """The bags without their padding, and the weights of their ids if those need a gradient."""
+    ids, factors = integers(input, table), None
     if weights is not None:
         weights = torch.as_tensor(weights)
         if weights.shape != ids.shape:
@@ -66,36 +45,14 @@ def read_bags(
                 f"table {table!r}: per_sample_weights has shape {tuple(weights.shape)};"
                 f" give it the shape of the ids, {ids.shape}"
             )
-        weights = weights.reshape(-1)
-    bounds = _bounds(table, ids, offsets, include_last_offset)
-    ids = ids.reshape(-1)
-    if padding_idx is not None:
-        real = ids != padding_idx
-        bounds = np.concatenate([[0], real.cumsum()])[bounds]
-        ids = ids[real]
-        if weights is not None:
-            weights = weights[torch.from_numpy(real).to(weights.device)]
-    return Bags(ids, bounds[1:] - bounds[:-1], weights)
-
-
-def _bounds(table: str, ids: Ints, offsets: object | None, include_last_offset: bool) -> Ints:
-    """Where each bag starts in the flat ids, and then where the last one ends."""
-    if ids.ndim == 2 and offsets is None:
-        return np.arange(len(ids) + 1, dtype=np.int64) * int(ids.shape[1])
-    if ids.ndim != 1 or offsets is None:
-        raise InvalidError(
-            f"table {table!r}: give 2-D ids, or 1-D ids and offsets; these are {ids.ndim}-D"
-            f" {'without' if offsets is None else 'with'} offsets"
-        )
-    bounds = integers(offsets, table, "offsets")
-    if bounds.ndim != 1:
-        raise InvalidError(f"table {table!r}: offsets must be 1-D, not {bounds.ndim}-D")
-    if not include_last_offset:
-        bounds = np.append(bounds, len(ids))
-    ends = len(bounds) and bounds[0] == 0 and bounds[-1] == len(ids)
-    if not ends or (bounds[1:] < bounds[:-1]).any():
-        raise InvalidError(
-            f"table {table!r}: offsets must start at 0, never fall, and"
-            f" {'end at' if include_last_offset else 'stay within'} the number of ids, {len(ids)}"
-        )
-    return bounds
+        factors = host_floats(weights).reshape(-1)
+        learned = weights.requires_grad and torch.is_grad_enabled()
+        weights = weights.reshape(-1) if learned else None
+    starts = None if offsets is None else integers(offsets, table, "offsets")
+    bounds = bounds_of(f"table {table!r}", ids, starts, include_last_offset)
+    bags = Bags.of(ids.reshape(-1), bounds, factors, mode, pool)
+    if padding_idx is None or (real := bags.ids != padding_idx).all():
+        return bags, weights
+    if weights is not None:
+        weights = weights[torch.from_numpy(real).to(weights.device)]
+    return bags.keeping(real), weights

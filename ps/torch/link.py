@@ -7,12 +7,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-import numpy as np
+from ps.arrays import Floats
+from ps.bags import Features
+from ps.torch.fetch import Fetch, Need
 
-from ps.arrays import Floats, Ints
-
-Lookups = Sequence[tuple[str, Ints]]  # a table's name and flat ids; a name may come again
-Wanted = dict[str, Ints | None]
+Wanted = dict[str, Features | None]
 
 _MOST_AHEAD = 16  # bounds the memory of prefetches that no forward pass claims
 
@@ -27,15 +26,14 @@ class Source(Protocol):
 
 @dataclass(eq=False)
 class _Ahead:
-    lookups: Lookups
-    rows: Callable[[], list[Floats]] | None  # None while it waits for the next step
+    fetches: list[Fetch]
+    pull: Future[Any] | None  # None if a step brings the rows.
     may_miss: int  # further pushes to its tables that it outlives
+    sent: bool
 
-    def serves(self, lookups: Lookups) -> bool:
-        return len(lookups) == len(self.lookups) and all(
-            name == own_name and np.array_equal(ids, own_ids)
-            for (name, ids), (own_name, own_ids) in zip(lookups, self.lookups, strict=True)
-        )
+    def serves(self, needs: Sequence[Need]) -> bool:
+        same = self.sent and len(needs) == len(self.fetches)
+        return same and all(map(Fetch.serves, self.fetches, needs))
 
 
 class Link:
@@ -54,26 +52,31 @@ class Link:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # neither a connection nor its token belongs in a file
 
-    def fetch(self, lookups: Lookups) -> list[Floats]:
-        self._create_missing(lookups)
+    def fetch(self, needs: Sequence[Need]) -> list[Fetch]:
+        """A finished fetch that serves each of the needs."""
+        self._create_missing(needs)
         with self._lock:
-            ahead = next((e for e in self._ahead if e.rows and e.serves(lookups)), None)
+            ahead = next((entry for entry in self._ahead if entry.serves(needs)), None)
             if ahead is not None:
                 self._ahead.remove(ahead)
-        if ahead is not None and ahead.rows is not None:
-            return ahead.rows()
-        return _split(lookups, self.client.pull_many(_merged(lookups), source=self.source))
+        if ahead is None:
+            fetches = [Fetch(need) for need in needs]
+            self.client.pull_many(_wanted(fetches), source=self.source)
+            return fetches
+        if ahead.pull is not None:
+            ahead.pull.result()
+        return ahead.fetches
 
-    def prefetch(self, lookups: Lookups, *, with_step: bool) -> None:
+    def prefetch(self, needs: Sequence[Need], *, with_step: bool) -> None:
         pull_async = getattr(self.client, "pull_async", None)
         if pull_async is None or self.source != "weights":
             return  # the forward pass reads the rows itself
-        self._create_missing(lookups)
+        self._create_missing(needs)
+        fetches = [Fetch(need) for need in needs]
         if with_step:
-            entry = _Ahead(lookups, None, may_miss=0)
+            entry = _Ahead(fetches, None, may_miss=0, sent=False)
         else:
-            future: Future[Mapping[str, Floats]] = pull_async(_merged(lookups))
-            entry = _Ahead(lookups, lambda: _split(lookups, future.result()), may_miss=1)
+            entry = _Ahead(fetches, pull_async(_wanted(fetches)), may_miss=1, sent=True)
         with self._lock:
             self._ahead.append(entry)
 
@@ -82,39 +85,28 @@ class Link:
     ) -> Mapping[str, Floats]:
         """Runs a step's one trip, which also brings the rows that were waiting for it."""
         with self._lock:
-            waiting = [entry for entry in self._ahead if entry.rows is None]
-        lookups = [lookup for entry in waiting for lookup in entry.lookups]
-        reply = exchange(_merged(lookups))
-        rows = iter(_split(lookups, reply))
+            waiting = [entry for entry in self._ahead if not entry.sent]
+        reply = exchange(_wanted([fetch for entry in waiting for fetch in entry.fetches]))
         with self._lock:
             for entry in list(self._ahead):
                 if entry in waiting:
-                    entry.rows = [next(rows) for _ in entry.lookups].copy
-                elif any(name in pushed for name, _ in entry.lookups):
+                    entry.sent = True
+                elif any(fetch.need.name in pushed for fetch in entry.fetches):
                     entry.may_miss -= 1
                     if entry.may_miss < 0:
                         self._ahead.remove(entry)
         return reply
 
-    def _create_missing(self, lookups: Lookups) -> None:
-        for name, _ in lookups:
-            if (create := self.missing.get(name)) is not None:
+    def _create_missing(self, needs: Sequence[Need]) -> None:
+        for need in needs if self.missing else ():
+            if (create := self.missing.get(need.name)) is not None:
                 create()
-                self.missing.pop(name, None)
+                self.missing.pop(need.name, None)
 
 
-def _merged(lookups: Lookups) -> Wanted:
-    parts: dict[str, list[Ints]] = {}
-    for name, ids in lookups:
-        parts.setdefault(name, []).append(ids)
-    return {name: ids[0] if len(ids) == 1 else np.concatenate(ids) for name, ids in parts.items()}
-
-
-def _split(lookups: Lookups, reply: Mapping[str, Floats]) -> list[Floats]:
-    taken: dict[str, int] = {}
-    rows = []
-    for name, ids in lookups:
-        start = taken.get(name, 0)
-        taken[name] = start + len(ids)
-        rows.append(reply[name][start : taken[name]])
-    return rows
+def _wanted(fetches: Sequence[Fetch]) -> Wanted:
+    """A table's features go last to first, as their gradients will, so a push finds its route."""
+    tables: dict[str, Features] = {}
+    for fetch in fetches:
+        tables.setdefault(fetch.need.name, Features()).insert(0, fetch.feature)
+    return {**tables}

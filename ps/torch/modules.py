@@ -7,9 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ps.bags import POOLS, Bags
 from ps.errors import InvalidError
+from ps.kernels.grouping import distinct
+from ps.torch.gradient import gradient_of
 from ps.torch.inputs import MODES, integers, read_bags
-from ps.torch.table import Lookup, Table, TableOptions, run, run_ahead
+from ps.torch.lookup import Lookup, run, run_ahead, run_joined
+from ps.torch.memory import crosses_bus
+from ps.torch.table import Table, TableOptions
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -17,6 +22,12 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 def _eager(method: Method) -> Method:
     """Keeps `torch.compile` from tracing into the client."""
     return cast(Method, torch.compiler.disable(method))  # type: ignore[no-untyped-call]
+
+
+def _sends_distinct(table: Table) -> bool:
+    """Whether to send each id's row to the device only once, and add up its gradients there."""
+    gradient = gradient_of(table.handle)
+    return crosses_bus(table.handle.device) and (gradient is None or gradient.adds_duplicates)
 
 
 class Embedding(Table):
@@ -40,24 +51,31 @@ class Embedding(Table):
 
     def _lookup(self, input: object) -> Lookup:
         ids = integers(input, self.name)
-        shape, flat = (*ids.shape, self.dim), ids.reshape(-1)
-        if self.padding_idx is None:
-            return Lookup(self, flat, lambda rows: rows.view(shape))
-        real = np.flatnonzero(flat != self.padding_idx)
+        shape, bags = (*ids.shape, self.dim), Bags.of(ids.reshape(-1))
+        if self.padding_idx is not None:
+            bags = bags.keeping(bags.ids != self.padding_idx)
+        if not _sends_distinct(self):
+            return Lookup(self, bags, finish=None if ids.ndim == 1 else lambda x: x.view(shape))
+        found, places = distinct(bags.ids)
+        rows = np.full(ids.size, len(found))  # The padding reads the one empty bag, at the end.
+        rows[bags.sizes > 0] = places
 
-        def spread(rows: Tensor) -> Tensor:
-            places = torch.from_numpy(real).to(rows.device)
-            return rows.new_zeros(len(flat), self.dim).index_copy(0, places, rows).view(shape)
+        def spread(sent: Tensor) -> Tensor:
+            return nn.functional.embedding(torch.from_numpy(rows).to(sent.device), sent).view(shape)
 
-        return Lookup(self, flat[real], spread)
+        bounds = np.append(np.arange(len(found) + 1), len(found))
+        return Lookup(self, Bags.of(found, bounds), finish=spread)
 
 
 class EmbeddingBag(Table):
     """Like `nn.EmbeddingBag`, over the table `name`. An empty bag gives zeros.
 
-    `padding_idx` is a literal id that makes no row and does not count in a mean. The other
-    options are those of `Embedding`.
+    `padding_idx` is a literal id that makes no row and does not count in a mean. With
+    `pool="shards"`, each shard adds up its own rows of a bag wherever that moves fewer bytes; the
+    result then differs from the default's by rounding. The other options are those of `Embedding`.
     """
+
+    pool = "worker"  # For modules that were pickled without it.
 
     def __init__(
         self,
@@ -65,6 +83,7 @@ class EmbeddingBag(Table):
         dim: int,
         *,
         mode: str = "mean",
+        pool: str = "worker",
         include_last_offset: bool = False,
         padding_idx: int | None = None,
         freeze: bool = False,
@@ -73,7 +92,10 @@ class EmbeddingBag(Table):
         super().__init__(name, dim, padding_idx=padding_idx, freeze=freeze, **options)
         if mode not in MODES:
             raise InvalidError(f"table {name!r}: mode must be sum, mean or max, not {mode!r}")
+        if pool not in POOLS:
+            raise InvalidError(f"table {name!r}: pool must be worker or shards, not {pool!r}")
         self.mode = mode
+        self.pool = pool
         self.include_last_offset = include_last_offset
 
     @_eager
@@ -83,13 +105,23 @@ class EmbeddingBag(Table):
         return run([self._lookup(input, offsets, per_sample_weights)])[0]
 
     def prefetch(
-        self, input: Tensor, offsets: Tensor | None = None, *, with_step: bool = False
+        self,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+        *,
+        with_step: bool = False,
     ) -> None:
-        """As `Embedding.prefetch`."""
-        run_ahead([self._lookup(input, offsets)], with_step=with_step)
+        """As `Embedding.prefetch`. Only `pool="shards"` needs the weights in advance."""
+        run_ahead([self._lookup(input, offsets, per_sample_weights)], with_step=with_step)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, mode={self.mode!r}"
+        pool = "" if self.pool == "worker" else f", pool={self.pool!r}"
+        return f"{super().extra_repr()}, mode={self.mode!r}{pool}"
+
+    @property
+    def _weights_may_follow(self) -> bool:
+        return self.mode == "sum" and self.pool == "worker"
 
     @classmethod
     def _inherited(cls, module: nn.Embedding | nn.EmbeddingBag) -> dict[str, Any]:
@@ -101,15 +133,27 @@ class EmbeddingBag(Table):
     ) -> Lookup:
         if weights is not None and self.mode != "sum":
             raise InvalidError(f"table {self.name!r}: per_sample_weights needs mode='sum'")
-        bags = read_bags(
+        bags, learned = read_bags(
             self.name,
             input,
             offsets,
             weights,
+            mode="mean" if self.mode == "mean" else "sum",
+            pool=self.pool,
             include_last_offset=self.include_last_offset,
             padding_idx=self.padding_idx,
         )
-        return Lookup(self, bags.ids, lambda rows: bags.pool(rows, self.mode))
+        if self.mode != "max":
+            return Lookup(self, bags, learned)
+        ids, places = bags.ids, np.arange(len(bags.ids))
+        if _sends_distinct(self):
+            ids, places = distinct(ids)
+
+        def largest(rows: Tensor) -> Tensor:
+            members, starts = (torch.tensor(a, device=rows.device) for a in (places, bags.bounds))
+            return nn.functional.embedding_bag(members, rows, starts[:-1], mode="max")
+
+        return Lookup(self, Bags.of(ids), finish=largest)
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -118,12 +162,20 @@ class EmbeddingBagCollection(nn.Module):
     `tables` maps each feature to an `EmbeddingBag` or `Embedding`, and features may share one.
     Given a list, each feature is named after its table. The forward pass takes, for any of the
     features, that module's ids or a tuple of its arguments, and returns each one's output.
+    With `concat=True` it returns them side by side in one tensor, which costs no copy.
+
+    `pool`, if given, replaces that of every `EmbeddingBag`.
     """
 
     def __init__(
-        self, tables: Mapping[str, Embedding | EmbeddingBag] | Iterable[Embedding | EmbeddingBag]
+        self,
+        tables: Mapping[str, Embedding | EmbeddingBag] | Iterable[Embedding | EmbeddingBag],
+        *,
+        pool: str | None = None,
     ) -> None:
         super().__init__()
+        if pool is not None and pool not in POOLS:
+            raise InvalidError(f"pool must be worker or shards, not {pool!r}")
         modules = list(tables.values() if isinstance(tables, Mapping) else tables)
         for module in modules:
             if not isinstance(module, Embedding | EmbeddingBag):
@@ -134,6 +186,9 @@ class EmbeddingBagCollection(nn.Module):
         self._features = dict(zip(features, modules, strict=True))
         if len(self._features) < len(modules):
             raise InvalidError("a table is in the list twice: give a dict that names the features")
+        for module in modules:
+            if pool is not None and isinstance(module, EmbeddingBag):
+                module.pool = pool
         # A list, because nn.ModuleDict refuses keys such as "items" and "user.id".
         self.tables = nn.ModuleList(modules)
 
@@ -144,7 +199,9 @@ class EmbeddingBagCollection(nn.Module):
         return self._features[feature]
 
     @_eager
-    def forward(self, features: Mapping[str, Any]) -> dict[str, Tensor]:
+    def forward(self, features: Mapping[str, Any], *, concat: bool = False) -> Any:
+        if concat:
+            return run_joined(self._lookups(features), list(features))
         return dict(zip(features, run(self._lookups(features)), strict=True))
 
     def prefetch(self, features: Mapping[str, Any], *, with_step: bool = False) -> None:

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from ps.arrays import Floats
+from ps.bags import BagGradient
 from ps.errors import InvalidError
 from ps.optim import Optimizer as Rule
 from ps.slices import GradientSlice
 from ps.torch.binding import attach, check_table, dense_of, load_dense, specs_of, tables_of
 from ps.torch.gradient import NO_SCALER, TableGradient, by_table, gradient_of
+from ps.torch.memory import host_floats
 from ps.torch.plan import Key, plan
-from ps.torch.table import Table, host_floats
+from ps.torch.table import Table
 
 if TYPE_CHECKING:
     from ps.client.client import Client
@@ -71,6 +73,8 @@ class Optimizer(torch.optim.Optimizer):
             gradient_of(table.handle) or TableGradient(table.name, table.handle)
             for table in self._tables
         ]
+        for table, gradient in zip(self._tables, self._gradients, strict=True):
+            gradient.adds_duplicates = rules[table.handle].slice_dedup == "sum"
         if self._dense:
             load_dense(self._link, self._dense, client.pull_many(dict.fromkeys(self._dense)))
 
@@ -134,7 +138,7 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         gradients: dict[str, Any] = {
-            name: GradientSlice(*part) for name, part in by_table(self._gradients).items()
+            name: BagGradient(*part) for name, part in by_table(self._gradients).items()
         }
         live = {n: p for n, p in self._dense.items() if p.requires_grad or p.grad is not None}
         for name, parameter in live.items():

@@ -1,18 +1,15 @@
-"""The base of the table modules, and the one lookup that all of them go through."""
+"""The base of the table modules."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
+from torch import nn
 
-from ps.arrays import Floats, Ints
 from ps.errors import InvalidError
-from ps.torch.gradient import TableGradient, gradient_of
 from ps.torch.inputs import integers
 from ps.torch.link import Link
+from ps.torch.memory import host_floats
 
 if TYPE_CHECKING:
     from ps.optim.initializers import Initializer
@@ -30,12 +27,6 @@ class TableOptions(TypedDict, total=False):
     max_rows: int | None
     evict: str
     counters: int
-
-
-class Lookup(NamedTuple):
-    table: "Table"
-    ids: Ints
-    finish: Callable[[Tensor], Tensor]  # from the ids' rows to the module's output
 
 
 class Table(nn.Module):
@@ -72,6 +63,11 @@ class Table(nn.Module):
     @property
     def embedding_dim(self) -> int:
         return self.dim
+
+    @property
+    def _weights_may_follow(self) -> bool:
+        """Whether rows that are fetched ahead must stay unpooled, for weights not yet known."""
+        return False
 
     @classmethod
     def from_pretrained(
@@ -119,74 +115,3 @@ class Table(nn.Module):
         shown.pop("rows", None)
         extras = "".join(f", {key}={value!r}" for key, value in shown.items() if value is not None)
         return f"{self.name!r}, {self.dim}{extras}"
-
-
-def host_floats(tensor: Tensor) -> Floats:
-    """A float32 copy in main memory."""
-    layout = torch.contiguous_format
-    return tensor.detach().to("cpu", torch.float32, copy=True, memory_format=layout).numpy()
-
-
-def run(lookups: Sequence[Lookup]) -> list[Tensor]:
-    """The outputs of the lookups, whose rows come in one request per shard."""
-    if not lookups:
-        return []
-    fetched = _link_of(lookups).fetch([(lookup.table.name, lookup.ids) for lookup in lookups])
-    outputs = []
-    for (table, ids, finish), rows in zip(lookups, fetched, strict=True):
-        handle = table.handle
-        gradient = gradient_of(handle)
-        if gradient is not None and handle.requires_grad and torch.is_grad_enabled():
-            tensor = _Rows.apply(handle, gradient, ids, rows)  # type: ignore[no-untyped-call]
-        else:
-            tensor = _tensor(rows, handle)
-        outputs.append(finish(tensor).to(handle.dtype))
-    return outputs
-
-
-def run_ahead(lookups: Sequence[Lookup], *, with_step: bool) -> None:
-    if lookups:
-        named = [(lookup.table.name, lookup.ids) for lookup in lookups]
-        _link_of(lookups).prefetch(named, with_step=with_step)
-
-
-def _link_of(lookups: Sequence[Lookup]) -> Link:
-    link = lookups[0].table._link
-    for table, _, _ in lookups:
-        if link is None or table._link is not link:
-            raise InvalidError(
-                f"table {table.name!r} is not bound to its model's client: call"
-                " ps.torch.Optimizer(client, model, ...) to train, or"
-                " ps.torch.bind(client, model) to evaluate"
-            )
-    assert link is not None
-    return link
-
-
-def _tensor(rows: Floats, handle: Tensor) -> Tensor:
-    return torch.from_numpy(rows if rows.flags.writeable else rows.copy()).to(handle.device)
-
-
-class _Rows(torch.autograd.Function):
-    """Records at backward time, so a forward pass that is thrown away leaves nothing behind."""
-
-    @staticmethod
-    def forward(ctx: Any, handle: Tensor, gradient: TableGradient, ids: Ints, rows: Floats) -> Any:
-        ctx.gradient, ctx.ids = gradient, ids
-        return _tensor(rows, handle)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, values: Tensor) -> Any:
-        if _accumulates(ctx.next_functions[0][0]):
-            ctx.gradient.add(ctx.ids, host_floats(values))
-        return None, None, None, None
-
-
-def _accumulates(leaf: Any) -> bool:
-    """False under `torch.autograd.grad`, which must leave every `.grad` alone."""
-    try:
-        torch._C._will_engine_execute_node(leaf)
-    except RuntimeError as error:  # PyTorch has no other sign of it
-        return "autograd.grad" not in str(error)
-    return True

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import ps
 from ps.arrays import aligned_bytes
-from ps.protocol.messages import control, pack_rows
+from ps.protocol.messages import control
+from ps.protocol.payloads import pack_rows
 from ps.protocol.v1.ps_pb2 import Apply, Create, Decision, Parts, Pull, Push, Reply, Request
 from tests import training
 from tests.local import LocalCluster

@@ -7,11 +7,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from ps.arrays import NO_INTS, Doubles, Floats, Ints
-from ps.kernels import copying
-from ps.kernels.backend import WEIGHTS, Rows, Update
+from ps.arrays import NO_FLOATS, NO_INTS, Doubles, Floats, Ints, aligned_floats
+from ps.kernels import bfloat16, copying, grouping
+from ps.kernels.backend import WEIGHTS, Groups, Rows, Update
 from ps.kernels.columns import HostRows
-from ps.kernels.cpu import generate, loops
+from ps.kernels.cpu import generate, loops, sums
 from ps.optim.step import Rule
 
 # Waking a thread costs about as much as updating a few ten thousand numbers.
@@ -82,6 +82,50 @@ class CpuBackend:
             tables.append((rows.updates.get(rule) or rows.prepare(rule)) + packed)
         self._run(tables, counts, slots, values, noise, distinct)
 
+    def pool(self, source: Rows, groups: Groups, others: Floats, out: Floats) -> None:
+        rows, members = cast(CpuRows, source), groups.members
+        size = rows.column_bytes(WEIGHTS)
+        addresses = members * size
+        addresses += rows.arenas[WEIGHTS].address
+        if len(others):
+            stored = bfloat16.round_nearest(others) if rows.halved else np.ascontiguousarray(others)
+            addresses = np.where(members < 0, stored.ctypes.data - size * (1 + members), addresses)
+        groups = groups._replace(members=addresses)
+
+        def run(start: int, stop: int) -> None:
+            own = groups._replace(bounds=groups.bounds[start : stop + 1])
+            sums.sum_addresses(own, out[start:stop], rows.halved)
+
+        self._share(run, len(out), len(members) * rows.width)
+
+    def sum_groups(self, values: Floats, groups: Groups) -> Floats:
+        out = aligned_floats(len(groups.bounds) - 1, values.shape[1])
+        sums.sum_rows(values, groups, out)
+        return out
+
+    def update_groups(
+        self,
+        update: Update,
+        slots: Ints,
+        values: Floats,
+        groups: Groups,
+        noise: Ints | None = None,
+        distinct: bool = True,
+    ) -> None:
+        rows, (rule, packed) = cast(CpuRows, update.rows), update.step
+        words = NO_INTS if noise is None else noise
+        rows.check_update(rule, noisy=len(words) >= len(slots))
+        rows.check_groups(slots, values, groups)
+        bounds, members, weights, mean = groups
+        loop = generate.groups_loop(rule, rows.width, rows.halved, weights is not None)
+        table = np.frombuffer(rows.describe(loop, rule.state) + packed, np.uint8)
+        terms = bounds, members, NO_FLOATS if weights is None else weights, mean
+
+        def run(start: int, stop: int) -> None:
+            loops.run_groups(table, slots, values, words, *terms, start, stop)
+
+        self._share(run, len(slots), len(members) * rows.width if distinct else 0)
+
     def update_all(self, update: Update, values: Floats) -> None:
         rows, (rule, packed) = cast(CpuRows, update.rows), update.step
         rows.check_dense(rule, len(values))
@@ -92,15 +136,14 @@ class CpuBackend:
     def dedup(self, ids: Ints, values: Floats, mean: bool) -> tuple[Ints, Floats]:
         if len(ids) != len(values):
             raise ValueError(f"{len(ids)} ids cannot have {len(values)} rows")
-        distinct, groups = loops.group(ids)
-        sums = np.empty((len(distinct), values.shape[1]), np.float32)
-        loops.add_groups(groups, values, mean, np.zeros_like(distinct), sums)
-        return distinct, sums
+        found, places = grouping.distinct(ids)
+        rows = grouping.transposed(Groups(np.arange(len(ids) + 1), places), len(found))
+        return found, self.sum_groups(values, rows._replace(mean=mean))
 
     def square_sums(self, values: Floats) -> Doubles:
-        sums = np.empty(len(values))
-        loops.square_sums(values, sums)
-        return sums
+        out = np.empty(len(values))
+        loops.square_sums(values, out)
+        return out
 
     def weight_square_sum(self, source: Rows, count: int) -> float:
         return float(self.square_sums(cast(CpuRows, source).first_weights(count)[None])[0])

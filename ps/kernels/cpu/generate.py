@@ -6,16 +6,15 @@ a descriptor, which `describe` lays out, followed by the step's coefficients.
 """
 
 import functools
-import itertools
 import struct
-import threading
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 
-from ps.kernels.cpu.vectors import FLOAT, HALF, LONG, Builder, Value
+from ps.kernels.cpu.sums import Summing, Terms
+from ps.kernels.cpu.vectors import FLOAT, HALF, LONG, Value, line_offsets
 from ps.kernels.trace import Node, Pass, Trace, trace
 from ps.optim.step import MAX_STATE, SUM_LANES, Rule
 
@@ -24,12 +23,7 @@ _CAPACITY, _COLUMNS = 2, 3  # positions in it
 
 _LANES = 16
 _UNROLLED = 8  # vectors; a wider row gets a loop
-_LINE = 64
 _LINES_AHEAD = 128  # about how many cache lines are prefetched ahead of their use
-_LINES_A_ROW = 8  # the CPU's own prefetcher takes over in a longer row
-
-_names = itertools.count()
-_compiling = threading.Lock()
 
 
 def describe(loop: int, width: int, capacity: int, columns: Sequence[int]) -> bytes:
@@ -40,7 +34,7 @@ def describe(loop: int, width: int, capacity: int, columns: Sequence[int]) -> by
 @functools.cache
 def gather_loop(width: int, halved: bool) -> int:
     loop = _Loop(width, halved, [True])
-    loop.each_row(loop.copy_row)
+    loop.each_row(lambda _: loop.copy_row())
     return loop.compile()
 
 
@@ -48,7 +42,32 @@ def gather_loop(width: int, halved: bool) -> int:
 def update_loop(rule: Rule, width: int, halved: bool) -> int:
     traced = trace(rule)
     loop = _Loop(width, halved, traced.wide, len(rule.coefficients))
-    loop.each_row(lambda: loop.update_row(traced))
+    loop.each_row(lambda _: loop.update_row(traced))
+    return loop.compile()
+
+
+@functools.cache
+def groups_loop(rule: Rule, width: int, halved: bool, weighted: bool) -> int:
+    """An update whose gradients are sums of the rows at `values`, each formed just before its use.
+
+    It takes four more arguments: the bounds, members, weights and mean of a `Groups`.
+    """
+    traced = trace(rule)
+    loop = _Loop(width, halved, traced.wide, len(rule.coefficients), extra=4)
+    bounds, members, weights, mean = loop.arguments[5:]
+    terms = Terms(
+        bounds, members, weights if weighted else None, mean, loop.values, LONG(4 * width)
+    )
+    memory = loop.code.alloca(FLOAT, width)
+    memory.align = 64
+    gradient = loop.code.ptrtoint(memory, LONG)
+
+    def visit(index: Value) -> None:
+        loop.add_group(terms, index, loop.count, gradient, width, False)
+        loop.row_values = gradient
+        loop.update_row(traced)
+
+    loop.each_row(visit)
     return loop.compile()
 
 
@@ -61,25 +80,12 @@ def dense_loop(rule: Rule) -> int:
     return loop.compile()
 
 
-@functools.cache
-def _engine() -> Any:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu=binding.get_host_cpu_name(),
-        features=binding.get_host_cpu_features().flatten(),
-        opt=3,
-        jit=True,
-    )
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-
-
-class _Loop(Builder):
-    def __init__(self, width: int, halved: bool, wide: list[bool], coefficients: int = 0) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [LONG] * 5)
-        self.function = ir.Function(ir.Module(), kind, f"shardwell_loop_{next(_names)}")
-        super().__init__(self.function)
-        table, self.slots, self.values, self.noise, self.count = self.function.args
+class _Loop(Summing):
+    def __init__(
+        self, width: int, halved: bool, wide: list[bool], coefficients: int = 0, extra: int = 0
+    ) -> None:
+        super().__init__(5 + extra)
+        table, self.slots, self.values, self.noise, self.count = self.arguments[:5]
         self.width, self.halved = width, halved
         self.sizes = [2 if halved else 4, *[4] * (len(wide) - 1)]
         self.row_bytes = [
@@ -96,26 +102,13 @@ class _Loop(Builder):
         self.row_values: Value = self.values
         self.row_noise: Value = None
 
-    def compile(self) -> int:
-        self.code.ret_void()
-        with _compiling:
-            module = binding.parse_assembly(str(self.function.module))
-            module.verify()
-            engine = _engine()
-            engine.add_module(module)
-            engine.finalize_object()
-            return int(engine.get_function_address(self.function.name))
-
-    def long_at(self, address: Value, index: Value) -> Value:
-        return self.load(LONG, self.offset(address, index, 8))
-
     def locate(self, slot: Value) -> list[Value]:
         pairs = zip(self.columns, self.row_bytes, strict=True)
         return [self.offset(column, slot, size) for column, size in pairs]
 
-    def each_row(self, visit: Callable[[], None]) -> None:
+    def each_row(self, visit: Callable[[Value], None]) -> None:
         code = self.code
-        offsets = [_line_offsets(size) for size in self.row_bytes]
+        offsets = [line_offsets(size) for size in self.row_bytes]
         ahead = LONG(max(4, min(32, _LINES_AHEAD // sum(map(len, offsets)))))
 
         def prefetch(index: Value, _: Value = None) -> None:
@@ -133,7 +126,7 @@ class _Loop(Builder):
                 self.row = self.locate(slot)
                 self.row_values = self.offset(self.values, index, 4 * self.width)
                 self.row_noise = self.offset(self.noise, index, 8)
-                visit()
+                visit(index)
 
         self.loop(LONG(0), ahead, prefetch)
         self.loop(LONG(0), self.count, body)
@@ -228,11 +221,3 @@ class _Loop(Builder):
             lower, upper = list(range(half)), list(range(half, 2 * half))
             sums = self.code.fadd(self.lanes(sums, lower), self.lanes(sums, upper))
         return self.code.fdiv(sums, sums.type([float(self.width)]))
-
-
-def _line_offsets(row_bytes: int) -> list[int]:
-    """Where to prefetch, so as to touch each cache line that the start of a row may lie on."""
-    offsets = list(range(0, row_bytes, _LINE))
-    if row_bytes % _LINE and _LINE % row_bytes:
-        offsets.append(row_bytes - 1)
-    return offsets[:_LINES_A_ROW]

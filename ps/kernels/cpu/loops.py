@@ -6,10 +6,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
 from ps.arrays import Bytes, Doubles, Floats, Ints
-from ps.kernels.hashing import USES, hash_id
 from ps.kernels.jit import BOOL, F32, F64, I64, VOID, kernel, reads, writes
 from ps.kernels.pointers import address_of, floats_at, ints_at, prefetch, uint16s_at
 
@@ -18,14 +16,14 @@ _AHEAD = 16
 
 def _call_at(_context: Any, *arguments: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 5)
-        address, *rest = (builder.extract_value(values[0], i) for i in range(6))
+        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * (len(arguments) - 1))
+        address, *rest = (builder.extract_value(values[0], i) for i in range(len(arguments)))
         builder.call(builder.inttoptr(address, kind.as_pointer()), rest)
 
     return types.void(types.StarArgTuple.from_types(arguments)), generate
 
 
-call_at: Any = intrinsic(_call_at)  # a generated loop's address, then its five arguments
+call_at: Any = intrinsic(_call_at)  # a generated loop's address, then its arguments
 
 
 @kernel(BOOL(reads(types.uint8), reads(I64), reads(I64), reads(F32), reads(I64), I64, I64))
@@ -71,6 +69,40 @@ def run_dense(table: Bytes, values: Floats, start: int, stop: int) -> None:
     call_at(ints_at(here)[0], here, start, address_of(values) + 4 * start, start, stop - start)
 
 
+@kernel(
+    VOID(
+        reads(types.uint8), reads(I64), reads(F32, 2), reads(I64),
+        reads(I64), reads(I64), reads(F32), BOOL, I64, I64,
+    )
+)  # fmt: skip
+def run_groups(
+    table: Bytes,
+    slots: Ints,
+    values: Floats,
+    noise: Ints,
+    bounds: Ints,
+    members: Ints,
+    weights: Floats,
+    mean: bool,
+    start: int,
+    stop: int,
+) -> None:
+    """Run a table's `groups_loop` on the slots from `start` up to `stop`."""
+    here = address_of(table)
+    call_at(
+        ints_at(here)[0],
+        here,
+        address_of(slots) + 8 * start,
+        address_of(values),
+        address_of(noise) + 8 * start,
+        stop - start,
+        address_of(bounds) + 8 * start,
+        address_of(members),
+        address_of(weights),
+        np.int64(mean),
+    )
+
+
 @kernel(VOID(I64, I64, BOOL, I64, reads(I64), reads(F32)))
 def blend(column: int, weights: int, halved: bool, width: int, slots: Ints, keep: Floats) -> None:
     """`column` and `weights` are addresses. `keep` has one number, or one for each slot."""
@@ -91,48 +123,6 @@ def blend(column: int, weights: int, halved: bool, width: int, slots: Ints, keep
             else:
                 w = floats_at(source)[j]
             average[j] = w if kept == 0 else kept * average[j] + rest * w
-
-
-def group(ids: Ints) -> tuple[Ints, Ints]:
-    """The distinct ids by first occurrence, and the place of each id among them."""
-    table = np.zeros(4 << len(ids).bit_length(), np.int32)  # a message holds at most 2**30 ids
-    distinct, groups = np.empty_like(ids), np.empty_like(ids)
-    return distinct[: _group(ids, table, distinct, groups)], groups
-
-
-@kernel(I64(reads(I64), writes(types.int32), writes(I64), writes(I64)), uses=USES)
-def _group(ids: Ints, table: NDArray[np.int32], distinct: Ints, groups: Ints) -> int:
-    mask, found = len(table) - 1, 0
-    for i in range(len(ids)):
-        at = np.int64(hash_id(ids[i])) & mask
-        while table[at] != 0 and distinct[table[at] - 1] != ids[i]:
-            at = (at + 1) & mask
-        if table[at] == 0:
-            distinct[found] = ids[i]
-            found += 1
-            table[at] = found
-        groups[i] = table[at] - 1
-    return found
-
-
-@kernel(VOID(reads(I64), reads(F32, 2), BOOL, writes(I64), writes(F32, 2)))
-def add_groups(groups: Ints, values: Floats, mean: bool, counts: Ints, sums: Floats) -> None:
-    """`counts` is zeroed."""
-    width = values.shape[1]
-    for i in range(len(groups)):
-        total = floats_at(address_of(sums) + 4 * groups[i] * width)
-        row = floats_at(address_of(values) + 4 * i * width)
-        if counts[groups[i]] == 0:
-            for j in range(width):
-                total[j] = row[j]
-        else:
-            for j in range(width):
-                total[j] += row[j]
-        counts[groups[i]] += 1
-    for k in range(len(counts) if mean else 0):
-        if counts[k] > 1:
-            for j in range(width):
-                sums[k, j] /= np.float32(counts[k])
 
 
 @kernel(VOID(reads(F32, 2), writes(F64)))

@@ -4,10 +4,13 @@ No instruction carries a fast-math flag, so LLVM neither fuses nor reorders them
 the same in any lane, at any vector length and on any CPU.
 """
 
+import functools
+import itertools
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from ps.kernels import bfloat16
 from ps.kernels.trace import COMPARISONS, Node
@@ -18,12 +21,32 @@ FLOAT, HALF, WORD, LONG = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.Int
 _ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 _INTRINSICS = {"sqrt": "llvm.sqrt", "absolute": "llvm.fabs"}
 
+LINE = 64
+_LINES_A_ROW = 8  # The CPU's own prefetcher takes over in a longer row.
+
+_names = itertools.count()
+_compiling = threading.Lock()
+
 
 class Builder:
-    """Writes the body of one function. Addresses are plain integers."""
+    """Writes and compiles one function of so many int64 arguments. Addresses are plain integers."""
 
-    def __init__(self, function: Any) -> None:
-        self.code = ir.IRBuilder(function.append_basic_block())
+    def __init__(self, arguments: int) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [LONG] * arguments)
+        self._function = ir.Function(ir.Module(), kind, f"shardwell_loop_{next(_names)}")
+        self.arguments: tuple[Value, ...] = self._function.args
+        self.code = ir.IRBuilder(self._function.append_basic_block())
+
+    def compile(self) -> int:
+        """The address of the finished function."""
+        self.code.ret_void()
+        with _compiling:
+            module = binding.parse_assembly(str(self._function.module))
+            module.verify()
+            engine = _engine()
+            engine.add_module(module)
+            engine.finalize_object()
+            return int(engine.get_function_address(self._function.name))
 
     def loop(
         self,
@@ -58,6 +81,9 @@ class Builder:
     def load(self, kind: Any, address: Value) -> Value:
         return self.code.load(self.code.inttoptr(address, kind.as_pointer()), align=1)
 
+    def long_at(self, address: Value, index: Value) -> Value:
+        return self.load(LONG, self.offset(address, index, 8))
+
     def store(self, value: Value, address: Value) -> None:
         self.code.store(value, self.code.inttoptr(address, value.type.as_pointer()), align=1)
 
@@ -73,6 +99,9 @@ class Builder:
     def spread(self, vector: Value, count: int) -> Value:
         """A vector of one lane repeated; a longer one as it is."""
         return vector if vector.type.count == count else self.lanes(vector, [0] * count)
+
+    def repeated(self, scalar: Value, count: int) -> Value:
+        return self.spread(self.code.bitcast(scalar, ir.VectorType(scalar.type, 1)), count)
 
     def compute(self, node: Node, known: Mapping[Node, Value], count: int) -> Value:
         """An operation whose arguments are `known`, on `count` lanes."""
@@ -102,7 +131,7 @@ class Builder:
         seed = code.trunc(code.xor(noise, code.lshr(noise, LONG(32))), WORD)
         first = code.add(seed, code.mul(code.trunc(column, WORD), WORD(bfloat16.COLUMN_STRIDE)))
         strides = [lane * bfloat16.COLUMN_STRIDE % 2**32 for lane in range(count)]
-        x = self.spread(code.bitcast(first, ir.VectorType(WORD, 1)), count)
+        x = self.repeated(first, count)
         x = code.add(x, x.type(strides))
         for shift, mix in ((16, bfloat16.FIRST_MIX), (15, bfloat16.SECOND_MIX)):
             x = code.mul(code.xor(x, code.lshr(x, _words(shift, count))), _words(mix, count))
@@ -117,6 +146,27 @@ class Builder:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         function = module.globals.get(name) or ir.Function(module, kind, name)
         return self.code.call(function, arguments)
+
+
+def line_offsets(row_bytes: int) -> list[int]:
+    """Where to prefetch, so as to touch each cache line that the start of a row may lie on."""
+    offsets = list(range(0, row_bytes, LINE))
+    if row_bytes % LINE and LINE % row_bytes:
+        offsets.append(row_bytes - 1)
+    return offsets[:_LINES_A_ROW]
+
+
+@functools.cache
+def _engine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        cpu=binding.get_host_cpu_name(),
+        features=binding.get_host_cpu_features().flatten(),
+        opt=3,
+        jit=True,
+    )
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
 
 
 def _words(value: int, count: int) -> Value:

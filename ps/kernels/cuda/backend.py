@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from ps.arrays import Doubles, Floats, Ints
-from ps.kernels.backend import WEIGHTS, Rows, Update
+from ps.kernels.backend import WEIGHTS, Groups, Rows, Update
 from ps.kernels.columns import parts
 from ps.kernels.cuda.gpu import Gpu
 from ps.kernels.cuda.rows import CudaRows, Kernels
@@ -52,23 +52,46 @@ class CudaBackend:
         distinct: bool = True,
     ) -> None:
         targets = [cast(CudaRows, update.rows) for update in updates]
-        work, send = list(parts(targets, counts, values)), self._staging.send
+        work = list(parts(targets, counts, values))
         with self._staging.call():
             # Whatever can fail does so here, before the first row changes.
             for rows, (_, step) in zip(targets, updates, strict=True):
                 rows.check_update(step.rule, noise is not None)
                 self._kernel(step)
             for (rows, own, gradients), (_, step) in zip(work, updates, strict=True):
-                threads = rows.width if trace(step.rule).elementwise else WARP
                 for piece in self._staging.pieces(*gradients.shape):
-                    chosen = slots[own][piece]
-                    runs, order, starts = len(chosen), 0, 0
-                    if not distinct:
-                        positions, bounds = _runs(chosen)
-                        runs, order, starts = len(bounds) - 1, send(positions), send(bounds)
-                    words = send(noise[own][piece]) if rows.halved and noise is not None else 0
-                    where = send(chosen), 0, order, starts
-                    self._update(rows, step, where, send(gradients[piece]), words, runs * threads)
+                    words = None if noise is None else noise[own][piece]
+                    sent = self._staging.send(gradients[piece])
+                    self._update_slots(rows, step, slots[own][piece], sent, words, distinct)
+
+    def pool(self, source: Rows, groups: Groups, others: Floats, out: Floats) -> None:
+        with self._staging.call():
+            for done, sums in self._sums(cast(CudaRows, source), others, groups):
+                self._staging.receive(sums, out[done])
+
+    def sum_groups(self, values: Floats, groups: Groups) -> Floats:
+        out = np.empty((len(groups.bounds) - 1, values.shape[1]), np.float32)
+        with self._staging.call():
+            for done, sums in self._sums(None, values, groups):
+                self._staging.receive(sums, out[done])
+        return out
+
+    def update_groups(
+        self,
+        update: Update,
+        slots: Ints,
+        values: Floats,
+        groups: Groups,
+        noise: Ints | None = None,
+        distinct: bool = True,
+    ) -> None:
+        rows, step = cast(CudaRows, update.rows), update.step
+        rows.check_update(step.rule, noise is not None)
+        rows.check_groups(slots, values, groups)
+        with self._staging.call():
+            for done, sums in self._sums(None, values, groups):
+                words = None if noise is None else noise[done]
+                self._update_slots(rows, step, slots[done], sums, words, distinct)
 
     def update_all(self, update: Update, values: Floats) -> None:
         rows = cast(CudaRows, update.rows)
@@ -79,24 +102,8 @@ class CudaBackend:
                 self._update(rows, update.step, (0, first, 0, 0), sent, 0, len(values[part]))
 
     def dedup(self, ids: Ints, values: Floats, mean: bool) -> tuple[Ints, Floats]:
-        staging, width = self._staging, values.shape[1]
         order, bounds = _runs(ids)
-        sums = np.empty((len(bounds) - 1, width), np.float32)
-        with staging.call():
-            for piece in staging.pieces(len(ids), width):
-                first = int(np.searchsorted(bounds, piece.start, "right")) - 1
-                own = bounds[first : np.searchsorted(bounds, piece.stop) + 1]
-                rows = values.take(order[piece], axis=0)
-                if own[0] < piece.start:  # this id's sum began in an earlier piece
-                    staging.drain()
-                    rows[0] += sums[first]
-                divisors = np.where(mean & (own[1:] <= piece.stop), np.diff(own), 1)
-                starts = own.clip(piece.start, piece.stop) - piece.start
-                out = sums[first : first + len(divisors)]
-                sent = map(staging.send, (rows, starts, divisors.astype(np.float32)))
-                found = staging.space(out.nbytes)
-                self._gpu.launch(self._kernels.add_groups, out.size, *sent, width, out.size, found)
-                staging.receive(found, out)
+        sums = self.sum_groups(values, Groups(bounds, order, mean=mean))
         firsts = order[bounds[:-1]]
         by_occurrence = np.argsort(firsts)
         return ids[firsts[by_occurrence]], sums.take(by_occurrence, axis=0)
@@ -118,6 +125,58 @@ class CudaBackend:
                 found.append(np.empty((1, -(-size // _SEGMENT))))
                 self._square_sums(rows.stage(WEIGHTS, 0, first, size), size, found[-1])
         return float(sum(segments.sum() for segments in found))
+
+    def _sums(
+        self, rows: CudaRows | None, values: Floats, groups: Groups
+    ) -> Iterator[tuple[slice, int]]:
+        """Forms the sums in pieces. Yields the groups that each one ends, and their sums' address.
+
+        With `rows`, the members are as for `pool`; without, they are positions in `values`.
+        """
+        staging, width, bounds = self._staging, values.shape[1], groups.bounds
+        table = (*rows.layout, rows.halved) if rows else (0, 0, 0, 0)
+        carried = np.empty(width, np.float32)
+        # The extra width makes room for `carried`, and for the words of an update that follows.
+        for piece in staging.pieces(len(groups.members), width + width // 2 + 3):
+            first = int(np.searchsorted(bounds, piece.start, "right")) - 1
+            own = bounds[first : np.searchsorted(bounds, piece.stop) + 1]
+            earlier = 0
+            if own[0] < piece.start:
+                staging.drain()
+                earlier = staging.send(carried)
+            members = groups.members[piece] if rows else -1 - groups.members[piece]
+            sent = list(map(staging.send, _needed(values, members)))
+            sent.append(0 if groups.weights is None else staging.send(groups.weights[piece]))
+            sent.append(staging.send(own.clip(piece.start, piece.stop) - piece.start))
+            divisors = np.where(own[1:] <= piece.stop, np.diff(own), 1).astype(np.float32)
+            sent.append(staging.send(divisors) if groups.mean else 0)
+            count = len(divisors) * width
+            sums = staging.space(4 * count)
+            kernel = self._kernels.sum_groups
+            self._gpu.launch(kernel, count, *table, *sent, earlier, width, count, sums)
+            ended = len(divisors) - int(own[-1] > piece.stop)
+            if ended < len(divisors):
+                staging.receive(sums + 4 * ended * width, carried)
+            if ended:
+                yield slice(first, first + ended), sums
+
+    def _update_slots(
+        self,
+        rows: CudaRows,
+        step: Step,
+        slots: Ints,
+        values: int,
+        noise: Ints | None,
+        distinct: bool,
+    ) -> None:
+        """One piece of an update, whose gradients are on the GPU at `values`."""
+        send, runs, order, starts = self._staging.send, len(slots), 0, 0
+        if not distinct:
+            positions, bounds = _runs(slots)
+            runs, order, starts = len(bounds) - 1, send(positions), send(bounds)
+        words = send(noise) if rows.halved and noise is not None else 0
+        threads = runs * (rows.width if trace(step.rule).elementwise else WARP)
+        self._update(rows, step, (send(slots), 0, order, starts), values, words, threads)
 
     def _square_sums(self, values: int, width: int, out: Doubles) -> None:
         found = self._staging.space(out.nbytes)
@@ -146,6 +205,16 @@ class CudaBackend:
         offsets = [rows.offsets[column] for column in step.rule.state]
         arguments = *rows.layout, rows.width, *where, values, noise, threads, *offsets
         self._gpu.launch(self._kernel(step), threads, *arguments, *step.coefficients.values())
+
+
+def _needed(values: Floats, members: Ints) -> tuple[Floats, Ints]:
+    """At most one row of `values` for each member, and the negative members renumbered to match."""
+    if len(values) <= len(members):
+        return values, members
+    staged, renumbered = members < 0, members.copy()
+    used, places = np.unique(-1 - members[staged], return_inverse=True)
+    renumbered[staged] = -1 - places
+    return values.take(used, axis=0), renumbered
 
 
 def _runs(keys: Ints) -> tuple[Ints, Ints]:

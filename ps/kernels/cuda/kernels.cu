@@ -36,15 +36,23 @@ extern "C" __global__ void blend_rows(ROWS, i64 offset, i64 width, i64 halved, c
   if (kept != 1.0f) *average = kept == 0.0f ? w : kept * *average + (1.0f - kept) * w;
 }
 
-// Group g is the rows from starts[g] up to starts[g + 1], and has at least one.
-extern "C" __global__ void add_groups(const float* values, const i64* starts, const float* divisors,
-                                      i64 width, i64 count, float* sums) {
+// Group g adds the terms from starts[g] up to starts[g + 1], in order. Member m stands for the
+// weights in slot m or, if it is negative, for row -1 - m of `values`. The first group goes on from
+// `carried`, if that is given. Adding to minus zero changes no bit of a first term.
+extern "C" __global__ void sum_groups(ROWS, i64 halved, const float* values, const i64* members,
+                                      const float* weights, const i64* starts,
+                                      const float* divisors, const float* carried, i64 width,
+                                      i64 count, float* sums) {
   const i64 i = thread_index();
   if (i >= count) return;
   const i64 g = i / width, j = i % width;
-  float sum = values[starts[g] * width + j];
-  for (i64 k = starts[g] + 1; k < starts[g + 1]; ++k) sum += values[k * width + j];
-  sums[i] = sum / divisors[g];
+  float sum = carried && g == 0 ? carried[j] : -0.0f;
+  for (i64 k = starts[g]; k < starts[g + 1]; ++k) {
+    const i64 m = members[k];
+    const float term = m < 0 ? values[(-1 - m) * width + j] : load(ROW(m), j, halved);
+    sum += weights ? term * weights[k] : term;
+  }
+  sums[i] = divisors ? sum / divisors[g] : sum;
 }
 
 // One warp for each of `count` segments. A row has `segments` of them, `length` numbers long.

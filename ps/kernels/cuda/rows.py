@@ -23,7 +23,7 @@ class Kernels(NamedTuple):
     read_rows: Any
     write_rows: Any
     blend_rows: Any
-    add_groups: Any
+    sum_groups: Any
     square_sums: Any
 
 

@@ -14,7 +14,7 @@ from ps.kernels.cuda.gpu import Gpu
 PIECE_BYTES = 4 << 20
 _PIECES = 8
 _ALIGNMENT = 256
-_ARRAYS_A_PIECE = 8
+_ARRAYS_A_PIECE = 12
 
 
 def _piece_bytes(rows: int, width: int) -> int:

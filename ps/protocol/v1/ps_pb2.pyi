@@ -219,14 +219,28 @@ class Scale(_message.Message):
     def __init__(self, id: _Optional[str] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class Parts(_message.Message):
-    __slots__ = ("names", "counts", "whole")
+    __slots__ = ("names", "counts", "whole", "bags")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
+    BAGS_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     counts: _containers.RepeatedScalarFieldContainer[int]
     whole: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., counts: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[str]] = ...) -> None: ...
+    bags: _containers.RepeatedCompositeFieldContainer[Bags]
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., counts: _Optional[_Iterable[int]] = ..., whole: _Optional[_Iterable[str]] = ..., bags: _Optional[_Iterable[_Union[Bags, _Mapping]]] = ...) -> None: ...
+
+class Bags(_message.Message):
+    __slots__ = ("name", "ids", "bags", "weighted")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    BAGS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTED_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    ids: int
+    bags: int
+    weighted: bool
+    def __init__(self, name: _Optional[str] = ..., ids: _Optional[int] = ..., bags: _Optional[int] = ..., weighted: bool = ...) -> None: ...
 
 class Pull(_message.Message):
     __slots__ = ("parts", "encoding", "column")

@@ -1,0 +1,68 @@
+"""What one lookup asks of a trip to the shards, and what it can make of the answer."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ps.arrays import Floats, aligned_floats
+from ps.bags import Bags, Feature
+from ps.kernels.cpu.sums import sum_rows
+from ps.kernels.grouping import distinct
+from ps.kernels.pooling import groups_of
+from ps.torch.memory import empty_rows
+
+
+class Need(NamedTuple):
+    """The pooled rows of some bags of the table `name`, for a model on `device`."""
+
+    name: str
+    dim: int
+    device: torch.device
+    bags: Bags
+    by_id: bool = False  # Each distinct id's own row is needed too.
+    out: Floats | None = None  # Where the pooled rows must go, if anywhere in particular.
+
+    def place(self) -> Floats:
+        return empty_rows(len(self.bags), self.dim, self.device) if self.out is None else self.out
+
+
+class Fetch:
+    """A pull fills `feature`: with the pooled rows or, for a need `by_id`, the distinct ones.
+
+    In that case `places` says which of them each of the bags' ids has.
+    """
+
+    def __init__(self, need: Need) -> None:
+        self.need = need
+        if need.by_id:
+            ids, self.places = distinct(need.bags.ids)
+            self.feature = Feature(Bags.of(ids), aligned_floats(len(ids), need.dim))
+        else:
+            self.feature = Feature(need.bags, need.place())
+
+    def serves(self, need: Need) -> bool:
+        """Distinct rows serve any bags of the same ids, with any weights."""
+        ours, theirs = self.need.bags, need.bags
+        if need.name != self.need.name or not np.array_equal(ours.ids, theirs.ids):
+            return False
+        if self.need.by_id or need.by_id:
+            return self.need.by_id
+        if (ours.mode, ours.pool) != (theirs.mode, theirs.pool):
+            return False
+        if ours.weights is None or theirs.weights is None:
+            return ours.weights is theirs.weights and np.array_equal(ours.bounds, theirs.bounds)
+        same = np.array_equal(ours.weights, theirs.weights, equal_nan=True)
+        return same and np.array_equal(ours.bounds, theirs.bounds)
+
+    def pooled(self, need: Need) -> Floats:
+        """After the pull, for a need that this serves."""
+        rows = self.feature.out
+        if self.need.by_id:
+            out = need.place()
+            sum_rows(rows, groups_of(need.bags, self.places), out)
+            return out
+        if need.out is None or need.out is rows:
+            return rows
+        need.out[:] = rows
+        return need.out
