@@ -34,7 +34,13 @@ class LocalTables(nn.ModuleDict):
             nn.init.normal_(table.weight, std=recipe.first_std * (name == EMBEDDING))
 
     def forward(self, features):
-        return {name: self[name](ids) for name, ids in features.items()}
+        return {name: _look_up(self[name], *given[:2]) for name, given in features.items()}
+
+
+def _look_up(table, ids, offsets):
+    if offsets is None:  # Then a plain lookup is the quicker one.
+        return table(ids.view(-1))
+    return nn.functional.embedding_bag(ids, table.weight, offsets, mode="mean", sparse=True)
 
 
 def numbered(*sets):

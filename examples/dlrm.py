@@ -23,7 +23,8 @@ class DLRM(nn.Module):
 
     def forward(self, numbers, ids):
         dense = self.bottom(numbers)
-        vectors = torch.stack([dense, *self.bags(ids).values()], 1)  # one request per shard
+        pooled = self.bags(ids, concat=True)  # one request per shard
+        vectors = torch.cat([dense, pooled], 1).view(-1, 27, DIM)
         first, second = torch.tril_indices(27, 27, -1)
         dots = (vectors @ vectors.mT)[:, first, second]
         return self.top(torch.cat([dense, dots], 1)).squeeze(1)

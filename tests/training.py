@@ -28,12 +28,36 @@ def create(client):
         client.create_parameter(name, rng.normal(size=shape), optimizer=optimizer)
 
 
+def some_bags(rng, pool="worker"):
+    """A few bags, one of them empty, that are usually long enough to travel as bags."""
+    sizes = rng.permutation([0, *rng.integers(1, 40, 3)])
+    ids, kind = rng.choice(IDS, sizes.sum()), rng.choice(["sum", "mean", "weighted"])
+    weights = rng.normal(size=len(ids)) if kind == "weighted" else None
+    mode = "mean" if kind == "mean" else "sum"
+    return ps.Bags(ids, sizes.cumsum() - sizes, weights=weights, mode=mode, pool=pool)
+
+
+def row_for_each_id(gradient):
+    """The slice that a `ps.BagGradient` stands for."""
+    bags, values = gradient.bags, np.asarray(gradient.values, np.float32)
+    sizes = np.diff(bags.bounds)
+    rows = np.repeat(values, sizes, axis=0)
+    if bags.mode == "mean":
+        rows /= np.repeat(sizes, sizes).astype(np.float32)[:, None]
+    return ps.GradientSlice(
+        bags.ids, rows if bags.weights is None else rows * bags.weights[:, None]
+    )
+
+
 def gradients(step):
     rng = np.random.default_rng([1, step])
     pushed = {}
     for name, options in TABLES.items():
         ids = rng.choice(IDS, rng.integers(0, 120))
         pushed[name] = ps.GradientSlice(ids, rng.normal(size=(len(ids), options["dim"])))
+        if step % 2:
+            bags = some_bags(rng)
+            pushed[name] = ps.BagGradient(bags, rng.normal(size=(len(bags), options["dim"])))
     for name, (shape, _) in PARAMETERS.items():
         pushed[name] = rng.normal(size=shape)
     if step % 3:
@@ -49,6 +73,8 @@ def train(client, steps):
 def everything(client):
     """All weights, state and step counts, as bytes that can be compared with ==."""
     found = {"ema": client.pull("adam", IDS, source="ema").tobytes()}
+    for name in TABLES:
+        found[name, "pooled"] = client.pull(name, some_bags(np.random.default_rng(2))).tobytes()
     for name in (*TABLES, *PARAMETERS):
         ids = IDS if name in TABLES else None
         found[name] = client.pull(name, ids).tobytes()

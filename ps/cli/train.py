@@ -76,6 +76,9 @@ def train(
     prefetch: Annotated[
         bool, _cluster("Fetch the next batch's rows while computing, one step stale.")
     ] = False,
+    pool: Annotated[
+        str, _cluster("Where a cell's rows are added up: worker, or shards for long lists of ids.")
+    ] = "worker",
     shards: Annotated[int | None, _cluster("Shards to start; by default 2.", min=1)] = None,
     device: Annotated[str | None, _cluster("Of the shards: cpu (the default) or cuda.")] = None,
     durability: Annotated[str | None, _cluster("log (the default), checkpoint or fsync.")] = None,
@@ -138,7 +141,7 @@ def train(
             max_rows=max_rows,
             evict=evict,
         ),
-        pace=Pace(workers, mode, max_staleness, batch_size, prefetch),
+        pace=Pace(workers, mode, max_staleness, batch_size, prefetch, pool),
         epochs=epochs,
         valid_every=valid_every,
         patience=patience,

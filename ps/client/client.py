@@ -257,7 +257,7 @@ class Client:
             self._directory.load(self._session.deadline())  # which may save sending the value
         if spec.name not in self._directory.view.entries:
             create, payload = Create(spec=json.dumps(spec.to_json())), NO_BYTES
-            if ids is not None:
+            if ids is not None and values is not None:
                 create.rows, payload = ids.size, pack_rows(values, ids)
             elif values is not None:
                 payload = values.view(np.uint8)

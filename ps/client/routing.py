@@ -1,10 +1,10 @@
 """Works out which shard gets what. A pull's result is kept for the push that follows it."""
 
 import math
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -119,7 +119,7 @@ class Router:
         self._plans: dict[tuple[object, ...], Plan] = {}
         self._routes: deque[Route] = deque(maxlen=_ROUTES)
         self._table = np.empty(1, np.int32)
-        self._splits = weakref.WeakKeyDictionary[Bags, tuple[object, Split | None]]()
+        self._splits = WeakKeyDictionary[Bags, tuple[object, Split | None]]()
 
     def plan(
         self, view: View, names: Names, whole: Names, purpose: Purpose, bagged: Names = ()

@@ -76,9 +76,9 @@ def split(
     Afterwards `tally` says where each shard's ids and shares end.
     """
     place = share = 0
-    for shard in range(len(tally)):
-        counted, shares = tally[shard, IDS], tally[shard, SHARES]
-        tally[shard, IDS], tally[shard, SHARES], tally[shard, LAST_BAG] = place, share, -1
+    for row in tally:
+        counted, shares = row[IDS], row[SHARES]
+        row[IDS], row[SHARES], row[LAST_BAG] = place, share, -1
         place, share = place + counted, share + shares
     for bag in range(len(bounds) - 1):
         for i in range(np.uint64(bounds[bag]), np.uint64(bounds[bag + 1])):

@@ -80,7 +80,11 @@ class Shape:
         id_at = self._ids
         size_at = 2 * (id_at + sum(ids for ids, _, _ in self._bags))
         weight_at = size_at + sum(count for _, count, _ in self._bags)
-        longs, words, floats = (payload.view(kind) for kind in (np.int64, np.uint32, np.float32))
+        longs, words, floats = (
+            payload.view(np.int64),
+            payload.view(np.uint32),
+            payload.view(np.float32),
+        )
         keys = []
         for ids, count, weighted in self._bags:
             weights = floats[weight_at : (weight_at := weight_at + ids)] if weighted else None

@@ -61,7 +61,7 @@ class BagPart(NamedTuple):
         table, absent, initial = self.table, slots < 0, out[:0]
         if absent.any():
             initial = table.initial(distinct.ids[absent])
-            slots = np.where(absent, -np.cumsum(absent), slots)
+            slots = np.where(absent, -np.cumsum(absent, dtype=np.int64), slots)
         groups = Groups(self.bounds, slots.take(distinct.places), self.weights)
         filled = self.bounds[1:] > self.bounds[:-1]
         if filled.all():

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -58,7 +58,9 @@ def without_bags(model: Model, batch: Batch) -> Batch:
                 f"{limits.MESSAGE_BYTES:,} bytes for one call to one shard; split the call"
             )
         listed.append((part.table, ids, model.context.backend.sum_groups(part.values, groups)))
-    return _with_rows(batch, Batch.of(listed, batch.whole()), plan=batch.plan.of_all, bags=())
+    return _with_rows(
+        replace(batch, plan=batch.plan.of_all, bags=()), Batch.of(listed, batch.whole())
+    )
 
 
 def _prepare_rows(model: Model, batch: Batch) -> Prepared:
@@ -91,9 +93,8 @@ def _gradients(model: Model, part: BagPart, merged: bool) -> tuple[Ints, Groups]
     return found.ids, part.by_id(found)
 
 
-def _with_rows(batch: Batch, rows: Batch, **others: Any) -> Batch:
-    fields = {"counts": rows.counts, "ids": rows.ids, "size": rows.size, "values": rows.values}
-    return replace(batch, **fields | others)
+def _with_rows(batch: Batch, rows: Batch) -> Batch:
+    return replace(batch, counts=rows.counts, ids=rows.ids, size=rows.size, values=rows.values)
 
 
 def dedup(backend: Backend, store: Store, ids: Ints, values: Floats) -> tuple[Store, Ints, Floats]:

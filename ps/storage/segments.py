@@ -14,9 +14,11 @@ from xxhash import xxh3_64_intdigest as xxh3
 
 from ps.arrays import NO_BYTES, Bytes, aligned_bytes
 from ps.errors import Error, LimitError
-from ps.storage.documents import VERSION
 from ps.storage.failures import damaged, missing, too_new
 from ps.storage.folder import File, Folder
+
+# Of a record. From version 2 a push may have bags, which an older reader would not see.
+VERSION = 2
 
 _FIELDS = struct.Struct("<QIIQQQ")  # as in _Header; the checksum of these bytes follows
 _HEADER = _FIELDS.size + 8

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ps.bags import POOLS
 from ps.errors import InvalidError
 from ps.slices import as_choice
 from ps.train.data import Dataset, ReadOptions
@@ -20,9 +21,11 @@ class Pace:
     max_staleness: int | None = None
     batch_size: int = 256  # rows in one update on the servers
     prefetch: bool = False
+    pool: str = "worker"
 
     def __post_init__(self) -> None:
         as_choice(self.mode, "--mode", ("async", "sync"))
+        as_choice(self.pool, "--pool", POOLS)
         if self.mode == "sync" and self.max_staleness is not None:
             raise InvalidError("--max-staleness bounds asynchronous workers: drop --mode sync")
 

@@ -1,6 +1,6 @@
 """Logistic regression, DeepFM and DLRM over a batch of any schema."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ps.optim.initializers import Normal, Zeros
-from ps.torch import Embedding, EmbeddingBagCollection
+from ps.torch import EmbeddingBag, EmbeddingBagCollection
 from ps.train.data import Batch, Schema
 from ps.train.recipe import EMBEDDING, LINEAR, Recipe
 
@@ -17,29 +17,29 @@ _HIDDEN = (64, 32)
 
 @dataclass(frozen=True)
 class Inputs:
-    """A batch as tensors. The ids of all columns lie end to end, so that they cost one lookup."""
+    """A batch as tensors. Each cell is a bag, and the columns' cells lie end to end as one lookup.
+
+    With no `offsets`, every cell has exactly one id, and `ids` and `weights` have a row for each.
+    """
 
     ids: Tensor
-    cells: Tensor | None  # column * rows + row of each id; None if every cell has exactly one
+    offsets: Tensor | None
     weights: Tensor | None
     numeric: Tensor
     labels: Tensor | None
 
     @classmethod
     def of(cls, batch: Batch) -> "Inputs":
-        ids = np.concatenate(batch.ids)
-        cells = weights = None
-        if any(offsets is not None for offsets in batch.offsets):
+        offsets, shape = None, [-1, 1]
+        if any(column is not None for column in batch.offsets):
             ones = np.ones(len(batch), np.int64)
             sizes = np.concatenate([ones if o is None else o[1:] - o[:-1] for o in batch.offsets])
-            cells = np.repeat(np.arange(len(sizes)), sizes)
-            weights = np.reciprocal(sizes[cells], dtype=np.float32)  # which takes a cell's mean
-        if given := [column for column in batch.weights if column is not None]:
-            weights = np.concatenate(given)
+            offsets, shape = torch.from_numpy(sizes.cumsum() - sizes), [-1]
+        weights = [column for column in batch.weights if column is not None]
         return cls(
-            torch.from_numpy(ids),
-            None if cells is None else torch.from_numpy(cells),
-            None if weights is None else torch.from_numpy(weights).unsqueeze(1),
+            torch.from_numpy(np.concatenate(batch.ids)).view(shape),
+            offsets,
+            torch.from_numpy(np.concatenate(weights)).view(shape) if weights else None,
             torch.from_numpy(np.array(batch.numeric)),
             None if batch.labels is None else torch.from_numpy(np.array(batch.labels)),
         )
@@ -47,71 +47,88 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.numeric)
 
-    def weighted(self, rows: Tensor) -> Tensor:
-        return rows if self.weights is None else rows * self.weights
+    def by_id(self) -> "Inputs":
+        """With a bag for each id."""
+        weights = None if self.weights is None else self.weights.view(-1, 1)
+        return replace(self, ids=self.ids.view(-1, 1), offsets=None, weights=weights)
 
-    def pooled(self, values: Tensor, columns: int) -> Tensor:
-        """The sum over each cell's ids, shaped (column, row, value)."""
-        if self.cells is not None:
-            sums = values.new_zeros(columns * len(self), values.shape[1])
-            values = sums.index_add_(0, self.cells, values)
-        return values.view(columns, len(self), values.shape[1])
+    def sum_cells(self, rows: Tensor) -> Tensor:
+        """From a row for each id to one for each cell."""
+        if self.offsets is None:
+            return rows
+        sizes = self.offsets.diff(append=torch.tensor([len(rows)]))
+        sums = rows.new_zeros(len(sizes), rows.shape[1])
+        return sums.index_add_(0, torch.repeat_interleave(sizes), rows)
 
 
 class ClickModel(nn.Module):
-    """Gives the log odds of a click. Saved models depend on the attributes' names."""
+    """Gives the log odds of a click. Saved models depend on the attributes' names.
 
-    def __init__(self, recipe: Recipe, schema: Schema) -> None:
+    A cell reads as the mean of its ids' rows or, in a libSVM file, as their weighted sum.
+    """
+
+    def __init__(self, recipe: Recipe, schema: Schema, pool: str) -> None:
         super().__init__()
         options = recipe.table_options
+        options["mode"] = "sum" if schema.weighted else "mean"
         tables = {
-            LINEAR: Embedding(LINEAR, 1, init=Zeros(), **options),
-            EMBEDDING: Embedding(
+            LINEAR: EmbeddingBag(LINEAR, 1, init=Zeros(), **options),
+            EMBEDDING: EmbeddingBag(
                 EMBEDDING, recipe.dim, init=Normal(std=recipe.first_std), **options
             ),
         }
-        self.tables = EmbeddingBagCollection(tables[name] for name in recipe.tables)
+        self.tables = EmbeddingBagCollection((tables[name] for name in recipe.tables), pool=pool)
         self._names = recipe.tables
         self._columns = len(schema.categorical)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        rows = self.tables(dict.fromkeys(self._names, inputs.ids))
-        return self._score({name: inputs.weighted(each) for name, each in rows.items()}, inputs)
+        return self._score(self.tables(self._features(inputs)), inputs)
 
     def prefetch(self, inputs: Inputs, *, with_step: bool) -> None:
-        self.tables.prefetch(dict.fromkeys(self._names, inputs.ids), with_step=with_step)
+        self.tables.prefetch(self._features(inputs), with_step=with_step)
+
+    def _features(self, inputs: Inputs) -> dict[str, tuple[Tensor | None, ...]]:
+        return dict.fromkeys(self._names, (inputs.ids, inputs.offsets, inputs.weights))
+
+    def _by_column(self, cells: Tensor, inputs: Inputs) -> Tensor:
+        """Shaped (column, row, value)."""
+        return cells.view(self._columns, len(inputs), cells.shape[1])
 
     def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
         raise NotImplementedError
 
 
 class Logistic(ClickModel):
-    def __init__(self, recipe: Recipe, schema: Schema) -> None:
-        super().__init__(recipe, schema)
+    def __init__(self, recipe: Recipe, schema: Schema, pool: str) -> None:
+        super().__init__(recipe, schema, pool)
         self.bias = nn.Parameter(torch.zeros(()))
         self.slopes = nn.Parameter(torch.zeros(len(schema.numeric))) if schema.numeric else None
 
     def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
-        score = inputs.pooled(rows[LINEAR], self._columns).sum((0, 2)) + self.bias
+        score = self._by_column(rows[LINEAR], inputs).sum((0, 2)) + self.bias
         return score if self.slopes is None else score + inputs.numeric @ self.slopes
 
 
 class DeepFM(Logistic):
     """Guo et al., 2017. Numeric columns enter the linear part and the MLP."""
 
-    def __init__(self, recipe: Recipe, schema: Schema) -> None:
-        super().__init__(recipe, schema)
+    def __init__(self, recipe: Recipe, schema: Schema, pool: str) -> None:
+        super().__init__(recipe, schema, pool)
         self.mlp = _mlp(self._columns * recipe.dim + len(schema.numeric), *_HIDDEN, 1)
         self._weighted = schema.weighted
 
-    def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
-        fields = inputs.pooled(rows[EMBEDDING], self._columns)
+    def _features(self, inputs: Inputs) -> dict[str, tuple[Tensor | None, ...]]:
+        features = super()._features(inputs)
         # In a libSVM row every feature pairs with every other, also within a column.
-        own = (
-            inputs.pooled(rows[EMBEDDING].square(), self._columns)
-            if self._weighted
-            else fields * fields
-        )
+        if self._weighted:
+            features[EMBEDDING] = super()._features(inputs.by_id())[EMBEDDING]
+        return features
+
+    def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
+        fields, own = rows[EMBEDDING], rows[EMBEDDING].square()
+        if self._weighted:
+            fields, own = inputs.sum_cells(fields), inputs.sum_cells(own)
+        fields, own = self._by_column(fields, inputs), self._by_column(own, inputs)
         total = fields.sum(0)
         pairs = (total * total - own.sum(0)).sum(1)
         deep: Tensor = self.mlp(_beside(fields.transpose(0, 1).flatten(1), inputs.numeric))
@@ -121,8 +138,8 @@ class DeepFM(Logistic):
 class DLRM(ClickModel):
     """Naumov et al., 2019: an MLP on the dot products of all columns' vectors."""
 
-    def __init__(self, recipe: Recipe, schema: Schema) -> None:
-        super().__init__(recipe, schema)
+    def __init__(self, recipe: Recipe, schema: Schema, pool: str) -> None:
+        super().__init__(recipe, schema, pool)
         numeric = len(schema.numeric)
         self.bottom = _mlp(numeric, _HIDDEN[0], recipe.dim).append(nn.ReLU()) if numeric else None
         vectors = self._columns + bool(numeric)
@@ -131,7 +148,7 @@ class DLRM(ClickModel):
         self.top = _mlp(len(self._pairs) + (recipe.dim if numeric else 0), *_HIDDEN, 1)
 
     def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
-        vectors = inputs.pooled(rows[EMBEDDING], self._columns).transpose(0, 1)
+        vectors = self._by_column(rows[EMBEDDING], inputs).transpose(0, 1)
         dense = inputs.numeric
         if self.bottom is not None:
             dense = self.bottom(dense)
@@ -141,10 +158,10 @@ class DLRM(ClickModel):
         return score.squeeze(1)
 
 
-def build(recipe: Recipe, schema: Schema) -> ClickModel:
+def build(recipe: Recipe, schema: Schema, pool: str = "worker") -> ClickModel:
     """The same first values in every process."""
     torch.manual_seed(recipe.seed)
-    return {"lr": Logistic, "deepfm": DeepFM, "dlrm": DLRM}[recipe.model](recipe, schema)
+    return {"lr": Logistic, "deepfm": DeepFM, "dlrm": DLRM}[recipe.model](recipe, schema, pool)
 
 
 def _mlp(*widths: int) -> nn.Sequential:

@@ -46,7 +46,7 @@ class Worker:
             max_staleness=pace.max_staleness,
         )
         recipe = assignment.recipe
-        self._model = build(recipe, self._data.schema)
+        self._model = build(recipe, self._data.schema, pace.pool)
         overrides = {table: recipe.rule(table) for table in recipe.tables}
         self._optimizer = ps.torch.Optimizer(self._client, self._model, recipe.rule(), overrides)
         self._batches: Iterator[Inputs] = iter(())

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ps.errors import DeviceError, InvalidError
-from ps.kernels.backend import Update
+from ps.kernels.backend import Groups, Update
 from ps.kernels.cuda import gpu, rows, staging
 from ps.kernels.cuda.source import OPTIONS, fixed_source, update_source
 from ps.kernels.devices import open_backend
@@ -108,6 +108,12 @@ def test_calls_that_span_many_pages_and_pieces(cramped, width, optimizer):
         backend.gather([table], ints(len(slots)), slots + 1, gathered)
         backend.gather_all(table, everything)
         merged = [*backend.dedup(slots, values, False), *backend.dedup(slots, values, True)]
+        sizes = np.minimum(rng.zipf(1.5, count // 3), count)
+        bounds, weights = np.append(0, sizes.cumsum()), normal(rng, sizes.sum())
+        groups = Groups(bounds, rng.integers(0, count, sizes.sum()), weights, mean=True)
+        backend.update_groups(update, slots[: len(sizes)], values, groups, distinct=False)
+        merged += [backend.sum_groups(values, groups), np.empty((len(sizes), width), "f4")]
+        backend.pool(table, groups._replace(members=groups.members - 5), values[:5], merged[-1])
         sums = [*backend.square_sums(values), backend.weight_square_sum(table, count * width)]
         return [bits(table), *(x.tobytes() for x in (gathered, everything, *merged))], sums
 

@@ -55,7 +55,8 @@ spec = {
 coordinator.call(pb.Request(create=pb.Create(spec=json.dumps(spec))))
 view = coordinator.call(pb.Request(describe=pb.Describe()))[0].view
 gradients = [(id_, 1.0) for id_ in range(-10, 10)] + [(3, -4.0), (-7, 2.0), (3, 1.0)]
-rows = {}
+bags = [[(20, 1.0), (21, 2.0), (22, 3.0), (23, 4.0)], [], [(3, 0.5), (21, -1.0)]]
+rows, pooled = {}, [0.0] * len(bags)
 for index, shard in enumerate(view.shards):
     stream = Stream(shard.address)
     to = dict(cluster=view.cluster, shard=index, epoch=shard.epoch, map_version=view.map_version)
@@ -68,7 +69,23 @@ for index, shard in enumerate(view.shards):
         stream.call(push, values + bytes(-len(values) % 8) + ids)
     data = stream.call(pb.Request(**to, pull=pb.Pull(parts=parts)), ids)[1]
     rows.update(zip((id_ for id_, _ in mine), struct.unpack(f"<{len(mine)}f", data), strict=True))
+
+    shares = [[pair for pair in bag if view.owners[bucket(pair[0])] == index] for bag in bags]
+    mine = [pair for share in shares for pair in share]
+    keys = struct.pack(
+        f"<{len(mine)}q3I{len(mine)}f",
+        *(id_ for id_, _ in mine),
+        *map(len, shares),
+        *(weight for _, weight in mine),
+    )
+    keys += bytes(-len(keys) % 8)
+    parts = pb.Parts(bags=[pb.Bags(name="foreign", ids=len(mine), bags=3, weighted=True)])
+    then = pb.Pull(parts=parts)
+    push = pb.Push(client="someone", number=2, parts=parts, lr={"foreign": 0}, then_pull=then)
+    stream.call(pb.Request(**to, push=push), struct.pack("<3f4x", 2, 7, 1) + keys + keys)
+    data = stream.call(pb.Request(**to, pull=then), keys)[1]
+    pooled = [a + b for a, b in zip(pooled, struct.unpack("<3f", data), strict=True)]
     stream.channel.close()
 coordinator.channel.close()
 assert "ps" not in sys.modules
-print(json.dumps(rows))
+print(json.dumps([rows, pooled]))

@@ -1,5 +1,6 @@
 """The servers as other people's clients meet them."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -15,7 +16,7 @@ import ps
 from ps.arrays import aligned_bytes
 from ps.protocol.messages import control
 from ps.protocol.payloads import pack_rows
-from ps.protocol.v1.ps_pb2 import Apply, Create, Decision, Parts, Pull, Push, Reply, Request
+from ps.protocol.v1.ps_pb2 import Apply, Bags, Create, Decision, Parts, Pull, Push, Reply, Request
 from tests import training
 from tests.local import LocalCluster
 from tests.shared import ROOT
@@ -34,8 +35,11 @@ def test_a_client_generated_from_the_proto_alone(tmp_path):
             text=True,
         )
         # Adagrad's first step is the rate, against the sign of the summed gradient.
-        assert json.loads(printed) == {str(i): 10.5 if i == 3 else 9.5 for i in range(-10, 10)}
-        assert client.state("foreign", [3, -7, 0])["h"].tolist() == [[4], [9], [1]]
+        rows, pooled = json.loads(printed)
+        assert rows == {str(i): 10.5 if i == 3 else 9.5 for i in range(-10, 10)}
+        assert pooled == [10 * (1 + 2 + 3 + 4), 0, 10.5 * 0.5 + 10 * -1]  # That push had lr=0.
+        assert client.state("foreign", [20, 21, 22, 23])["h"].tolist() == [[4], [9], [36], [64]]
+        assert client.state("foreign", [3, -7, 0])["h"].tolist() == [[4.25], [9], [1]]
 
 
 class Probe:
@@ -74,6 +78,26 @@ def push(name, ids, values, **options):
     return request, pack_rows(np.array(values, np.float32), np.array(ids, np.int64))
 
 
+def bag_keys(name, ids, sizes, weights=None, listed=()):
+    """Laid out by hand, as the .proto says."""
+    entry = Bags(name=name, ids=len(ids), bags=len(sizes), weighted=weights is not None)
+    arrays = np.array(ids, "i8"), np.array(sizes, "u4"), np.array(weights or [], "f4")
+    keys = b"".join(array.tobytes() for array in arrays)
+    return Parts(names=listed, counts=[0] * len(listed), bags=[entry]), keys + bytes(-len(keys) % 8)
+
+
+def bag_push(name, ids, sizes, values, weights=None, listed=(), **options):
+    parts, keys = bag_keys(name, ids, sizes, weights, listed)
+    request = Request(push=Push(client="other", number=1, parts=parts, **options))
+    data = np.array(values, "f4").tobytes()
+    return request, data + bytes(-len(data) % 8) + keys
+
+
+def bag_pull(name, ids, sizes, weights=None, **options):
+    parts, keys = bag_keys(name, ids, sizes, weights)
+    return Request(pull=Pull(parts=parts, **options)), keys
+
+
 MINE, FOREIGN = 3, 0  # ids on shard 0 and on shard 1 of two
 
 
@@ -93,6 +117,30 @@ MINE, FOREIGN = 3, 0  # ids on shard 0 and on shard 1 of two
         (push("mean", [MINE], [1], client=""), "client"),
         (push("mean", [MINE], [1], dense_rows=["mean"]), "is a table"),
         (push("nothing", [MINE], [1]), "nothing called"),
+        (bag_push("mean", [MINE], [2], [1]), "add up to 2, but there are 1 ids"),
+        (bag_push("mean", [MINE], [2**32 - 1, 2], [1, 1]), "add up to 4,294,967,297"),
+        (bag_push("mean", [MINE], [], []), "add up to 0"),
+        (bag_push("mean", [MINE], [1], [np.nan]), "NaN"),
+        (bag_push("mean", [MINE], [1, 0], [1, np.inf]), "infinity"),
+        (bag_push("mean", [MINE], [1], [np.nan], action=Push.STAGE, round=1), "NaN"),
+        (bag_push("mean", [MINE], [1], [1], [np.inf]), "weights of the bags of 'mean'"),
+        (bag_push("mean", [MINE], [1], [1e10], [1e10]), "beyond"),
+        (bag_push("adam", [MINE, MINE], [2], [1.5e19] * 7), "beyond"),
+        (bag_push("adam", [MINE] * 2, [2], [1.5e19] * 7, action=Push.STAGE, round=1), "beyond"),
+        (bag_push("mean", [MINE, FOREIGN], [2], [1]), "another shard"),
+        (bag_push("mean", [MINE], [1], [1, 1, 1]), "payload"),
+        (bag_push("mean", [MINE], [1], [1], listed=["mean"]), "twice"),
+        (bag_push("mean", [MINE], [1], [1], action=Push.ASSIGN), "cannot be assigned"),
+        (bag_push("mean", [MINE], [1], [1], dense_rows=["mean"]), "is a table"),
+        (bag_push("storm", [MINE], [1], [1] * 3), "square_sums"),
+        (bag_push("split", [0], [1], [1] * 4), "not a table"),
+        (bag_push("nothing", [MINE], [1], [1]), "nothing called"),
+        (bag_pull("mean", [MINE], [3]), "add up to 3"),
+        (bag_pull("mean", [MINE], [1], [np.nan]), "weights of the bags"),
+        (bag_pull("mean", [FOREIGN], [1]), "another shard"),
+        (bag_pull("mean", [MINE], [1], column="w"), "no bags"),
+        ((Request(pull=Pull(parts=Parts(bags=[Bags(name="mean", bags=2**63)]))), b""), "limit"),
+        ((Request(pull=Pull(parts=Parts(bags=[Bags(name="mean", ids=2**63)]))), b""), "fewer"),
         ((Request(pull=Pull(parts=Parts(names=["mean"], counts=[2**63]))), b""), "limit"),
         ((Request(pull=Pull(parts=Parts(whole=["mean"]))), b""), "needs ids"),
         ((Request(pull=Pull(parts=Parts(whole=["split"] * 2))), b""), "twice"),
@@ -110,7 +158,17 @@ def test_a_shard_checks_for_itself(probe, request_and_payload, message):
 
 names = st.lists(st.sampled_from([*training.TABLES, *training.PARAMETERS, ""]), max_size=3)
 counts = st.lists(st.sampled_from([0, 1, 2, 3, 2**31, 2**61, 2**64 - 1]), max_size=3)
-parts = st.builds(Parts, names=names, counts=counts, whole=names)
+sizes = st.sampled_from([0, 1, 2, 2**31, 2**64 - 1])
+entries = st.builds(
+    Bags,
+    name=st.sampled_from([*training.TABLES, "split", ""]),
+    ids=sizes,
+    bags=sizes,
+    weighted=st.booleans(),
+)
+parts = st.builds(
+    Parts, names=names, counts=counts, whole=names, bags=st.lists(entries, max_size=2)
+)
 pulls = st.builds(
     Pull, parts=parts, encoding=st.integers(0, 3), column=st.sampled_from(["", *"whz"])
 )
@@ -139,6 +197,30 @@ def test_no_malformed_request_upsets_a_shard(probe):
         reply = probe.ask(request, random.randbytes(size))
         assert reply.status != Reply.INTERNAL, reply.message
 
+    check()
+    probe.check_unchanged()
+
+
+def test_bags_of_the_right_length_are_served_or_refused_by_name(probe):
+    numbers = st.sampled_from([0.0, 1.0, -2.0, 1e19, 3e38, np.nan])
+
+    @settings(max_examples=300)
+    @given(st.data(), st.lists(st.sampled_from([MINE] * 8 + [FOREIGN]), max_size=4), st.booleans())
+    def check(data, ids, weighted):
+        cuts = sorted(data.draw(st.lists(st.integers(0, len(ids)), max_size=2)))
+        sizes = np.diff([0, *cuts, len(ids) + data.draw(st.sampled_from([0, 0, 0, 1]))])
+        weights = [data.draw(numbers) for _ in ids] if weighted else None
+        values = [data.draw(numbers) for _ in sizes]
+        staged = bag_push(
+            "mean", ids, sizes, values, weights, action=Push.STAGE, round=next(rounds)
+        )
+        fit = sum(sizes) == len(ids) and FOREIGN not in ids and np.isfinite(weights or []).all()
+        assert (probe.ask(*bag_pull("mean", ids, sizes, weights)).status == Reply.OK) == fit
+        terms = np.repeat(values, sizes) * (weights or 1) if fit else np.nan
+        fit = fit and np.isfinite(values).all() and (abs(terms) < 1.8e19).all()
+        assert probe.ask(*staged).status == (Reply.OK if fit else Reply.INVALID)
+
+    rounds = itertools.count(10)
     check()
     probe.check_unchanged()
 

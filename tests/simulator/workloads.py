@@ -91,8 +91,27 @@ class Sums(Workload):
             self._named[name][rank, step] = 1
             ids = IDS[rows] if name == "table" else rows
             gradients[name] = ps.GradientSlice(ids, UNIT * values) if sparse else UNIT * values
+        if "table" in gradients and rng.random() < 0.5:
+            gradients["table"] = self._bag_gradient(rank, step, rng)
         pulled = self.push(client, rank, gradients, dict(self.WANTED), rng)
         self._check_column(pulled, rank, step + 1, step + 1)
+        if rng.random() < 0.3:
+            # Only this worker writes its column, and sums of small integers are exact.
+            pooled = client.pull("table", ps.Bags(IDS.reshape(2, -1), pool="shards"))[:, rank]
+            expected = pulled["table"][:, rank].reshape(2, -1).sum(1)
+            assert (pooled == expected).all(), f"worker {rank} pooled {pooled}, not {expected}"
+
+    def _bag_gradient(self, rank, step, rng):
+        """Replaces the step's gradient of the table with that of two long bags."""
+        rows = rng.permutation(len(IDS))[: 2 * rng.integers(8, 13)].reshape(2, -1)
+        weights = rng.integers(1, 4, rows.shape) if rng.random() < 0.3 else None
+        values = np.zeros((2, self.workers))
+        values[:, rank] = rng.integers(1, 99, 2)
+        self._sums["table"][rank, step] = 0
+        self._sums["table"][rank, step, rows] = values[:, [rank]] * (
+            1 if weights is None else weights
+        )
+        return ps.BagGradient(ps.Bags(IDS[rows], weights=weights), UNIT * values)
 
     def read(self, client):
         steps = {name: client.state(name, [])["step"] for name in self._rows}
@@ -178,6 +197,9 @@ class Training(Workload):
         gradients = {n: v / 2 + rng.normal(size=v.shape) for n, v in self._pulled[rank].items()}
         rows = rng.integers(0, len(IDS), 10)
         gradients["table"] = ps.GradientSlice(IDS[rows], gradients["table"][rows])
+        if rng.random() < 0.5:
+            bags = ps.Bags(rng.choice(IDS, (2, 9)), mode=rng.choice(["sum", "mean"]).item())
+            gradients["table"] = ps.BagGradient(bags, gradients["table"].values[:2])
         self._pulled[rank] = self.push(client, rank, gradients, wanted, rng)
         self._record(client, rank, step + 1)
         if step + 1 < len(self._history):

@@ -145,7 +145,8 @@ class CudaBackend:
                 staging.drain()
                 earlier = staging.send(carried)
             members = groups.members[piece] if rows else -1 - groups.members[piece]
-            sent = list(map(staging.send, _needed(values, members)))
+            staged, members = _needed(values, members)
+            sent = [staging.send(staged), staging.send(members)]
             sent.append(0 if groups.weights is None else staging.send(groups.weights[piece]))
             sent.append(staging.send(own.clip(piece.start, piece.stop) - piece.start))
             divisors = np.where(own[1:] <= piece.stop, np.diff(own), 1).astype(np.float32)
