@@ -62,6 +62,36 @@ class Reference:
         return _accept(np.max(errors))
 
 
+class BagReference:
+    """The same for tables of bags under Adagrad, whose steps return the bags' sums."""
+
+    def __init__(self, work):
+        self._gradient, self._tables = work.gradient.astype(np.float64), []
+        for ids in work.ids:
+            keys, places = np.unique(ids[:STEPS], return_inverse=True)
+            weights = first_rows(keys, work.gradient.shape[2]).astype(np.float64)
+            self._tables.append(
+                (places.reshape(ids[:STEPS].shape), weights, np.zeros_like(weights))
+            )
+
+    def check(self, step, rank=0, ranks=1):
+        """`step(k)` trains on batch k and returns the sums of this rank's share of the examples.
+
+        Rounding grows with a bag's length, so a sum's error is divided by the root of that.
+        """
+        errors = []
+        for k in range(STEPS):
+            sums = np.split(np.asarray(step(k)), len(self._tables), 1)
+            for table, (batches, w, h) in enumerate(self._tables):
+                length = batches.shape[2]
+                expected = w[np.split(batches[k], ranks)[rank]].sum(1)
+                errors.append(np.abs(sums[table] - expected).max() / np.sqrt(length))
+                rows, _, order, starts = group(batches[k].reshape(-1))
+                summed = np.add.reduceat(self._gradient[order // length, table], starts)
+                w[rows], h[rows], _ = _adagrad(w[rows], summed, h[rows], None, None)
+        return _accept(np.max(errors))
+
+
 def check_dense(step, gradient):
     """`step()` pulls, pushes and returns what it pulled. With one gradient Adam moves by `LR`."""
     before, after = (np.array(step()) for _ in range(2))

@@ -1,9 +1,11 @@
 """The one clock and the one procedure by which every system is measured."""
 
+import math
 import time
 
 import numpy as np
 
+from benchmarks import bag_workload
 from benchmarks.reference import Reference, check_dense
 from benchmarks.workload import BATCHES
 
@@ -27,6 +29,25 @@ def step_times(step, seconds, *, warm_up=BATCHES, before=None):
 
 def median_time(step, seconds, **options):
     return float(np.median(step_times(step, seconds, **options)))
+
+
+def time_passes(step, seconds, *, agree=float):
+    """The median and mean `step(k)` over whole passes through the batches of a workload of bags.
+
+    One pass warms up, and shows how many fill `seconds`. Ranks that step together settle that
+    number once, through `agree`, so that nothing comes between their steps.
+    """
+
+    def timed(k):
+        start = time.perf_counter()
+        step(k)
+        return 1e3 * (time.perf_counter() - start)
+
+    batches = range(bag_workload.BATCHES)
+    pass_ms = len(batches) * np.median([timed(k) for k in batches])
+    passes = math.ceil(agree(1e3 * seconds / pass_ms))
+    times = [timed(k) for _ in range(passes) for k in batches]
+    return {"ms": float(np.median(times)), "mean": float(np.mean(times)), "steps": len(times)}
 
 
 def sparse_step(system, work):
