@@ -13,7 +13,7 @@ from benchmarks.workload import EPSILON, LR, SHARDS, Workload, first_rows, group
 shard = None  # in a server
 
 
-def _join(name, rank, path):
+def join(name, rank, path):
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT="29611"
     )
@@ -55,11 +55,11 @@ def dense_push(g):
 def serve(data, index, path):
     global shard
     shard = Shard(index, Workload.load(data))
-    _join(f"ps{index}", index + 1, path)
+    join(f"ps{index}", index + 1, path)
     signal.pause()
 
 
-def _call_all(function, arguments):
+def call_all(function, arguments):
     futures = [rpc.rpc_async(f"ps{index}", function, each) for index, each in arguments]
     return [future.wait() for future in futures]
 
@@ -81,16 +81,14 @@ class Client:
         cuts = [0, *np.searchsorted(distinct, self._bounds[1:-1]), len(distinct)]
         spans = {i: slice(cuts[i], cuts[i + 1]) for i in range(SHARDS) if cuts[i] < cuts[i + 1]}
         local = {i: torch.from_numpy(distinct[span] - self._bounds[i]) for i, span in spans.items()}
-        rows = torch.cat(_call_all(pull, ((i, (local[i],)) for i in spans))).index_select(
-            0, inverse
-        )
+        rows = torch.cat(call_all(pull, ((i, (local[i],)) for i in spans))).index_select(0, inverse)
         summed = torch.nn.functional.embedding_bag(order, gradient, starts, mode="sum")
-        _call_all(push, ((i, (local[i], _alone(summed[span]))) for i, span in spans.items()))
+        call_all(push, ((i, (local[i], _alone(summed[span]))) for i, span in spans.items()))
         return rows
 
     def dense_step(self, gradient):
-        value = torch.cat(_call_all(dense_pull, enumerate([()] * SHARDS)))
-        _call_all(dense_push, enumerate((_alone(part),) for part in gradient.chunk(SHARDS)))
+        value = torch.cat(call_all(dense_pull, enumerate([()] * SHARDS)))
+        call_all(dense_push, enumerate((_alone(part),) for part in gradient.chunk(SHARDS)))
         return value
 
 
@@ -98,7 +96,7 @@ def measure(data, path):
     for index in range(SHARDS):
         jobs.start_helper(f"{__name__}:serve", {"data": data, "index": index, "path": path})
     work = Workload.load(data)
-    _join("worker", 0, path)
+    join("worker", 0, path)
     client = Client(work)
     results = timing.measure_sparse(client, work) | timing.measure_dense(client, work)
     return {f"PyTorch RPC, {path}": results}
