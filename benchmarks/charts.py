@@ -7,21 +7,32 @@ from benchmarks.findings import number
 _OURS, _LOGGED, _PEERS = "#1f6fb2", "#8fbbe0", "#a6a6a6"
 
 
-def bars(path, medians):
-    """A panel for each workload, of the milliseconds of each system."""
-    if not medians:
+def bars(path, rows):
+    """Rows of panels. Each row maps its workloads to the milliseconds of each system."""
+    if not (rows := [row for row in rows if row]):
         return
-    figure = Figure(figsize=(4.4 * len(medians), 3.8), layout="constrained")
-    panels = figure.subplots(1, len(medians), squeeze=False)[0]
-    for axes, (work, times) in zip(panels, medians.items(), strict=True):
-        systems = sorted(times, key=times.get, reverse=True)
-        drawn = axes.barh(systems, [times[s] for s in systems], color=[_colour(s) for s in systems])
-        axes.bar_label(drawn, fmt=number, padding=3)
-        axes.set(
-            title=work, xlabel="ms per step (less is better)", xlim=(0, 1.15 * times[systems[0]])
-        )
-        axes.spines[["top", "right"]].set_visible(False)
+    heights = [1 + 0.28 * max(map(len, row.values())) for row in rows]
+    width = max(sum(_panel_width(times) for times in row.values()) for row in rows)
+    figure = Figure(figsize=(width, sum(heights)), layout="constrained")
+    strips = figure.subfigures(len(rows), squeeze=False, height_ratios=heights)[:, 0]
+    for strip, row in zip(strips, rows, strict=True):
+        panels = strip.subplots(1, len(row), squeeze=False)[0]
+        for axes, (work, times) in zip(panels, row.items(), strict=True):
+            _panel(axes, work, times)
     figure.savefig(path, dpi=120)
+
+
+def _panel_width(times):
+    """In inches, with room for the longest label."""
+    return 2.8 + 0.08 * max(map(len, times))
+
+
+def _panel(axes, title, times):
+    systems = sorted(times, key=times.get, reverse=True)
+    drawn = axes.barh(systems, [times[s] for s in systems], color=[_colour(s) for s in systems])
+    axes.bar_label(drawn, fmt=number, padding=3)
+    axes.set(title=title, xlabel="ms per step (less is better)", xlim=(0, 1.15 * times[systems[0]]))
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def curves(path, x_label, y_label, lines):
