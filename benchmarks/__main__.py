@@ -10,11 +10,13 @@ import sys
 from pathlib import Path
 
 from benchmarks import charts, compare, jobs
+from benchmarks.dlrm import compare as dlrm
 from benchmarks.findings import publish
 
 # The module of each, and what it measures.
 STUDIES = {
     "stages": ("our_kernels", "where a row-wise Adagrad update spends its time"),
+    "bags": ("studies.pooling", "bytes, memory and time of H, pooled on the worker or the shards"),
     "growth": ("studies.scale", "step time with ten times the rows, and ten times the ids"),
     "workers": (
         "studies.scale",
@@ -36,7 +38,11 @@ _DEFAULT_ALLOCATOR = ("launch", "memory", "stream", "recovery", "checkpoint", "s
 
 
 def _parse():
-    listing = {"compare": "Shardwell beside the peers (the default)", "all": "every measurement"}
+    listing = {
+        "compare": "Shardwell beside the peers (the default)",
+        "dlrm": "a whole DLRM's examples per second, beside TorchRec",
+        "all": "every measurement",
+    }
     listing |= {name: summary for name, (_, summary) in STUDIES.items()}
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
@@ -48,7 +54,7 @@ def _parse():
     add("names", nargs="*", metavar="MEASUREMENT", default=["compare"])
     add("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     add("--quick", action="store_true", help="a tiny size, to check that it runs")
-    add("--rounds", type=int, default=3, help="of compare; default: %(default)s")
+    add("--rounds", type=int, default=3, help="of compare and dlrm; default: %(default)s")
     add("--systems", nargs="+", choices=compare.SYSTEMS, default=compare.SYSTEMS, help="to compare")
     add("--parts", nargs="+", choices=compare.PARTS, default=compare.PARTS, help="of compare")
     add(
@@ -79,13 +85,13 @@ def _study(name, options):
 def main():
     options, failed = _parse(), False
     options.out.mkdir(parents=True, exist_ok=True)
-    for name in ["compare", *STUDIES] if "all" in options.names else options.names:
+    chosen = {key: vars(options)[key] for key in ("systems", "rounds", "quick")}
+    for name in ["compare", "dlrm", *STUDIES] if "all" in options.names else options.names:
         try:
             if name == "compare":
-                chosen = {
-                    key: vars(options)[key] for key in ("systems", "parts", "rounds", "quick")
-                }
-                compare.compare(options.out, **chosen)
+                compare.compare(options.out, parts=options.parts, **chosen)
+            elif name == "dlrm":
+                dlrm.compare(options.out, transport=options.transport, **chosen)
             else:
                 _study(name, options)
         except jobs.JobError as error:
