@@ -1,6 +1,6 @@
 """One pull: its messages, and putting their answers together."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,6 +20,7 @@ from ps.protocol.v1.ps_pb2 import Parts, Pull, Request
 from ps.protocol.view import View
 
 Wanted: TypeAlias = Mapping[str, Ints | Features | None]
+Scratch: TypeAlias = Callable[[int, int], Bytes]  # See `Caller.scratch`.
 
 
 class _Shared(NamedTuple):
@@ -61,8 +62,8 @@ class Reading:
         if column and not self.shards:  # for the step count
             self.shards = [next(iter(self._shares))]
 
-    def describe(self, pull: Pull, shard: int) -> Bytes:
-        """Fill in the request for a shard, and return its payload."""
+    def describe(self, pull: Pull, shard: int, scratch: Scratch | None = None) -> Bytes:
+        """Fill in the request for a shard, and return its payload, which may be in `scratch`."""
         self._route.describe(pull.parts, shard, self._shares[shard])
         if self._encoding:
             pull.encoding = self._encoding  # type: ignore[assignment]
@@ -73,7 +74,9 @@ class Reading:
             return ids.view(np.uint8)
         pull.parts.MergeFrom(self._bags[shard])
         layout, keys = self._layouts[shard], [shared.split.keys[shard] for shared in self._shared]
-        return layout.write_keys(np.empty(layout.key_bytes, np.uint8), ids, keys)
+        size = layout.key_bytes
+        payload = scratch(shard, size) if scratch else np.empty(size, np.uint8)
+        return layout.write_keys(payload, ids, keys)
 
     def landing(self, shard: int) -> Bytes | None:
         """Where a reply that is just one piece of a parameter can be received in place."""
@@ -83,19 +86,18 @@ class Reading:
         part, start, stop = pieces[0]
         return self._whole[part].reshape(-1)[start:stop].view(np.uint8)
 
-    def messages(self, answered: Mapping[int, Answer]) -> dict[int, Message]:
+    def messages(self, answered: Mapping[int, Answer], scratch: Scratch) -> dict[int, Message]:
         messages = {}
         for shard in self.shards:
             if shard not in answered:
                 request = Request()
-                payload = self.describe(request.pull, shard)
+                payload = self.describe(request.pull, shard, scratch)
                 messages[shard] = Message(request.SerializeToString(), payload, self.landing(shard))
         return messages
 
     def finish(self, answers: Mapping[int, Answer]) -> dict[str, Floats]:
         """Fresh arrays, in the order asked for."""
-        replies, bases = [], np.zeros(len(self._sizes), np.int64)
-        cursors = [0] * len(bases)
+        replies, (bases, cursors) = [], np.zeros((2, len(self._sizes)), np.int64)
         for shard in self.shards:
             values, layout = (
                 wire.decode(answers[shard].payload, self._encoding),

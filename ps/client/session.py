@@ -128,6 +128,6 @@ class Session:
     def _fetch(
         self, reading: Reading, answers: dict[int, Answer], deadline: Deadline
     ) -> dict[int, Answer]:
-        if messages := reading.messages(answers):
+        if messages := reading.messages(answers, self._caller.scratch):
             return answers | self._caller.exchange(reading.version, messages, deadline)
         return answers

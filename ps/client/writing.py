@@ -1,7 +1,7 @@
 """One push: merging and checking its gradients, and packing them into a message per shard."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from ps import limits
 from ps.arrays import NO_BYTES, Bytes, Floats, Ints
 from ps.bags import Bags
-from ps.client.reading import Reading
+from ps.client.reading import Reading, Scratch
 from ps.client.routing import Purpose, Router, check_size, merge_rule
 from ps.client.splitting import Split
 from ps.errors import InvalidError
@@ -83,7 +83,7 @@ class Writing:
         return messages
 
     def pack(
-        self, scratch: Callable[[int, int], Bytes], template: Push, reading: Reading | None
+        self, scratch: Scratch, template: Push, reading: Reading | None
     ) -> dict[int, tuple[Request, Bytes]]:
         """Raises before anything is sent if any value is unfit."""
         packed, encoded, staging = {}, {}, {}

@@ -5,14 +5,19 @@ A *share* is the part of one bag that lies on one shard. A bag has at most one o
 
 import numpy as np
 from numba import types
+from numpy.typing import NDArray
 
 from ps.arrays import Bytes, Floats, Ints
 from ps.kernels.grouping import I32, Words
 from ps.kernels.hashing import USES, bucket, hash_id, position
-from ps.kernels.jit import F32, I64, VOID, kernel, reads, writes
+from ps.kernels.jit import F32, F64, I64, VOID, kernel, reads, writes
 
-# The columns of `tally`, which has a row for each shard.
-IDS, SHARES, LAST_BAG = range(3)
+Shorts = NDArray[np.uint16]
+U16 = types.uint16
+
+# The columns of `tally`: the place of a shard's first and next share, and where its last one ended.
+FIRST, NEXT, DONE = range(3)
+BAG, SIZE = range(2)  # The rows of `shares`.
 
 _LANES = 16
 
@@ -25,71 +30,101 @@ def safe_magnitude(limit: float, ids: int, largest_weight: float) -> float:
     return limit / (4 * max(ids, 1) * max(largest_weight, 1.0))
 
 
-@kernel(
-    I64(reads(I64), reads(I64), reads(I32), writes(I32), writes(I64, 2), writes(types.uint8)),
-    uses=USES,
-)
-def survey(ids: Ints, bounds: Ints, owners: Words, shards: Words, tally: Ints, marks: Bytes) -> int:
-    """Find each id's shard, and count each shard's ids and shares.
+@kernel(I64(reads(I64), reads(I32), writes(U16), writes(I64), writes(types.uint8)), uses=USES)
+def survey(ids: Ints, owners: Words, shards: Shorts, counts: Ints, marks: Bytes) -> int:
+    """Find each id's shard, and add to the zeroed `counts` how many each shard has.
 
     Each id also sets one of the zeroed `marks`. The number that are set, which is returned, tells
     about how many ids are distinct, for much less than it costs to find them.
     """
+    size = len(marks)
     for i in range(len(ids)):
         hashed = hash_id(ids[i])
-        shards[i] = owners[np.uint64(bucket(hashed))]
-        marks[np.uint64(position(hashed, len(marks)))] = 1
-    tally[:] = 0
-    tally[:, LAST_BAG] = -1
+        shards[i] = shard = np.uint16(owners[np.uint64(bucket(hashed))])
+        counts[shard] += 1
+        marks[np.uint64(position(hashed, size))] = 1
+    marked = np.int32(0)
+    for i in range(size):
+        marked += np.int32(marks[i])
+    return int(marked)
+
+
+@kernel(F64(reads(I64), I64))
+def expected_shares(bounds: Ints, shards: int) -> float:
+    """How many shares these bags have, if their ids fall on the shards at random."""
+    total = each = 0.0
+    known = 0
     for bag in range(len(bounds) - 1):
-        for i in range(np.uint64(bounds[bag]), np.uint64(bounds[bag + 1])):
-            shard = np.uint32(shards[i])
-            tally[shard, IDS] += 1
-            tally[shard, SHARES] += tally[shard, LAST_BAG] != bag
-            tally[shard, LAST_BAG] = bag
-    marked = 0
-    for i in range(len(marks)):
-        marked += marks[i]
-    return marked
+        size = bounds[bag + 1] - bounds[bag]
+        if size != known:
+            known, each = size, shards * (1 - (1 - 1 / shards) ** size)
+        total += each
+    return total
 
 
 @kernel(
     VOID(
-        reads(I64), reads(I64), reads(F32), reads(I32), writes(I64, 2),
-        writes(I64), writes(F32), writes(I64), writes(I64),
+        reads(I64), reads(I64), reads(F32), reads(U16), writes(I64),
+        writes(I64), writes(F32), writes(I64, 2), writes(I64, 2),
     )
 )  # fmt: skip
 def split(
     ids: Ints,
     bounds: Ints,
     weights: Floats,
-    shards: Words,
-    tally: Ints,
+    shards: Shorts,
+    cursors: Ints,
     ordered: Ints,
     moved: Floats,
-    ends: Ints,
-    bags: Ints,
+    tally: Ints,
+    shares: Ints,
 ) -> None:
-    """Sort the ids and any weights by shard, into `ordered` and `moved`, after `survey`.
+    """Sort the ids and any weights by shard, into `ordered` and `moved`.
 
-    Share s, numbered by shard and then by bag, is of bag `bags[s]` and ends at `ends[s]`.
-    Afterwards `tally` says where each shard's ids and shares end.
+    `cursors` has the `counts` of `survey`, and afterwards says where each shard's ids end. A
+    shard's shares fill the columns of `shares` from its FIRST up to its NEXT in `tally`.
     """
-    place = share = 0
-    for row in tally:
-        counted, shares = row[IDS], row[SHARES]
-        row[IDS], row[SHARES], row[LAST_BAG] = place, share, -1
-        place, share = place + counted, share + shares
+    start = first = 0
+    for own in range(len(cursors)):
+        count, cursors[own] = cursors[own], start
+        tally[own, FIRST], tally[own, NEXT], tally[own, DONE] = first, first, start
+        start, first = start + count, first + min(count, len(bounds) - 1)
     for bag in range(len(bounds) - 1):
-        for i in range(np.uint64(bounds[bag]), np.uint64(bounds[bag + 1])):
-            shard = np.uint32(shards[i])
-            place = tally[shard, IDS]
-            share = tally[shard, SHARES] + (tally[shard, LAST_BAG] != bag)
-            tally[shard, IDS], tally[shard, SHARES], tally[shard, LAST_BAG] = place + 1, share, bag
-            ordered[np.uint64(place)] = ids[i]
-            ends[np.uint64(share - 1)], bags[np.uint64(share - 1)] = place + 1, bag
+        begin, end = np.uint64(bounds[bag]), np.uint64(bounds[bag + 1])
+        for i in range(begin, end):
+            shard = shards[i]
+            place = np.uint64(cursors[shard])
+            cursors[shard] += 1
+            ordered[place] = ids[i]
             if len(weights):
-                moved[np.uint64(place)] = weights[i]
+                moved[place] = weights[i]
+        # Bags that are worth splitting are seldom much shorter than the shards are many.
+        for own in range(len(cursors)):
+            share, size = tally[own, NEXT], cursors[own] - tally[own, DONE]
+            if size:
+                shares[BAG, share], shares[SIZE, share] = bag, size
+                tally[own, NEXT], tally[own, DONE] = share + 1, cursors[own]
+
+
+@kernel(VOID(reads(I64), reads(I64, 2), I64, writes(I64), writes(I64), writes(I64)))
+def locate_shares(
+    bags: Ints, tally: Ints, size: int, cursors: Ints, bounds: Ints, addresses: Ints
+) -> None:
+    """List, bag by bag and in the order of the shards, the address of each share's row.
+
+    `cursors` has the address of each shard's rows of `size` bytes, and is moved past them.
+    `bounds` is zeroed and one longer than the bags' bounds, which it gets at its start.
+    """
+    for shard in range(len(tally)):
+        for share in range(tally[shard, FIRST], tally[shard, NEXT]):
+            bounds[bags[share] + 2] += 1
+    for i in range(1, len(bounds)):
+        bounds[i] += bounds[i - 1]
+    for shard in range(len(tally)):
+        for share in range(tally[shard, FIRST], tally[shard, NEXT]):
+            addresses[bounds[bags[share] + 1]] = cursors[shard]
+            bounds[bags[share] + 1] += 1
+            cursors[shard] += size
 
 
 @kernel(VOID(reads(F32, 2), reads(I64), reads(I64), reads(F32, 2), writes(F32), writes(F32)))

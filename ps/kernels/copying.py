@@ -4,6 +4,7 @@ An ordinary store first reads the line that it overwrites. A streaming one does 
 of `_STREAM_FROM` values would hardly stay in the cache until its reader came.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ps.arrays import Floats
-from ps.kernels.jit import BOOL, F32, I64, kernel, reads, writes
-from ps.kernels.pointers import address_of, lanes_beyond, prefetch
+from ps.arrays import Floats, Ints, aligned_floats
+from ps.kernels.jit import BOOL, F32, I64, VOID, kernel, reads, writes
+from ps.kernels.pointers import address_of, floats_at, lanes_beyond, prefetch
 
 _STREAM_FROM = 1 << 20
 _LANES = 16  # a cache line
@@ -31,6 +32,20 @@ def copy(values: Floats, out: Floats) -> None:
 def copy_exceeds(values: Floats, out: Floats, limit: float) -> bool:
     """`wire.exceeds`, while copying to the start of `out`, so that `values` is read only once."""
     return _copy(values, out, limit, len(values) >= _STREAM_FROM)
+
+
+def columns(values: Floats, bounds: list[int]) -> list[Floats]:
+    """Contiguous copies of a matrix's columns from each of `bounds` up to the next, in one pass."""
+    count = len(values)
+    out = aligned_floats(1, values.size)[0]
+    if values.strides[1] == 4 and len(bounds) > 2:
+        _columns(values, np.array(bounds), out, values.size >= _STREAM_FROM)
+    else:
+        for start, stop in pairwise(bounds):
+            out[count * start : count * stop].reshape(count, stop - start)[:] = values[
+                :, start:stop
+            ]
+    return [out[count * a : count * b].reshape(count, b - a) for a, b in pairwise(bounds)]
 
 
 def _type_stream_line(_context: Any, _target: Any, _source: Any, _limit: Any) -> Any:
@@ -76,3 +91,20 @@ def _copy(values: Floats, out: Floats, limit: float, stream: bool) -> bool:
             into[i] = value = np.float32(rest[i])
             largest = max(largest, np.int32(value.view(np.int32) & 0x7FFFFFFF))
     return bool(beyond or largest > bound)
+
+
+@kernel(VOID(types.Array(F32, 2, "A", readonly=True), reads(I64), writes(F32), BOOL))
+def _columns(values: Floats, bounds: Ints, out: Floats, stream: bool) -> None:
+    for row in range(len(values)):
+        for part in range(len(bounds) - 1):
+            start, width = bounds[part], bounds[part + 1] - bounds[part]
+            source = address_of(values) + row * values.strides[0] + 4 * start
+            target = address_of(out) + 4 * (len(values) * start + row * width)
+            if stream and target % 64 == 0 and width % _LANES == 0:
+                for at in range(0, 4 * width, 64):
+                    prefetch(source + at + _AHEAD)
+                    _stream_line(target + at, source + at, np.int32(0))
+            else:
+                for j in range(width):
+                    floats_at(target)[j] = floats_at(source)[j]
+    _fence()

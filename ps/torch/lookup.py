@@ -14,6 +14,7 @@ from torch import Tensor
 from ps.arrays import Floats
 from ps.bags import Bags
 from ps.errors import InvalidError
+from ps.kernels import copying
 from ps.kernels.bags import weight_gradients
 from ps.torch.fetch import Fetch, Need
 from ps.torch.gradient import TableGradient, gradient_of
@@ -145,27 +146,31 @@ class _Pooled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        values = to_host(grad)
-        trained = [part for part in ctx.parts if part.gradient is not None]
+        parts: list[_Columns] = ctx.parts
+        # These are copies, because the caller may overwrite its gradient before the step.
+        copies = copying.columns(to_host(grad), [0, *(part.span.stop for part in parts)])
+        placed = list(zip(parts, copies, strict=True))
+        trained = [(part.gradient, part.bags, own) for part, own in placed if part.gradient]
         # Autograd runs separate lookups from last to first, and sums depend on their order.
-        for part, (leaf, _) in reversed(list(zip(trained, ctx.next_functions, strict=False))):
+        for (gradient, bags, own), (leaf, _) in [*zip(trained, ctx.next_functions, strict=False)][
+            ::-1
+        ]:
             if _accumulates(leaf):
-                own = values[:, part.span]
-                copy = own.copy() if part.bags.mode == "sum" else part.bags.gradient_of_sums(own)
-                part.gradient.add(part.bags.summed, copy)
-        learned = [_of_weights(p, grad, values) for p in ctx.parts if p.weights is not None]
+                gradient.add(bags.summed, bags.gradient_of_sums(own))
+        learned = [_of_weights(part, grad, own) for part, own in placed if part.weights is not None]
         return *[None] * len(trained), *learned, None, None
 
 
-def _of_weights(part: _Columns, grad: Tensor, values: Floats) -> Tensor:
-    """The gradient of a lookup's weights, given that of the node's output on both sides."""
+def _of_weights(part: _Columns, grad: Tensor, own: Floats) -> Tensor:
+    """The gradient of a lookup's weights, given the node's `grad` and a copy of its own columns."""
     assert part.fetch is not None and part.weights is not None
     rows, places, bags = part.fetch.feature.out, part.fetch.places, part.bags
     if not torch.is_grad_enabled():
-        own = np.ascontiguousarray(values[:, part.span])
         return torch.from_numpy(weight_gradients(rows, places, bags.bounds, own)).to(part.weights)
     # Under create_graph=True the result has to be differentiable, which takes a row for each id.
-    each = _Columns(slice(None), Bags.of(bags.ids), part.handle, part.gradient, None, None)
+    each = _Columns(
+        slice(0, rows.shape[1]), Bags.of(bags.ids), part.handle, part.gradient, None, None
+    )
     owners = torch.from_numpy(np.repeat(np.arange(len(bags)), bags.sizes)).to(grad.device)
     return (grad[owners, part.span] * _attached(rows[places], [each])).sum(1).to(part.weights)
 
