@@ -1,10 +1,10 @@
 """Times the CUDA backend beside PyTorch's own GPU updates and the card's copy bandwidth.
 
-    python benchmarks/gpu.py
+    python -m benchmarks.gpu
 
 It needs CuPy, a CUDA build of PyTorch and no cluster. Both sides start from ids and gradients in
-host memory, as a shard does, and must end with the same weights. `--device cpu` runs the same
-comparison with the CPU backend.
+host memory and return rows there, as a shard does, and must end with the same weights.
+`--device cpu` runs the same comparison with the CPU backend.
 """
 
 import argparse
@@ -15,8 +15,10 @@ import time
 import numpy as np
 import torch
 
+from benchmarks.bag_workload import SHAPES, Bags
 from ps.errors import DeviceError
-from ps.kernels.backend import Update
+from ps.kernels import grouping
+from ps.kernels.backend import Groups, Update
 from ps.kernels.devices import open_backend
 from ps.optim import Adagrad, Adam, Sgd
 
@@ -62,9 +64,28 @@ class Side:
     def their_pull(self, ids):
         self.weights[torch.from_numpy(ids).to(self.device)].cpu()
 
+    def our_bags(self, t, ids, gradient):
+        """Pools a bag for each row of `ids`, then applies the gradient of the pooled rows."""
+        bags = Groups(np.arange(0, ids.size + 1, ids.shape[1]), ids.ravel())
+        pooled = np.empty_like(gradient)
+        self.backend.pool(self.rows, bags, pooled[:0], pooled)
+        slots, places = grouping.distinct(bags.members)
+        by_slot = grouping.transposed(bags._replace(members=places), len(slots))
+        update = Update(self.rows, self.ours.step(t, sparse=True, ndim=2))
+        self.backend.update_groups(update, slots, gradient, by_slot)
+        return pooled
+
+    def their_bags(self, ids, gradient):
+        """The same, from tensors that are on the device to a tensor that stays there."""
+        self.weights.grad = None
+        pooled = torch.nn.functional.embedding_bag(ids, self.weights, mode="sum", sparse=True)
+        pooled.backward(gradient)
+        self.theirs.step()
+        return pooled.detach()
+
     def check(self, ids):
         slots = np.arange(self.shape[0]) if ids is None else ids
-        expected = self.weights[torch.from_numpy(slots).to(self.device)].cpu().numpy()
+        expected = self.weights[torch.from_numpy(slots).to(self.device)].numpy(force=True)
         np.testing.assert_allclose(self.rows.read("w", slots), expected, rtol=1e-3, atol=1e-3)
 
 
@@ -78,7 +99,7 @@ def milliseconds(device, function, *arguments):
 
 
 def compare(side, batches, values):
-    """Median times of ours, PyTorch's, and PyTorch's less its upload, after one warm-up step."""
+    """Median times of ours, PyTorch's, and PyTorch's less its copies, after one warm-up step."""
     times = []
     for t, ids in enumerate(batches, 1):
         ours = milliseconds(side.device, side.our_push, t, ids, values)
@@ -86,6 +107,39 @@ def compare(side, batches, values):
         step = milliseconds(side.device, side.theirs.step)
         times.append((ours, upload + step, step))
     side.check(batches[-1])
+    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+
+
+def compare_bags(sides, work, steps):
+    """As `compare`, for a step through every table of a workload of bags."""
+    device, times, pooled = sides[0].device, [], {}
+    gradients = [np.ascontiguousarray(each) for each in work.gradient.swapaxes(0, 1)]
+    for side in sides:
+        side.weights.requires_grad_()
+
+    def our_step(t, inputs):
+        pooled["ours"] = [side.our_bags(t, *own) for side, own in zip(sides, inputs, strict=True)]
+
+    def upload(inputs):
+        inputs[:] = [[torch.from_numpy(array).to(device) for array in own] for own in inputs]
+
+    def their_step(inputs):
+        pooled["theirs"] = [side.their_bags(*own) for side, own in zip(sides, inputs, strict=True)]
+
+    def download():
+        pooled["theirs"] = [rows.cpu().numpy() for rows in pooled["theirs"]]
+
+    for t in range(1, steps + 2):
+        batch = [ids[t % len(ids)] for ids in work.ids]
+        inputs = list(zip(batch, gradients, strict=True))
+        ours = milliseconds(device, our_step, t, inputs)
+        copies = milliseconds(device, upload, inputs)
+        step = milliseconds(device, their_step, inputs)
+        copies += milliseconds(device, download)
+        times.append((ours, copies + step, step))
+    np.testing.assert_allclose(pooled["ours"], pooled["theirs"], rtol=1e-3, atol=1e-3)
+    for side, ids in zip(sides, batch, strict=True):
+        side.check(ids.ravel())
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 
@@ -112,6 +166,7 @@ def main():
     sizes = {"rows": 2_000_000, "dim": 64, "ids": 26_624, "dense": 4_000_000, "steps": 50}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--quick-bags", action="store_true", help="M and H at a tiny size")
     options = parser.parse_args()
     device, shape = options.device, (options.rows, options.dim)
     try:
@@ -128,7 +183,7 @@ def main():
     print(torch.cuda.get_device_name() if device == "cuda" else "CPU")
     for name, rate in copy_rates(device, 16 * options.dense).items():
         print(f"Copy {name}: {rate:.1f} GB/s")
-    print("\n| Work | Ours, ms | PyTorch, ms | less its upload | Speed-up | Our payload, GB/s |")
+    print("\n| Work | Ours, ms | PyTorch, ms | less its copies | Speed-up | Our payload, GB/s |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")
 
     adam = Adam(RATE, epsilon=EPSILON)
@@ -158,6 +213,13 @@ def main():
         lambda p: torch.optim.Adam(p, RATE, eps=EPSILON, fused=True),
     )
     report("Dense Adam", dense.nbytes, *compare(side, [None] * len(batches), dense))
+
+    for name in SHAPES:
+        work = Bags.generate(name, options.quick_bags)
+        shape = work.rows, work.gradient.shape[2]
+        sides = [Side(backend, device, shape, *sparse["Adagrad"]) for _ in work.ids]
+        moved = 2 * (work.gradient.nbytes + work.flat_ids(0).nbytes)
+        report(f"Bags {name}", moved, *compare_bags(sides, work, options.steps))
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def _model(cluster):
 
 
 def _apply(model, batch):
-    apply_gradients(model, Prepared(batch, model.find(batch), True))
+    apply_gradients(model, [Prepared(batch, model.find(batch), True)])
 
 
 def _bare_update(model, client, work, lap=lambda: None):

@@ -10,9 +10,10 @@ from tests.shared import ROOT
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_gpu_benchmark_agrees_with_torch(device):
     backend_for(device)
-    sizes = ["--rows=500", "--ids=100", "--dense=1000", "--steps=3"]
+    sizes = ["--rows=500", "--ids=100", "--dense=1000", "--steps=3", "--quick-bags"]
     command = [sys.executable, ROOT / "benchmarks" / "gpu.py", f"--device={device}", *sizes]
     works = [
         line.split(" | ")[0] for line in subprocess.check_output(command, text=True).split("\n| ")
     ]
-    assert works[3:] == ["Sparse SGD", "Sparse Adagrad", "Sparse Adam", "Gather", "Dense Adam"]
+    updates = ["Sparse SGD", "Sparse Adagrad", "Sparse Adam", "Gather", "Dense Adam"]
+    assert works[3:] == [*updates, "Bags M", "Bags H"]

@@ -121,6 +121,19 @@ def test_synchronous_workers_share_the_batch(logs, tmp_path):
 SYNC = "--mode", "sync", "--workers", 2
 
 
+def test_pooling_on_the_shards_changes_only_the_rounding(tmp_path):
+    random = np.random.default_rng(0)
+    cells = ("|".join(map(str, random.integers(5000, size=40))) for _ in range(320))
+    lines = [f"{row % 2},u{row % 7},{cell}\n" for row, cell in enumerate(cells)]
+    (tmp_path / "train.csv").write_text("label,user,history\n" + "".join(lines))
+    words = "train", tmp_path / "train.csv", "--optimizer", "sgd", "--batch-size", 32, "--json"
+    for pool in ("worker", "shards"):
+        assert shardwell(*words, "--pool", pool, "--out", tmp_path / pool).json["examples"] == 320
+    ours, theirs = weights(tmp_path / "shards", tmp_path), weights(tmp_path / "worker", tmp_path)
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert not np.array_equal(ours, theirs)  # Otherwise the flag did nothing.
+
+
 def test_early_stopping_keeps_and_tests_the_best_model(logs, tmp_path):
     files = logs / "train.csv", "--valid", logs / "valid.csv", "--test", logs / "valid.csv"
     stopping = "--epochs", 50, "--valid-every", 10, "--patience", 2, "--out", tmp_path
@@ -200,6 +213,7 @@ def test_divergence_is_reported(logs):
         ("train.csv --model svm", "--model"),
         ("train.csv --optimizer lion", "--optimizer"),
         ("train.csv --mode fast", "--mode"),
+        ("train.csv --pool server", "--pool"),
         ("train.csv --dtype int8", "dtype"),
         ("train.csv --lr nan", "--lr"),
         ("train.csv --l1 1", "--optimizer ftrl"),

@@ -28,9 +28,11 @@ def run(cluster, workers, work, **options):
 def mean_of(pushes):
     """What a single worker with everyone's batches would push."""
     merged = {}
-    for name, first in pushes[0].items():
+    for name in pushes[0]:
         parts = [push[name] for push in pushes]
-        if isinstance(first, ps.GradientSlice):
+        if isinstance(parts[0], ps.BagGradient):
+            parts = [training.row_for_each_id(part) for part in parts]
+        if isinstance(parts[0], ps.GradientSlice):
             ids = np.concatenate([part.indices for part in parts])
             values = np.concatenate([part.values for part in parts]) / len(parts)
             merged[name] = ps.GradientSlice(ids, values)
