@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -68,20 +68,6 @@ class Bags:
     def __repr__(self) -> str:
         return f"<{len(self)} bags of {len(self.ids)} ids, mode={self.mode!r}, pool={self.pool!r}>"
 
-    @classmethod
-    def of(
-        cls,
-        ids: Ints,
-        bounds: Ints | None = None,
-        weights: Floats | None = None,
-        mode: str = "sum",
-        pool: str = "worker",
-    ) -> Self:
-        """Takes over arrays that are already checked. Without `bounds`, each id is a bag."""
-        bags = cls.__new__(cls)
-        bags._adopt(ids, np.arange(len(ids) + 1) if bounds is None else bounds, weights, mode, pool)
-        return bags
-
     def _adopt(self, ids: Ints, bounds: Ints, weights: Floats | None, mode: str, pool: str) -> None:
         for array in (ids, bounds) if weights is None else (ids, bounds, weights):
             array.setflags(write=False)
@@ -98,11 +84,11 @@ class Bags:
 
     @cached_property
     def _summed(self) -> "Bags":
-        return Bags.of(self.ids, self.bounds, self.weights, "sum", self.pool)
+        return unchecked_bags(self.ids, self.bounds, self.weights, "sum", self.pool)
 
     @cached_property
     def largest_weight(self) -> float:
-        """In magnitude. It is infinite if a weight is not finite, which `of` does not refuse."""
+        """In magnitude. It is infinite if a weight is not finite, as in `unchecked_bags`."""
         largest = 1.0 if self.weights is None else float(np.abs(self.weights).max(initial=0))
         return largest if math.isfinite(largest) else math.inf
 
@@ -118,7 +104,7 @@ class Bags:
         """The same bags with only those ids for which `kept` is true."""
         bounds = np.concatenate([[0], kept.cumsum()])[self.bounds]
         weights = None if self.weights is None else self.weights[kept]
-        return Bags.of(self.ids[kept], bounds, weights, self.mode, self.pool)
+        return unchecked_bags(self.ids[kept], bounds, weights, self.mode, self.pool)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -146,6 +132,19 @@ class Features(list[Feature]):
     """All that one pull wants of one table. The pull's result is the first feature's `out`."""
 
 
+def unchecked_bags(
+    ids: Ints,
+    bounds: Ints | None = None,
+    weights: Floats | None = None,
+    mode: str = "sum",
+    pool: str = "worker",
+) -> Bags:
+    """Takes over arrays that the caller vouches for. Without `bounds`, each id is a bag."""
+    bags = Bags.__new__(Bags)
+    bags._adopt(ids, np.arange(len(ids) + 1) if bounds is None else bounds, weights, mode, pool)
+    return bags
+
+
 def joined(many: Sequence[Bags]) -> Bags:
     """All of the bags in order, to be summed."""
     if len(many) == 1:
@@ -156,7 +155,7 @@ def joined(many: Sequence[Bags]) -> Bags:
         weights = np.concatenate(
             [np.ones(len(b.ids), np.float32) if b.weights is None else b.weights for b in many]
         )
-    return Bags.of(np.concatenate([bags.ids for bags in many]), bounds, weights)
+    return unchecked_bags(np.concatenate([bags.ids for bags in many]), bounds, weights)
 
 
 def check_vectors(name: str, row_shape: tuple[int, ...]) -> None:

@@ -97,12 +97,12 @@ class Reading:
 
     def finish(self, answers: Mapping[int, Answer]) -> dict[str, Floats]:
         """Fresh arrays, in the order asked for."""
-        replies, (bases, cursors) = [], np.zeros((2, len(self._sizes)), np.int64)
+        replies = []
+        # For each shard, the address of its listed rows and that of its bags' rows.
+        bases, cursors = np.zeros((2, len(self._sizes)), np.int64)
         for shard in self.shards:
-            values, layout = (
-                wire.decode(answers[shard].payload, self._encoding),
-                self._layouts[shard],
-            )
+            layout = self._layouts[shard]
+            values = wire.decode(answers[shard].payload, self._encoding)
             if len(values) != layout.values:
                 raise Error(f"shard {shard} sent {len(values)} values where it should not have")
             replies.append(values)  # alive until their addresses have been used

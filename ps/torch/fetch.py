@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ps.arrays import Floats, aligned_floats
-from ps.bags import Bags, Feature
+from ps.bags import Bags, Feature, unchecked_bags
 from ps.kernels.cpu.sums import sum_rows
 from ps.kernels.grouping import distinct
 from ps.kernels.pooling import groups_of
@@ -37,7 +37,7 @@ class Fetch:
         self.need = need
         if need.by_id:
             ids, self.places = distinct(need.bags.ids)
-            self.feature = Feature(Bags.of(ids), aligned_floats(len(ids), need.dim))
+            self.feature = Feature(unchecked_bags(ids), aligned_floats(len(ids), need.dim))
         else:
             self.feature = Feature(need.bags, need.place())
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ps.arrays import Ints
-from ps.bags import Bags, bounds_of
+from ps.bags import Bags, bounds_of, unchecked_bags
 from ps.errors import InvalidError
 from ps.slices import as_ids
 from ps.torch.memory import host_floats
@@ -23,6 +23,11 @@ def integers(value: object, table: str, what: str = "ids") -> Ints:
             f"table {table!r}: {what} must be integers that fit int64, not {array.dtype}"
         )
     return as_ids(array, table).copy()
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether it takes part in forward-mode differentiation."""
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def read_bags(
@@ -47,10 +52,10 @@ def read_bags(
             )
         factors = host_floats(weights).reshape(-1)
         learned = weights.requires_grad and torch.is_grad_enabled()
-        weights = weights.reshape(-1) if learned else None
+        weights = weights.reshape(-1) if learned or has_tangent(weights) else None
     starts = None if offsets is None else integers(offsets, table, "offsets")
     bounds = bounds_of(f"table {table!r}", ids, starts, include_last_offset)
-    bags = Bags.of(ids.reshape(-1), bounds, factors, mode, pool)
+    bags = unchecked_bags(ids.reshape(-1), bounds, factors, mode, pool)
     if padding_idx is None or (real := bags.ids != padding_idx).all():
         return bags, weights
     if weights is not None:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 
 from ps.arrays import Floats
 from ps.bags import Features
+from ps.errors import InvalidError
 from ps.torch.fetch import Fetch, Need
 
 Wanted = dict[str, Features | None]
@@ -17,7 +18,10 @@ _MOST_AHEAD = 16  # bounds the memory of prefetches that no forward pass claims
 
 
 class Source(Protocol):
-    """A client, or a saved model opened with `ps.load`."""
+    """A client, or a saved model opened with `ps.load`.
+
+    Given `Features`, its `pull_many` fills their `out` arrays in place and returns the first.
+    """
 
     def parameters(self) -> Mapping[str, Any]: ...
 
@@ -61,7 +65,13 @@ class Link:
                 self._ahead.remove(ahead)
         if ahead is None:
             fetches = [Fetch(need) for need in needs]
-            self.client.pull_many(_wanted(fetches), source=self.source)
+            wanted = _wanted(fetches)
+            reply = self.client.pull_many(wanted, source=self.source)
+            if any(features and reply[n] is not features[0].out for n, features in wanted.items()):
+                raise InvalidError(
+                    f"{type(self.client).__name__}.pull_many changed the rows on their way: bind"
+                    " the model to a client or to ps.load(path), and change the modules' outputs"
+                )
             return fetches
         if ahead.pull is not None:
             ahead.pull.result()

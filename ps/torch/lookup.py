@@ -3,6 +3,7 @@
 Everything is a bag here. An `Embedding` has a bag for each id, which is empty for the padding.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ps.arrays import Floats
-from ps.bags import Bags
+from ps.bags import Bags, unchecked_bags
 from ps.errors import InvalidError
 from ps.kernels import copying
 from ps.kernels.bags import weight_gradients
@@ -42,15 +43,13 @@ class _Columns(NamedTuple):
     handle: Tensor
     gradient: TableGradient | None  # None if the table is not being trained.
     weights: Tensor | None
-    fetch: Fetch | None  # Kept only for the weights' gradient.
 
     @classmethod
-    def of(cls, lookup: Lookup, fetch: Fetch, start: int = 0) -> "_Columns":
+    def of(cls, lookup: Lookup, start: int = 0) -> "_Columns":
         table, bags, weights, _ = lookup
         handle = table.handle
         gradient = gradient_of(handle) if handle.requires_grad else None
-        kept = None if weights is None else fetch
-        return cls(slice(start, start + table.dim), bags, handle, gradient, weights, kept)
+        return cls(slice(start, start + table.dim), bags, handle, gradient, weights)
 
 
 def run(lookups: Sequence[Lookup]) -> list[Tensor]:
@@ -60,8 +59,8 @@ def run(lookups: Sequence[Lookup]) -> list[Tensor]:
     needs = [lookup.need() for lookup in lookups]
     outputs = []
     for lookup, need, fetch in zip(lookups, needs, _link_of(lookups).fetch(needs), strict=True):
-        part = _Columns.of(lookup, fetch)
-        output = _attached(fetch.pooled(need), [part])
+        part = _Columns.of(lookup)
+        output = _attached(fetch.pooled(need), [part], [fetch])
         outputs.append(_cast(lookup.finish(output) if lookup.finish else output, part.handle))
     return outputs
 
@@ -81,13 +80,11 @@ def run_joined(lookups: Sequence[Lookup], names: Sequence[str]) -> Tensor:
     rows = empty_rows(len(lookups[0].bags), width, handles[0].device)
     placed = list(zip(lookups, starts, strict=True))
     needs = [lookup.need(rows[:, start : start + lookup.table.dim]) for lookup, start in placed]
-    parts = []
-    for (lookup, start), need, fetch in zip(
-        placed, needs, _link_of(lookups).fetch(needs), strict=True
-    ):
+    fetches = _link_of(lookups).fetch(needs)
+    for need, fetch in zip(needs, fetches, strict=True):
         fetch.pooled(need)
-        parts.append(_Columns.of(lookup, fetch, start))
-    return _cast(_attached(rows, parts), handles[0])
+    parts = [_Columns.of(lookup, start) for lookup, start in placed]
+    return _cast(_attached(rows, parts, fetches), handles[0])
 
 
 def run_ahead(lookups: Sequence[Lookup], *, with_step: bool) -> None:
@@ -126,53 +123,64 @@ def _cast(output: Tensor, handle: Tensor) -> Tensor:
     return output if output.dtype == handle.dtype else output.to(handle.dtype)
 
 
-def _attached(rows: Floats, parts: list[_Columns]) -> Tensor:
+def _attached(rows: Floats, parts: list[_Columns], fetches: list[Fetch]) -> Tensor:
     """The rows on the model's device, in the autograd graph if anything learns from them."""
     inputs = [part.handle for part in parts if part.gradient is not None]
     inputs += [part.weights for part in parts if part.weights is not None]
     if not (inputs and torch.is_grad_enabled()):
         return to_device(rows, parts[0].handle.device)
-    tensor: Tensor = _Pooled.apply(*inputs, rows, parts)  # type: ignore[no-untyped-call]
+    kept = [fetch for fetch, part in zip(fetches, parts, strict=False) if part.weights is not None]
+    tensor: Tensor = _Pooled.apply(*inputs, rows, parts, kept)  # type: ignore[no-untyped-call]
     return tensor
 
 
 class _Pooled(torch.autograd.Function):
-    """Records at backward time, so a forward pass that is thrown away leaves nothing behind."""
+    """Records at backward time, so a forward pass that is thrown away leaves nothing behind.
+
+    Its inputs are the trained tables' handles, then the learned weights, then `_attached`'s own.
+    """
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        *_, rows, ctx.parts = inputs
+        *_, rows, ctx.parts, fetches = inputs
+        # Saved as tensors, so that autograd frees the distinct rows after the backward pass.
+        arrays = (array for fetch in fetches for array in (fetch.feature.out, fetch.places))
+        ctx.save_for_backward(*map(torch.from_numpy, arrays))
         return to_device(rows, ctx.parts[0].handle.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         parts: list[_Columns] = ctx.parts
         # These are copies, because the caller may overwrite its gradient before the step.
-        copies = copying.columns(to_host(grad), [0, *(part.span.stop for part in parts)])
-        placed = list(zip(parts, copies, strict=True))
-        trained = [(part.gradient, part.bags, own) for part, own in placed if part.gradient]
+        bounds = [0, *(part.span.stop for part in parts)]
+        copies = functools.cache(lambda: copying.columns(to_host(grad), bounds))
+        trained = [(place, part.gradient) for place, part in enumerate(parts) if part.gradient]
+        leaves = [leaf for leaf, _ in ctx.next_functions[: len(trained)]]
         # Autograd runs separate lookups from last to first, and sums depend on their order.
-        for (gradient, bags, own), (leaf, _) in [*zip(trained, ctx.next_functions, strict=False)][
-            ::-1
-        ]:
+        for (place, gradient), leaf in zip(trained[::-1], leaves[::-1], strict=True):
             if _accumulates(leaf):
-                gradient.add(bags.summed, bags.gradient_of_sums(own))
-        learned = [_of_weights(part, grad, own) for part, own in placed if part.weights is not None]
-        return *[None] * len(trained), *learned, None, None
+                bags = parts[place].bags
+                gradient.add(bags.summed, bags.gradient_of_sums(copies()[place]))
+        weighted = [place for place, part in enumerate(parts) if part.weights is not None]
+        saved, learned = iter(ctx.saved_tensors if weighted else ()), []
+        for place in weighted:
+            part, rows, places = parts[place], next(saved).numpy(), next(saved).numpy()
+            if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad):
+                found = _weight_gradients_in_torch(part, grad, rows[places])
+            else:
+                dots = weight_gradients(rows, places, part.bags.bounds, copies()[place])
+                found = torch.from_numpy(dots)
+            learned.append(found.to(part.weights))
+        return *[None] * len(trained), *learned, None, None, None
 
 
-def _of_weights(part: _Columns, grad: Tensor, own: Floats) -> Tensor:
-    """The gradient of a lookup's weights, given the node's `grad` and a copy of its own columns."""
-    assert part.fetch is not None and part.weights is not None
-    rows, places, bags = part.fetch.feature.out, part.fetch.places, part.bags
-    if not torch.is_grad_enabled():
-        return torch.from_numpy(weight_gradients(rows, places, bags.bounds, own)).to(part.weights)
-    # Under create_graph=True the result has to be differentiable, which takes a row for each id.
-    each = _Columns(
-        slice(0, rows.shape[1]), Bags.of(bags.ids), part.handle, part.gradient, None, None
-    )
+def _weight_gradients_in_torch(part: _Columns, grad: Tensor, rows: Floats) -> Tensor:
+    """From a row for each id. It can be differentiated again, and batched as Jacobians need."""
+    bags = part.bags
+    each = part._replace(span=slice(0, rows.shape[1]), bags=unchecked_bags(bags.ids), weights=None)
     owners = torch.from_numpy(np.repeat(np.arange(len(bags)), bags.sizes)).to(grad.device)
-    return (grad[owners, part.span] * _attached(rows[places], [each])).sum(1).to(part.weights)
+    own = grad.narrow(1, part.span.start, rows.shape[1]).index_select(0, owners)
+    return (own * _attached(rows, [each], [])).sum(1)
 
 
 def _accumulates(leaf: Any) -> bool:

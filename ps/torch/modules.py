@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ps.bags import POOLS, Bags
+from ps.bags import POOLS, Bags, unchecked_bags
 from ps.errors import InvalidError
 from ps.kernels.grouping import distinct
 from ps.torch.gradient import gradient_of
-from ps.torch.inputs import MODES, integers, read_bags
+from ps.torch.inputs import MODES, has_tangent, integers, read_bags
 from ps.torch.lookup import Lookup, run, run_ahead, run_joined
 from ps.torch.memory import crosses_bus
 from ps.torch.table import Table, TableOptions
@@ -51,7 +51,7 @@ class Embedding(Table):
 
     def _lookup(self, input: object) -> Lookup:
         ids = integers(input, self.name)
-        shape, bags = (*ids.shape, self.dim), Bags.of(ids.reshape(-1))
+        shape, bags = (*ids.shape, self.dim), unchecked_bags(ids.reshape(-1))
         if self.padding_idx is not None:
             bags = bags.keeping(bags.ids != self.padding_idx)
         if not _sends_distinct(self):
@@ -64,7 +64,7 @@ class Embedding(Table):
             return nn.functional.embedding(torch.from_numpy(rows).to(sent.device), sent).view(shape)
 
         bounds = np.append(np.arange(len(found) + 1), len(found))
-        return Lookup(self, Bags.of(found, bounds), finish=spread)
+        return Lookup(self, unchecked_bags(found, bounds), finish=spread)
 
 
 class EmbeddingBag(Table):
@@ -143,6 +143,8 @@ class EmbeddingBag(Table):
             include_last_offset=self.include_last_offset,
             padding_idx=self.padding_idx,
         )
+        if learned is not None and has_tangent(learned):
+            return self._weighed_in_torch(bags, learned)
         if self.mode != "max":
             return Lookup(self, bags, learned)
         ids, places = bags.ids, np.arange(len(bags.ids))
@@ -153,7 +155,17 @@ class EmbeddingBag(Table):
             members, starts = (torch.tensor(a, device=rows.device) for a in (places, bags.bounds))
             return nn.functional.embedding_bag(members, rows, starts[:-1], mode="max")
 
-        return Lookup(self, Bags.of(ids), finish=largest)
+        return Lookup(self, unchecked_bags(ids), finish=largest)
+
+    def _weighed_in_torch(self, bags: Bags, weights: Tensor) -> Lookup:
+        """From a row for each id, because the fused path has no forward-mode derivative."""
+
+        def pooled(rows: Tensor) -> Tensor:
+            owners = torch.repeat_interleave(torch.tensor(bags.sizes, device=rows.device))
+            terms = rows * weights.to(rows)[:, None]
+            return rows.new_zeros(len(bags), self.dim).index_add(0, owners, terms)
+
+        return Lookup(self, unchecked_bags(bags.ids), finish=pooled)
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -162,9 +174,10 @@ class EmbeddingBagCollection(nn.Module):
     `tables` maps each feature to an `EmbeddingBag` or `Embedding`, and features may share one.
     Given a list, each feature is named after its table. The forward pass takes, for any of the
     features, that module's ids or a tuple of its arguments, and returns each one's output.
-    With `concat=True` it returns them side by side in one tensor, which costs no copy.
+    With `concat=True` it returns them side by side in one tensor. Sums and means of one dtype and
+    device are pooled straight into it.
 
-    `pool`, if given, replaces that of every `EmbeddingBag`.
+    `pool`, if given, is set on every `EmbeddingBag` among the modules.
     """
 
     def __init__(

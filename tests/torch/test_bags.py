@@ -1,15 +1,18 @@
 """The fused path of the bag modules, against `nn.EmbeddingBag`."""
 
 import copy
+import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import ps
-from ps.torch import Embedding, EmbeddingBag, EmbeddingBagCollection, Optimizer, bind
+from ps.torch import Embedding, EmbeddingBag, EmbeddingBagCollection, Optimizer, bind, fetch
 from ps.torch import lookup as lookups
 from tests.local import LocalCluster
 from tests.torch.twins import requests
@@ -307,3 +310,53 @@ def test_a_bad_pool_is_refused():
         EmbeddingBag("t", 2, pool="server")
     with pytest.raises(ps.InvalidError, match="pool must be worker or shards"):
         EmbeddingBagCollection([], pool="server")
+
+
+@pytest.fixture
+def weighed():
+    """A bag module as a function of its weights, and the same from plain indexing."""
+    torch.manual_seed(0)
+    rows, ids = torch.randn(ROWS, DIM), torch.randint(ROWS, (3, 5))
+    with LocalCluster(2) as cluster, cluster.connect() as client:
+        bag = EmbeddingBag.from_pretrained("t", rows, mode="sum", freeze=False)
+        Optimizer(client, bag, ps.Sgd(lr=1.0))
+        yield lambda w: bag(ids, None, w), lambda w: (rows[ids] * w[..., None]).sum(1)
+
+
+def test_the_weights_have_batched_and_forward_mode_derivatives(weighed):
+    weights, tangent = torch.rand(2, 3, 5)
+    jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(*(jacobian(f, weights, vectorize=True) for f in weighed))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(weights, tangent)
+        torch.testing.assert_close(*(tuple(forward_ad.unpack_dual(f(dual))) for f in weighed))
+
+
+def test_a_kept_loss_does_not_keep_the_distinct_rows(weighed, monkeypatch):
+    made = []
+
+    def watched(*shape):
+        made.append(weakref.ref(rows := np.empty(shape, np.float32)))
+        return rows
+
+    monkeypatch.setattr(fetch, "aligned_floats", watched)
+    loss = weighed[0](torch.ones(3, 5, requires_grad=True)).sum()
+    gc.collect()
+    assert made[0]() is not None
+    loss.backward()
+    gc.collect()
+    assert made[0]() is None
+
+
+def test_a_source_that_changes_the_rows_is_refused_rather_than_ignored():
+    with LocalCluster(1) as cluster, cluster.connect() as client:
+        client.create_table("t", DIM, optimizer=None)
+
+        class Shifted:
+            parameters = staticmethod(client.parameters)
+
+            def pull_many(self, wanted, source="weights"):
+                return {name: rows + 1 for name, rows in client.pull_many(wanted).items()}
+
+        with pytest.raises(ps.InvalidError, match=r"Shifted\.pull_many changed the rows"):
+            bind(Shifted(), EmbeddingBag("t", DIM))(torch.tensor([[1, 2]]))
