@@ -12,6 +12,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# Each takes over half a minute, so one that started last would leave the other core idle.
+SLOW_FILES = (
+    "deploy/test_hosts.py",
+    "train/test_quality.py",
+    "cluster/test_recovery.py",
+    "train/test_train.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"tests/{file}": place for place, file in enumerate(SLOW_FILES)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
+
+
 @pytest.fixture(params=["grpc", "tcp", "shm"])
 def transport(request):
     return request.param
