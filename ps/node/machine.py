@@ -36,6 +36,16 @@ def own_core(place: int | None, neighbours: int) -> int | None:
     return cores[place % len(cores)] if place is not None and 1 < len(cores) <= neighbours else None
 
 
+def serve_on(core: int) -> None:
+    """Pin the calling thread, and keep its waking from displacing what runs on that core.
+
+    That may be the worker that woke it, which has yet to send its requests to the other shards.
+    """
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, {core})
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def usage() -> dict[str, float]:
     process = psutil.Process()
     times = process.cpu_times()

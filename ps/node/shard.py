@@ -1,6 +1,5 @@
 """A shard that serves on real sockets."""
 
-import contextlib
 import logging
 import os
 import socket
@@ -83,8 +82,7 @@ class ShardNode:
     def _handle(self, head: bytes, payload: Bytes, allocate: Allocate) -> tuple[bytes, Bytes]:
         if self._core is not None and not self._serving.__dict__:
             self._serving.pinned = True
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(0, {self._core})  # this connection's thread alone
+            machine.serve_on(self._core)
         return self._enrolment.handle(head, payload, allocate)
 
     def _attend(self) -> None:

@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -18,3 +19,14 @@ def test_shards_are_pinned_only_where_no_core_is_spare(monkeypatch, allowed, sha
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed)
     assert [machine.own_core(place, shards) for place in range(shards)] == expected
     assert machine.own_core(None, shards) is None
+
+
+def test_serving_on_a_core_affects_the_calling_thread_alone():
+    def scheduling():
+        return os.sched_getaffinity(0), os.sched_getscheduler(0)
+
+    before, core = scheduling(), max(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(machine.serve_on, core).result()
+        assert thread.submit(scheduling).result() == ({core}, os.SCHED_BATCH)
+    assert scheduling() == before
