@@ -41,8 +41,12 @@ class Walk:
         self.aside_bytes = 0
 
     def writing(self, slots: Ints) -> None:
-        slots = slots[slots < len(self.states)]
-        if chunk := self.read(slots[self.states[slots] == _PENDING]):
+        slots = slots[(slots >= 0) & (slots < len(self.states))]
+        pending = slots[self.states.take(slots) == _PENDING]
+        if not len(pending):
+            return
+        pending.sort()  # This and the next line are many times quicker than `np.unique`.
+        if chunk := self.read(pending[np.diff(pending, prepend=-1) > 0]):
             self.aside.append(chunk)
             self.aside_bytes += chunk.rows * self.table.spec.row_bytes
 

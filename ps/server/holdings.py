@@ -46,6 +46,7 @@ class Holdings:
         self.replaying = True
         self.broken = False  # memory no longer matches the log
         self.records = 0  # in the log
+        self.unpacked = 0  # The bytes of the rows that the logged bags stand for.
         self.writes = 0  # logged or not
         self.captures: list[Capture] = []
 
@@ -60,7 +61,9 @@ class Holdings:
                 raise Wait("a snapshot is catching up", capture.progress)
 
     @contextmanager
-    def committing(self, head: bytes, payload: Bytes, *, push: bool = False) -> Iterator[None]:
+    def committing(
+        self, head: bytes, payload: Bytes, *, push: bool = False, unpacked: int = 0
+    ) -> Iterator[None]:
         """Log a request, then let the body carry it out. Whatever can refuse it comes before.
 
         Only pushes may go unlogged: a shard must never forget a table, a move or a decision.
@@ -68,6 +71,8 @@ class Holdings:
         if not self.replaying and (self.logs_pushes or not push):
             self.journal.append(head, payload)
             self.records += 1
+        if self.replaying or self.logs_pushes:
+            self.unpacked += unpacked
         self.writes += 1
         try:
             yield

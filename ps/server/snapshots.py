@@ -18,8 +18,8 @@ from ps.storage.checkpoint import Checkpoint, Opener
 from ps.storage.chunks import Chunk, ChunkWriter
 
 # The log is compacted once it is this many times the shard's size, and at least LEAST_LOG bytes.
-# Replay reads a byte of log about as fast as a byte of snapshot, so this bounds recovery too.
-LOG_RATIO = 1
+# A higher ratio slows fewer pushes, but takes more disk and makes a recovery replay more.
+LOG_RATIO = 2
 LEAST_LOG = 64 << 20
 RECORD_COST = 32 << 10  # replaying a record, however small, takes as long as this many bytes
 _RETRY_SECONDS = 10.0
@@ -76,7 +76,7 @@ class Snapshots:
         self._own: Task | None = None
         self._save: tuple[str, dict[str, Any], list[Task]] | None = None
         self.taken_at = clock.monotonic()
-        self._writes = self._records = 0  # when the last snapshot was taken
+        self._writes = self._surcharge = 0  # when the last snapshot was taken
         self._retry_at = 0.0
         self.disk_was_full = False
 
@@ -84,7 +84,7 @@ class Snapshots:
         holdings = self._holdings
         if holdings.frozen or holdings.writes == self._writes or (self._own and not self._own.done):
             return False
-        cost = holdings.journal.log_bytes + RECORD_COST * (holdings.records - self._records)
+        cost = holdings.journal.log_bytes + _surcharge(holdings) - self._surcharge
         long = cost > LEAST_LOG and cost > LOG_RATIO * holdings.model.bytes
         if not (long or self.disk_was_full) and holdings.logs_pushes:
             return False
@@ -116,13 +116,13 @@ class Snapshots:
         holdings = self._holdings
         state = holdings.to_json()
         writer = holdings.journal.begin_snapshot()
-        taken = self._clock.monotonic(), holdings.writes, holdings.records
+        taken = self._clock.monotonic(), holdings.writes, _surcharge(holdings)
         self.disk_was_full = False
 
         def commit() -> None:
             writer.commit(state)
-            self.taken_at, self._writes, self._records = max(
-                taken, (self.taken_at, self._writes, self._records)
+            self.taken_at, self._writes, self._surcharge = max(
+                taken, (self.taken_at, self._writes, self._surcharge)
             )
 
         try:
@@ -196,3 +196,8 @@ class Snapshots:
         self._retry_at = self._clock.monotonic() + _RETRY_SECONDS
         if not isinstance(error, FencedError):
             _log.warning("no snapshot could be written, so the log keeps growing: %s", error)
+
+
+def _surcharge(holdings: Holdings) -> int:
+    """What replaying all records so far takes beyond their size, in bytes that take as long."""
+    return RECORD_COST * holdings.records + holdings.unpacked

@@ -30,7 +30,8 @@ _IDLE_BYTES = 8 << 20
 class Watcher(Protocol):
     """Told of rows just before they change."""
 
-    def writing(self, slots: Ints) -> None: ...
+    def writing(self, slots: Ints) -> None:
+        """Slots may repeat, and are negative for rows that do not exist."""
 
     def removing(self, slots: Ints, movers: Ints) -> None: ...
 
@@ -206,10 +207,10 @@ class Table(Store):
 
     def _open(self, ids: Ints, slots: Ints, step: int) -> None:
         """Make these rows ready to be written at `step`."""
-        if self.watchers or self.spec.averages:
+        for watcher in self.watchers:
+            watcher.writing(slots)
+        if self.spec.averages:
             stored = np.unique(slots[slots >= 0])
-            for watcher in self.watchers:
-                watcher.writing(stored)
             for column in self.spec.averages:
                 self.rows.blend(column, stored, self._keep(column, stored, step - 1))
         before = len(self)

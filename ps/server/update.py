@@ -35,11 +35,11 @@ def prepare(model: Model, batch: Batch, limited: bool) -> list[Prepared]:
     if batch.bags and any(map(BagPart.may_overflow, batch.bags, batch.plan.of_bags.limits)):
         batch = without_bags(model, batch)  # Only the merged gradients can tell.
     check_gradients(batch)
-    work = [_prepare_rows(model, batch)]
-    new_rows = model.new_rows(*work[0][:2])
+    rows = _prepare_rows(model, batch)
+    work, new_rows = [rows], model.new_rows(rows.batch, rows.found)
     if batch.bags:
-        work.append(_prepare_bags(model, batch))
-        new_rows |= model.new_rows(*work[1][:2])
+        work.append(bags := _prepare_bags(model, batch))
+        new_rows |= model.new_rows(bags.batch, bags.found)
     model.reserve(new_rows, limited)
     return work
 
@@ -61,6 +61,12 @@ def without_bags(model: Model, batch: Batch) -> Batch:
     return _with_rows(
         replace(batch, plan=batch.plan.of_all, bags=()), Batch.of(listed, batch.whole())
     )
+
+
+def unpacked_bytes(work: list[Prepared]) -> int:
+    """For a batch that came with bags, the size of their gradients as listed rows."""
+    batch = work[-1].batch
+    return 4 * int(batch.counts @ batch.plan.widths)
 
 
 def _prepare_rows(model: Model, batch: Batch) -> Prepared:

@@ -85,7 +85,8 @@ def _apply(
         if name not in batch.square_sums and name not in batch.resumed:
             raise InvalidError(f"a push to {name!r} needs its entry in square_sums")
     prepared = update.prepare(holdings.model, batch, limited)
-    with holdings.committing(head, payload, push=True):
+    unpacked = update.unpacked_bytes(prepared) if batch.bags else 0
+    with holdings.committing(head, payload, push=True, unpacked=unpacked):
         update.apply_gradients(holdings.model, prepared)
     names = batch.plan.of_all.names
     return tuple(name for name in names if name not in batch.resumed) if batch.resumed else names
@@ -141,12 +142,14 @@ def _stage(holdings: Holdings, request: Push, head: bytes, payload: Bytes) -> No
     kept = aligned_bytes(len(payload))
     kept[:] = payload
     batch, _ = read_push(model.plan(request.parts), request, kept)
+    unpacked = 0
     if batch.bags:
         batch = update.without_bags(model, batch)
+        unpacked = batch.values.nbytes
     check_gradients(batch)
     staging.check_kinds(request.client, batch)
     new_rows = model.new_rows(batch, model.find(batch))
     model.reserve(staging.new_rows(request.client, new_rows), not holdings.replaying)
-    with holdings.committing(head, kept, push=True):
+    with holdings.committing(head, kept, push=True, unpacked=unpacked):
         staged = Staged(request.number, request.round, batch, new_rows, head, kept)
         staging.keep(request.client, staged)

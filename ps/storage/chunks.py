@@ -63,7 +63,7 @@ def prefix_of(file: str) -> str | None:
 
 
 class ChunkWriter:
-    """Writes one shard's chunks. `recycle` may move an old file to the name that it is given."""
+    """Writes one shard's chunks. `recycle(name, size)` may move an old file to that name."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class ChunkWriter:
         prefix: str,
         shard: int,
         sync: bool,
-        recycle: Callable[[str], None] | None = None,
+        recycle: Callable[[str, int], None] | None = None,
     ) -> None:
         self._folder = folder
         self._stem = f"chunk-{prefix}-{shard:04}"
@@ -93,11 +93,10 @@ class ChunkWriter:
         digest = xxhash.xxh3_64(header)
         for part in body:
             digest.update(part.data)
-        file = self._next_file()
+        file, size = self._next_file(), len(header) + sum(map(len, body))
         if self._recycle:
-            self._recycle(file)
+            self._recycle(file, size)
         self._folder.write(file, [header, *body], flush=self._sync)
-        size = len(header) + sum(map(len, body))
         self._entries.append(
             ChunkEntry(
                 file, chunk.name, chunk.kind, self._shard, chunk.rows, size, digest.hexdigest()

@@ -17,7 +17,7 @@ from ps.arrays import Bytes, aligned_bytes
 from ps.kernels.arena import Arena
 from ps.storage.folder import Parts
 
-_SIZES = range(1 << 20, 32 << 20)
+_SIZES = range(128 << 10, 32 << 20)
 _BLOCK = 4096
 _DIRECT = getattr(os, "O_DIRECT", 0)
 

@@ -5,6 +5,7 @@ removed or reused only after a head has stopped naming them. An epoch writes onl
 made, so a replaced shard that is still alive cannot touch what its successor relies on.
 """
 
+import bisect
 import secrets
 import threading
 from collections.abc import Callable, Iterator
@@ -34,6 +35,7 @@ class Inventory:
         self._lock = threading.Lock()
         # Overwriting cached pages is several times cheaper than filling new ones.
         self._spare: dict[str, list[str]] = {"log": [], "chunk": []}
+        self._sizes: dict[str, int] = {}  # Of the spare chunks, which are sorted by it.
         self._unfinished: set[str] = set()  # the prefixes of snapshots being written
         heads = {e: file for file, e in epochs(folder, "head").items() if file.endswith(".json")}
         if max(heads, default=-1) >= epoch:
@@ -100,9 +102,12 @@ class Inventory:
         with self._lock:
             self._unfinished.discard(prefix)
 
-    def recycle_chunk(self, file: str) -> None:
+    def recycle_chunk(self, file: str, size: int) -> None:
+        """Takes the smallest spare that is large enough, because resizing a file is slow."""
         with self._lock:
-            self._reuse("chunk", file)
+            spare = self._spare["chunk"]
+            place = bisect.bisect_left(spare, size, key=self._sizes.__getitem__)
+            self._reuse("chunk", file, min(place, len(spare) - 1))
 
     def install(self, snapshot: Snapshot, first: int) -> bool:
         """Replaces the records before `first`. False if a later snapshot has already."""
@@ -116,6 +121,10 @@ class Inventory:
             for kind, spare in self._spare.items():
                 own = [file for file in retired if file.startswith(f"{kind}-{self._epoch}-")]
                 spare[:] = spare[:1] + own
+            entries = old.snapshot.entries if old.snapshot else []
+            sizes = self._sizes | {entry.file: entry.bytes for entry in entries}
+            self._sizes = {file: sizes[file] for file in self._spare["chunk"]}
+            self._spare["chunk"].sort(key=sizes.__getitem__)
         return True
 
     def with_space(self, action: Callable[[], None]) -> None:
@@ -158,11 +167,11 @@ class Inventory:
     def _next_prefix(self) -> str:
         return f"{self._epoch}-{next(self._serials):06}"
 
-    def _reuse(self, kind: str, file: str) -> bool:
+    def _reuse(self, kind: str, file: str, place: int = -1) -> bool:
         if not self._spare[kind]:
             return False
         try:
-            self.folder.rename(self._spare[kind].pop(), file)
+            self.folder.rename(self._spare[kind].pop(place), file)
         except StorageError:  # nothing depends on a spare file, so it may have been removed
             return False
         return True

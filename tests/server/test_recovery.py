@@ -208,6 +208,24 @@ def test_the_log_stays_bounded(tmp_path, monkeypatch):
         assert (client.pull("count", IDS) == 500).all()
 
 
+@pytest.mark.parametrize("options", [{}, {"mode": "sync", "rank": 0, "workers": 1}])
+def test_bags_count_toward_compaction_as_the_rows_that_they_stand_for(monkeypatch, options):
+    """Their records are small, but take as long to replay as those rows."""
+    monkeypatch.setattr(snapshots, "LEAST_LOG", 8 << 20)
+    bags = ps.Bags(IDS.reshape(1, -1))
+    with LocalCluster(1) as cluster, cluster.connect(**options) as client:
+        counter(client, dim=1024)
+        for pushes in range(1, 13):  # Each stands for 800 KB, in a record of 6 KB.
+            client.push({"count": ps.BagGradient(bags, -np.ones((1, 1024)))})
+            if pushes == 6:  # A restart must not forget the count.
+                cluster.restart(0)
+        deadline = time.monotonic() + 30
+        while client.status()["shards"][0]["log_bytes"] > 6 * 6000:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        assert (client.pull("count", IDS) == 12).all()
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     mount = ["mount", "-t", "tmpfs", "-o", "size=24m", "tmpfs", tmp_path]

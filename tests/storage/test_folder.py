@@ -140,7 +140,7 @@ def test_a_document_comes_back_and_only_as_its_own_kind(tmp_path, data):
         read_document(folder, "a.json", "other")
 
 
-@pytest.mark.parametrize("size", [(1 << 20) - 1, 1 << 20, (3 << 20) + 5])
+@pytest.mark.parametrize("size", [(128 << 10) - 1, 128 << 10, (3 << 20) + 5])
 def test_files_that_bypass_the_cache_keep_their_exact_bytes(tmp_path, size):
     folder, data = open_folder(str(tmp_path)), np.random.default_rng(0).bytes(size)
     (tmp_path / "chunk").write_bytes(bytes(4 << 20))  # a longer one, being recycled

@@ -197,6 +197,24 @@ def test_disk_use_is_small_at_first_and_bounded_by_snapshots(folder, tmp_path):
     assert disk_use(tmp_path) < 2_200_000
 
 
+def test_a_chunk_overwrites_the_retired_one_that_is_nearest_in_size(folder, tmp_path):
+    journal = Journal(folder, 1, sync=False, fresh=True)
+
+    def snapshot(*sizes):
+        old = set(tmp_path.glob("chunk-*"))
+        journal.append(b"head", np.zeros(8, np.uint8))
+        writer = journal.begin_snapshot()
+        for size in sizes:
+            writer.write(Chunk("table", "rows", {"ids": np.arange(size)}))
+        writer.commit({})
+        return [file.stat().st_ino for file in sorted(set(tmp_path.glob("chunk-*")) - old)]
+
+    middle, large, small = snapshot(2000, 3000, 1000)
+    snapshot(10)
+    assert snapshot(900, 5000, 2000) == [small, large, middle]
+    journal.close()
+
+
 def test_an_older_snapshot_cannot_replace_a_newer_one(folder):
     toy = Toy(folder, 1, fresh=True)
     toy.push(1)
