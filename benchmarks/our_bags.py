@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import time
 
 import numpy as np
 import torch
@@ -11,17 +10,13 @@ import ps
 import ps.torch
 from benchmarks import timing
 from benchmarks.bag_workload import BATCHES, Bags
-from benchmarks.ours import ADAGRAD, fill_table
+from benchmarks.ours import ADAGRAD, fill_table, warm_log
 from benchmarks.reference import BagReference
-from benchmarks.studies import probes
 from benchmarks.workload import SHARDS, WIDTH
 
 TRANSPORTS, POOLS = ("shm", "tcp"), ("worker", "shards")
 # With the log a step is timed this many times as long, to take in the steps that compaction slows.
 LOG_STRETCH = 2
-# A log is compacted when it reaches its shard's size, and reuses its files after a few such turns.
-_LOG_TURNS = 4
-_LONGEST_WARM_UP_SECONDS = 60
 
 
 @contextlib.contextmanager
@@ -64,14 +59,6 @@ def bag_step(client, work, pool):
     return step
 
 
-def warm_log(client, write):
-    """Repeats `write()` until the shards have taken in enough for the log to reuse its files."""
-    enough = _LOG_TURNS * probes.total(client, "bytes")
-    end = time.monotonic() + _LONGEST_WARM_UP_SECONDS
-    while probes.total(client, "bytes_in") < enough and time.monotonic() < end:
-        write()
-
-
 def label(transport, pool, durability):
     words = ["Shardwell", transport]
     if pool != "worker":
@@ -95,9 +82,9 @@ def measure(data, durability):
         errors = {system: reference.check(step) for system, step in steps.items()}
         if durability == "log":
             heaviest = steps[label("shm", "worker", durability)]  # it fills the log soonest
-            warm_log(admin, lambda: [heaviest(k) for k in range(BATCHES)])
+            warm_log(admin, lambda: [heaviest(k) for k in range(BATCHES)], seconds)
             seconds *= LOG_STRETCH
         return {
-            system: {work.name: timing.time_passes(step, seconds) | {"error": errors[system]}}
-            for system, step in steps.items()
+            system: {work.name: times | {"error": errors[system]}}
+            for system, times in timing.time_in_turns(steps, seconds).items()
         }

@@ -1,6 +1,7 @@
 """Shardwell on the workloads, through `ps.launch` and the public client."""
 
 import contextlib
+import time
 
 import numpy as np
 
@@ -11,8 +12,7 @@ from benchmarks.workload import EPSILON, LR, SHARDS, Workload, first_rows
 
 TRANSPORTS = ("shm", "tcp", "grpc")
 TABLES = 26
-# Steps of W until the log reuses its files. The `durability` study times these too.
-LOG_WARM_UP = 800
+_WARM_UP_STRETCH = 30  # The log's warm-up ends at the latest after this many times a timing.
 ADAGRAD = ps.Adagrad(lr=LR, epsilon=EPSILON)
 
 
@@ -32,6 +32,20 @@ def filled_cluster(work, shards=SHARDS, *, transport="auto", durability="checkpo
     ):
         fill_table(client, "table", np.arange(work.rows), work.gradient.shape[1])
         yield cluster, client
+
+
+def warm_log(client, write, seconds):
+    """Repeats `write()` until every shard has compacted its log twice, and so reuses its files."""
+
+    def lengths():
+        return np.array([shard["log_bytes"] for shard in client.status()["shards"]])
+
+    before, end = lengths(), time.monotonic() + _WARM_UP_STRETCH * seconds
+    compactions = np.zeros_like(before)
+    while compactions.min() < 2 and time.monotonic() < end:
+        write()
+        after = lengths()
+        compactions, before = compactions + (after < before), after
 
 
 class System:
@@ -92,7 +106,8 @@ def measure(data, durability):
         tables = ManyTables(admin, work) if durability == "checkpoint" else None
         table_errors = [tables and tables.check(client) for client in clients]
         if durability == "log":
-            timing.step_times(timing.sparse_step(System(admin), work), 0, warm_up=LOG_WARM_UP)
+            step = timing.sparse_step(System(admin), work)
+            warm_log(admin, lambda: timing.step_times(step, 0), work.seconds)
         results = {}
         for number, client in enumerate(clients):
             times = timing.time_sparse(System(client), work, errors[number])

@@ -37,17 +37,29 @@ def time_passes(step, seconds, *, agree=float):
     One pass warms up, and shows how many fill `seconds`. Ranks that step together settle that
     number once, through `agree`, so that nothing comes between their steps.
     """
+    return time_in_turns({None: step}, seconds, agree=agree)[None]
 
-    def timed(k):
-        start = time.perf_counter()
-        step(k)
-        return 1e3 * (time.perf_counter() - start)
 
-    batches = range(bag_workload.BATCHES)
-    pass_ms = len(batches) * np.median([timed(k) for k in batches])
-    passes = math.ceil(agree(1e3 * seconds / pass_ms))
-    times = [timed(k) for _ in range(passes) for k in batches]
-    return {"ms": float(np.median(times)), "mean": float(np.mean(times)), "steps": len(times)}
+def time_in_turns(steps, seconds, *, agree=float):
+    """`time_passes` for several steps, which take turns so that all meet the same compactions."""
+
+    def one_pass(step):
+        times = []
+        for k in range(bag_workload.BATCHES):
+            start = time.perf_counter()
+            step(k)
+            times.append(1e3 * (time.perf_counter() - start))
+        return times
+
+    pass_ms = bag_workload.BATCHES * np.median([one_pass(step) for step in steps.values()])
+    timed = {name: [] for name in steps}
+    for _ in range(math.ceil(agree(1e3 * seconds / pass_ms))):
+        for name, step in steps.items():
+            timed[name] += one_pass(step)
+    return {
+        name: {"ms": float(np.median(times)), "mean": float(np.mean(times)), "steps": len(times)}
+        for name, times in timed.items()
+    }
 
 
 def sparse_step(system, work):

@@ -8,7 +8,8 @@ import ps.torch
 from benchmarks import ranks
 from benchmarks.bag_workload import Bags
 from benchmarks.dlrm.model import CORES, DLRM, EPSILON, LR, first_rows, keep_to_the_cores, train
-from benchmarks.our_bags import collection, features, warm_log
+from benchmarks.our_bags import collection, features
+from benchmarks.ours import warm_log
 from benchmarks.workload import SHARDS, WIDTH
 
 _ADAGRAD = ps.Adagrad(lr=LR, epsilon=EPSILON)
@@ -43,7 +44,7 @@ def measure(data, transport, workers, durability):
         with ps.connect(cluster.address) as admin:
             _fill(admin, work)
             if durability == "log":  # training would take a minute to write as much
-                warm_log(admin, lambda: _fill(admin, work))
+                warm_log(admin, lambda: _fill(admin, work), work.seconds)
         job = {"data": data, "address": cluster.address, "transport": transport, "workers": workers}
         ranks.start_others(f"{__name__}:run_worker", job, workers)
         return run_worker(**job, rank=0)
