@@ -12,18 +12,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# Each takes over half a minute, so one that started last would leave the other core idle.
-SLOW_FILES = (
-    "deploy/test_hosts.py",
-    "train/test_quality.py",
-    "cluster/test_recovery.py",
-    "train/test_train.py",
-)
+# A slow file that started last would leave the other core idle. The first of these runs several
+# Rays, so those that come beside it are of a single process.
+FIRST = ("deploy/test_hosts.py", "simulator/", "kernels/", "optim/", "storage/", "train/")
 
 
 def pytest_collection_modifyitems(items):
-    places = {f"tests/{file}": place for place, file in enumerate(SLOW_FILES)}
-    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
+    def place(item):
+        matches = (i for i, start in enumerate(FIRST) if item.nodeid.startswith(f"tests/{start}"))
+        return next(matches, len(FIRST))
+
+    items.sort(key=place)
 
 
 @pytest.fixture(params=["grpc", "tcp", "shm"])
