@@ -19,7 +19,7 @@ from ps.storage.chunks import Chunk, ChunkWriter
 
 # The log is compacted once it is this many times the shard's size, and at least LEAST_LOG bytes.
 # A higher ratio slows fewer pushes, but takes more disk and makes a recovery replay more.
-LOG_RATIO = 2
+LOG_RATIO = 1
 LEAST_LOG = 64 << 20
 RECORD_COST = 32 << 10  # replaying a record, however small, takes as long as this many bytes
 _RETRY_SECONDS = 10.0
