@@ -21,6 +21,9 @@ from ps.storage.chunks import Chunk, ChunkWriter
 # A higher ratio slows fewer pushes, but takes more disk and makes a recovery replay more.
 LOG_RATIO = 1
 LEAST_LOG = 64 << 20
+# The same goes for the work of replaying it, as the bytes of plain rows that take as long. This
+# much takes about as long as starting the process, so a small shard need not compact for less.
+LEAST_REPLAY = 1 << 30
 RECORD_COST = 32 << 10  # replaying a record, however small, takes as long as this many bytes
 _RETRY_SECONDS = 10.0
 
@@ -84,8 +87,7 @@ class Snapshots:
         holdings = self._holdings
         if holdings.frozen or holdings.writes == self._writes or (self._own and not self._own.done):
             return False
-        cost = holdings.journal.log_bytes + _surcharge(holdings) - self._surcharge
-        long = cost > LEAST_LOG and cost > LOG_RATIO * holdings.model.bytes
+        long = self._log_is_long()
         if not (long or self.disk_was_full) and holdings.logs_pushes:
             return False
         now = self._clock.monotonic()
@@ -181,6 +183,14 @@ class Snapshots:
             task.cancelled = True
             if not task.done:
                 raise Wait("removing the unfinished checkpoint")
+
+    def _log_is_long(self) -> bool:
+        size = self._holdings.journal.log_bytes
+        replay = size + _surcharge(self._holdings) - self._surcharge
+        if size <= LEAST_LOG and replay <= LEAST_REPLAY:
+            return False
+        limit = LOG_RATIO * self._holdings.model.bytes
+        return size > max(LEAST_LOG, limit) or replay > max(LEAST_REPLAY, limit)
 
     def _capture(self, names: list[str], base: Base | None) -> Capture:
         model = self._holdings.model

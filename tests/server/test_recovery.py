@@ -23,7 +23,7 @@ IDS = np.arange(200)
 
 @pytest.mark.parametrize("durability", ["log", "fsync"])
 def test_restarts_change_no_bit(undisturbed, transport, durability, monkeypatch):
-    monkeypatch.setattr(snapshots, "LEAST_LOG", 1 << 20)
+    monkeypatch.setattr(snapshots, "LEAST_REPLAY", 1 << 20)
     monkeypatch.setattr(snapshots, "LOG_RATIO", 0.5)
     with LocalCluster(3, durability=durability) as cluster:
         with cluster.connect(transport=transport) as client:
@@ -211,7 +211,7 @@ def test_the_log_stays_bounded(tmp_path, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"mode": "sync", "rank": 0, "workers": 1}])
 def test_bags_count_toward_compaction_as_the_rows_that_they_stand_for(monkeypatch, options):
     """Their records are small, but take as long to replay as those rows."""
-    monkeypatch.setattr(snapshots, "LEAST_LOG", 8 << 20)
+    monkeypatch.setattr(snapshots, "LEAST_REPLAY", 8 << 20)
     bags = ps.Bags(IDS.reshape(1, -1))
     with LocalCluster(1) as cluster, cluster.connect(**options) as client:
         counter(client, dim=1024)

@@ -115,7 +115,7 @@ class World:
 
         return [
             (shard, "Journal", partial(Journal, segment_bytes=choose([600, 2000, 8000]))),
-            (snapshots, "LEAST_LOG", snapshots.RECORD_COST * choose([3, 8, 30])),
+            (snapshots, "LEAST_REPLAY", snapshots.RECORD_COST * choose([3, 8, 30])),
             (mover, "_CHUNK_BYTES", choose([200, 4000])),
             (capture, "_LEAST_COPY", choose([0, 60, 4000])),
             (capture.Capture, "__init__", small_capture),
