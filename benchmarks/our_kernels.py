@@ -16,9 +16,9 @@ from benchmarks.ours import ADAGRAD, fill_table
 from benchmarks.workload import EPSILON, L1, L2, LR, WIDTH, Workload
 from ps.arrays import aligned_bytes
 from ps.client.routing import Router
-from ps.kernels import route as loops
-from ps.server.batch import Batch, Plan
-from ps.server.update import Prepared, apply_gradients
+from ps.kernels.routing import route as loops
+from ps.tables.batch import Batch, BatchPlan
+from ps.tables.update import Prepared, apply_gradients
 from tests.local import LocalCluster
 
 OPTIMIZERS = {
@@ -40,7 +40,7 @@ def _apply(model, batch):
 
 def _bare_update(model, client, work, lap=lambda: None):
     """`lap` is called after each of `_STAGES`."""
-    router, held = Router(), Plan([model.stores["table"]], [])
+    router, held = Router(), BatchPlan([model.stores["table"]], [])
     plan = router.plan(client._directory.view, ("table",), (), "push")
     merged = aligned_bytes(work.gradient.nbytes).view(np.float32)  # as a transport's is
     source = np.array([[loops.address(work.gradient.reshape(-1)), 0, 0]])

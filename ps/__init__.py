@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from ps.client.client import Client
     from ps.cluster import Cluster, launch
     from ps.connection import connect
-    from ps.storage.saved import SavedModel, load
+    from ps.storage.checkpoint.saved import SavedModel, load
 
 __all__ = [
     "Adagrad",
@@ -82,10 +82,10 @@ __all__ = [
 _LAZY = {
     "Client": "ps.client.client",
     "Cluster": "ps.cluster",
-    "SavedModel": "ps.storage.saved",
+    "SavedModel": "ps.storage.checkpoint.saved",
     "connect": "ps.connection",
     "launch": "ps.cluster",
-    "load": "ps.storage.saved",
+    "load": "ps.storage.checkpoint.saved",
 }
 
 sys.modules["ps.schedules"] = schedules  # so that `from ps.schedules import ...` works too

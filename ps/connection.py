@@ -16,7 +16,7 @@ from ps.slices import as_choice, as_integer
 from ps.tls import Tls
 from ps.transport.addresses import join_address, split_address
 from ps.transport.network import Network
-from ps.transport.tokens import find_token
+from ps.transport.security.tokens import find_token
 
 
 def connect(

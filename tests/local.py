@@ -9,7 +9,7 @@ from ps.node.coordinator import CoordinatorNode
 from ps.node.readiness import wait_ready
 from ps.node.shard import ShardNode
 from ps.settings import Settings
-from ps.transport import tokens
+from ps.transport.security import tokens
 
 
 class LocalCluster:

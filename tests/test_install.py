@@ -114,5 +114,5 @@ def test_the_commands_work_with_every_dependency_at_its_lower_bound(tmp_path):
     shutil.copytree(ROOT / "tests", tmp_path / "tests")
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     run("env/bin/pip", "install", "-q", "pytest", "pytest-timeout", "hypothesis")
-    chosen = ["tests/data", "tests/client/test_bags.py", "-m", "not long and not ray"]
+    chosen = ["tests/train/data", "tests/client/test_bags.py", "-m", "not long and not ray"]
     run("env/bin/python", "-m", "pytest", "-q", *chosen)

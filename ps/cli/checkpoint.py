@@ -15,7 +15,7 @@ from ps.cli.common import Address, Json, StateDir, connect, print_json, printabl
 from ps.errors import NotFoundError, StorageError
 
 if TYPE_CHECKING:
-    from ps.storage.checkpoint import Checkpoint
+    from ps.storage.checkpoint.manifest import Checkpoint
 
 _SHOWN_IDS = 5
 
@@ -53,9 +53,9 @@ def list_(
     as_json: Json = False,
 ) -> None:
     """List the checkpoints in a folder, oldest first."""
-    from ps.storage.checkpoint import list_checkpoints
-    from ps.storage.folder import open_folder
-    from ps.storage.paths import relative
+    from ps.storage.checkpoint.manifest import list_checkpoints
+    from ps.storage.fs.folder import open_folder
+    from ps.storage.fs.paths import relative
 
     folder = open_folder(path)
     if not (folder.names() or folder.exists(".")):
@@ -91,7 +91,7 @@ def list_(
 @app.command()
 def inspect(path: Location, as_json: Json = False) -> None:
     """Show what a checkpoint holds, from its manifest alone."""
-    from ps.storage.weights import find_checkpoint
+    from ps.storage.checkpoint.weights import find_checkpoint
 
     checkpoint = find_checkpoint(path)
     summary, parameters = _summary(checkpoint), _parameters(checkpoint)
@@ -121,8 +121,8 @@ def inspect(path: Location, as_json: Json = False) -> None:
 @app.command()
 def verify(path: Location, as_json: Json = False) -> None:
     """Check every file of a checkpoint and of its bases, and report rows with NaN or infinity."""
-    from ps.storage.nonfinite import find_nonfinite
-    from ps.storage.weights import find_checkpoint
+    from ps.storage.checkpoint.nonfinite import find_nonfinite
+    from ps.storage.checkpoint.weights import find_checkpoint
 
     checkpoint = find_checkpoint(path)
     found = find_nonfinite(checkpoint)
@@ -164,7 +164,7 @@ def _summary(checkpoint: "Checkpoint") -> dict[str, Any]:
 
 
 def _parameters(checkpoint: "Checkpoint") -> dict[str, dict[str, Any]]:
-    from ps.storage.weights import Weights
+    from ps.storage.checkpoint.weights import Weights
 
     rows, sizes = Counter[tuple[str, str]](), Counter[str]()
     for entry in checkpoint.manifest.chunks:

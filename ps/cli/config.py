@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 from ps.cluster.launcher import launch
 from ps.errors import InvalidError
 from ps.tls import Tls
-from ps.transport.tokens import check_token
+from ps.transport.security.tokens import check_token
 
 if TYPE_CHECKING:
     import yaml

@@ -37,8 +37,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint's weights as files that load without Shardwell."""
-    from ps.storage import export as files
-    from ps.storage.weights import find_checkpoint
+    from ps.storage.checkpoint import export as files
+    from ps.storage.checkpoint.weights import find_checkpoint
 
     found = find_checkpoint(checkpoint)
     index = files.export(found, out, file_format.value, names or (), source.value)

@@ -13,7 +13,7 @@ from ps.cli.common import printable
 from ps.cluster import record
 from ps.cluster.launcher import STOP_SECONDS, Supervisor
 from ps.errors import Error, InvalidError, LaunchError, UnavailableError
-from ps.storage import paths
+from ps.storage.fs import paths
 
 
 def up(

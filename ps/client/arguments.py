@@ -8,8 +8,8 @@ from typing import Any
 from ps.arrays import Ints
 from ps.bags import BagGradient, Bags, Features, check_vectors
 from ps.client.directory import Directory
+from ps.client.push_request import Part
 from ps.client.sender import Job
-from ps.client.writing import Part
 from ps.errors import InvalidError
 from ps.kernels import wire
 from ps.kernels.pooling import features_of

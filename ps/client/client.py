@@ -15,8 +15,8 @@ from ps import limits
 from ps.arrays import NO_INTS, Floats
 from ps.bags import BagGradient, Bags, Features
 from ps.client import arguments, creating
+from ps.client.call_queue import CallQueue
 from ps.client.session import Session
-from ps.client.turns import Turns
 from ps.errors import InvalidError, UnavailableError
 from ps.kernels import wire
 from ps.kernels.backend import WEIGHTS
@@ -26,7 +26,7 @@ from ps.protocol.messages import Answer, Message
 from ps.protocol.spec import DEFAULT_COUNTERS, DEFAULT_INIT, SOURCES, Spec
 from ps.protocol.v1.ps_pb2 import Inspect, Request, Save, Scale
 from ps.slices import GradientSlice, as_choice, as_ids, as_integer, as_values
-from ps.storage.paths import absolute, as_path
+from ps.storage.fs.paths import absolute, as_path
 
 Gradients: TypeAlias = Mapping[str, ArrayLike | GradientSlice | BagGradient]
 Wanted: TypeAlias = Mapping[str, ArrayLike | Bags | Features | None]
@@ -44,7 +44,7 @@ class Client:
 
     def __init__(self, session: Session) -> None:
         self._session, self._directory = session, session.directory
-        self._turns = Turns()
+        self._turns = CallQueue()
         # A script that ends without closing must not keep its group waiting.
         self._close = weakref.finalize(self, self._turns.close, session.close)
 

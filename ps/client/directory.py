@@ -8,6 +8,7 @@ from functools import partial
 
 from ps.errors import ConflictError, Error, NotFoundError, UnavailableError
 from ps.layout import Layout
+from ps.protocol.catalog import Entry
 from ps.protocol.deadline import Deadline
 from ps.protocol.messages import Answer, Message, error_from
 from ps.protocol.peer import Peer
@@ -15,7 +16,7 @@ from ps.protocol.spec import Spec
 from ps.protocol.transport import Endpoint
 from ps.protocol.v1 import ps_pb2
 from ps.protocol.v1.ps_pb2 import Describe, Reply, Request
-from ps.protocol.view import Entry, Member, View
+from ps.protocol.view import Member, View
 
 _ATTEMPT_SECONDS = 2.0
 

@@ -13,8 +13,8 @@ from ps.arrays import NO_INTS, Ints
 from ps.bags import Bags
 from ps.client.splitting import Split, split_if_smaller
 from ps.errors import InvalidError, LimitError
-from ps.kernels import grouping
-from ps.kernels import route as loops
+from ps.kernels.routing import grouping
+from ps.kernels.routing import route as loops
 from ps.protocol.spec import Spec
 from ps.protocol.v1.ps_pb2 import Parts
 from ps.protocol.view import View
@@ -79,7 +79,7 @@ class Plan:
 
 
 class Route:
-    """Where each id of a call goes; see `ps.kernels.route`."""
+    """Where each id of a call goes; see `ps.kernels.routing.route`."""
 
     def __init__(self, plan: Plan, data: bytes, counts: list[int], table: np.ndarray) -> None:
         self.key, self.data, self.count_list = plan.key, data, counts

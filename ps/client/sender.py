@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from ps.client.directory import Directory
 from ps.client.membership import Membership
-from ps.client.reading import Reading
+from ps.client.pull_request import PullRequest
+from ps.client.push_request import Part, PushRequest, remainder
 from ps.client.receipts import Receipts
 from ps.client.routing import Router
-from ps.client.writing import Part, Writing, remainder
 from ps.errors import Error, InvalidError, LimitError, NonFiniteWarning
 from ps.protocol.caller import Caller, Moved, Outcome
 from ps.protocol.clock import Clock
@@ -64,7 +64,7 @@ class Sender:
         self.receipts = Receipts(client, caller, directory, clock)
         self._spare: dict[int, tuple[float, int, int]] = {}  # until when; memory; log
 
-    def send(self, job: Job, deadline: Deadline, reading: Reading | None) -> dict[int, Answer]:
+    def send(self, job: Job, deadline: Deadline, reading: PullRequest | None) -> dict[int, Answer]:
         """Returns those of the answers to `reading` that came with the push."""
         if self._unfinished or self._must_wait:
             try:
@@ -107,7 +107,7 @@ class Sender:
             return f"its last push (to {names}) is applied on shards {applied}, but maybe no others"
         return f"its last push (to {names}) may be applied on some shards only"
 
-    def _run(self, job: Job, deadline: Deadline, reading: Reading | None) -> dict[int, Answer]:
+    def _run(self, job: Job, deadline: Deadline, reading: PullRequest | None) -> dict[int, Answer]:
         membership = None if job.assigning else self._membership
         step = self._take_part if membership and membership.synchronous else self._deliver
         try:
@@ -163,7 +163,7 @@ class Sender:
                 )
 
     def _deliver(
-        self, job: Job, view: View, deadline: Deadline, reading: Reading | None
+        self, job: Job, view: View, deadline: Deadline, reading: PullRequest | None
     ) -> dict[int, Answer]:
         version = view.layout.version
         if job.view and job.view.layout.version != version:
@@ -172,7 +172,7 @@ class Sender:
         job.view = job.view or view  # Earlier answers may be from incarnations that have died.
         encoding = 0 if job.assigning else self._encoding
         purpose = "assign" if job.assigning else "push"
-        writing = Writing(self._router, view, job.parts, purpose, encoding)  # type: ignore[arg-type]
+        writing = PushRequest(self._router, view, job.parts, purpose, encoding)  # type: ignore[arg-type]
         template = self._template(job, Push.ASSIGN if job.assigning else Push.APPLY, encoding)
         if job.committed:
             template.resumed.extend(part.name for part in job.parts if part.resumed)
@@ -196,7 +196,7 @@ class Sender:
             self._spare[shard] = until, reply.spare_memory, reply.spare_log
         return answers
 
-    def _is_risky(self, writing: Writing) -> bool:
+    def _is_risky(self, writing: PushRequest) -> bool:
         """Whether one shard might refuse what another takes."""
         plan, now = writing.plan, self._clock.monotonic()
         if plan.one_kind and not plan.accepted:
@@ -230,7 +230,7 @@ class Sender:
             self._spare = {}
 
     def _take_part(
-        self, job: Job, view: View, deadline: Deadline, reading: Reading | None
+        self, job: Job, view: View, deadline: Deadline, reading: PullRequest | None
     ) -> dict[int, Answer] | None:
         """One synchronous round; None if this worker turned out to be behind it."""
         assert self._membership
@@ -243,7 +243,7 @@ class Sender:
                 return {}
             job.view = None
         self._follow(version)
-        writing = Writing(self._router, view, job.parts, "stage", self._encoding)
+        writing = PushRequest(self._router, view, job.parts, "stage", self._encoding)
         template = self._template(job, Push.STAGE, self._encoding)
         template.round = round_
         packed = writing.pack(caller.scratch, template, None)

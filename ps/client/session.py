@@ -11,7 +11,7 @@ from ps.bags import Features
 from ps.client.directory import Directory
 from ps.client.membership import Membership
 from ps.client.pieces import pull_in_pieces
-from ps.client.reading import Reading, Wanted
+from ps.client.pull_request import PullRequest, Wanted
 from ps.client.routing import Router
 from ps.client.sender import Job, Sender
 from ps.errors import Error, LostPushWarning, OutOfMemoryError
@@ -85,7 +85,7 @@ class Session:
     def pull(self, wanted: Wanted, deadline: Deadline) -> dict[str, Floats]:
         try:
             while True:
-                reading = Reading(self._router, self.directory.view, wanted, self._encoding)
+                reading = PullRequest(self._router, self.directory.view, wanted, self._encoding)
                 if reading.is_huge:
                     return {n: self._pull_pieces(n, ids, "")[0] for n, ids in wanted.items()}
                 try:
@@ -100,7 +100,7 @@ class Session:
     ) -> tuple[Floats, State]:
         try:
             if isinstance(wanted, np.ndarray):  # only to refuse at once what is past the limit
-                Reading(self._router, self.directory.view, {name: wanted}, wire.FLOAT32, column)
+                PullRequest(self._router, self.directory.view, {name: wanted}, wire.FLOAT32, column)
             return self._pull_pieces(name, wanted, column)
         except MemoryError as error:
             raise OutOfMemoryError.of(error) from None
@@ -110,7 +110,7 @@ class Session:
             self._sender.send(job, deadline, None)
             return {}
         try:
-            reading = Reading(self._router, self.directory.view, wanted, self._encoding)
+            reading = PullRequest(self._router, self.directory.view, wanted, self._encoding)
         except MemoryError as error:
             raise OutOfMemoryError.of(error) from None
         answers = self._sender.send(job, deadline, None if reading.is_huge else reading)
@@ -157,7 +157,9 @@ class Session:
         def pull(ids: Ints | None) -> Floats:
             deadline = self.deadline()
             while True:
-                reading = Reading(self._router, self.directory.view, {name: ids}, encoding, column)
+                reading = PullRequest(
+                    self._router, self.directory.view, {name: ids}, encoding, column
+                )
                 with contextlib.suppress(Moved):
                     answers = self._fetch(reading, {}, deadline)
                     states.extend(answer.reply.state for answer in answers.values())
@@ -167,7 +169,7 @@ class Session:
         return rows, max(states, key=lambda state: state.step, default=State())
 
     def _fetch(
-        self, reading: Reading, answers: dict[int, Answer], deadline: Deadline
+        self, reading: PullRequest, answers: dict[int, Answer], deadline: Deadline
     ) -> dict[int, Answer]:
         if messages := reading.messages(answers, self._caller.scratch):
             return answers | self._caller.exchange(reading.version, messages, deadline)

@@ -1,6 +1,6 @@
 """Divides bags among the shards, where a row for each share is fewer bytes than one for each id.
 
-A *share* is the part of one bag that lies on one shard; see `ps.kernels.bags`.
+A *share* is the part of one bag that lies on one shard; see `ps.kernels.routing.bags`.
 """
 
 import math
@@ -10,9 +10,9 @@ import numpy as np
 from ps import limits
 from ps.arrays import NO_FLOATS, Floats, Ints
 from ps.bags import Bags
-from ps.kernels import bags as loops
 from ps.kernels.backend import Groups
 from ps.kernels.cpu.sums import sum_addresses
+from ps.kernels.routing import bags as loops
 from ps.layout import Layout
 from ps.protocol.payloads import BagKeys
 from ps.protocol.v1.ps_pb2 import Parts

@@ -8,7 +8,7 @@ from typing import Any
 
 from ps.errors import InvalidError
 from ps.slices import as_integer
-from ps.storage import paths
+from ps.storage.fs import paths
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power

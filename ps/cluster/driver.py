@@ -6,12 +6,12 @@ import threading
 import time
 
 from ps.cluster import nodes, runtime
+from ps.cluster.actor_pool import ActorPool
 from ps.cluster.actors import LOG_FORMAT
 from ps.cluster.channel import Channel
-from ps.cluster.crew import Crew
-from ps.cluster.fleet import Fleet
 from ps.cluster.job import Job
 from ps.cluster.plan import Plan
+from ps.cluster.worker_pool import WorkerPool
 from ps.errors import Error, LaunchError
 
 
@@ -23,12 +23,12 @@ def drive(plan: Plan, supervisor: Channel, launcher: Channel | None) -> None:
     if supervisor.receive() is None:
         return
     nodes.wait_for(plan.nodes, deadline)
-    crew = None if launcher is None else Crew(plan, launcher)
+    crew = None if launcher is None else WorkerPool(plan, launcher)
     workers = []
     if crew is not None and plan.gpus_per_worker:  # Once shards spread, no whole card may be left.
         workers = crew.reserve(plan.workers, plan.gpus_per_worker)
     with contextlib.ExitStack() as cleanup:
-        fleet = Fleet(plan, workers)
+        fleet = ActorPool(plan, workers)
         if plan.ray_address is not None or not plan.temporary:  # else nothing is worth closing
             cleanup.callback(fleet.close)
         metrics_address = _export(plan, fleet)
@@ -44,7 +44,7 @@ def drive(plan: Plan, supervisor: Channel, launcher: Channel | None) -> None:
         supervisor.receive()
 
 
-def _export(plan: Plan, fleet: Fleet) -> str | None:
+def _export(plan: Plan, fleet: ActorPool) -> str | None:
     if plan.metrics_port is None:
         return None
     from ps.cluster.exporter import Exporter
@@ -55,7 +55,7 @@ def _export(plan: Plan, fleet: Fleet) -> str | None:
     ).address
 
 
-def _run_job(crew: Crew, launcher: Channel) -> None:
+def _run_job(crew: WorkerPool, launcher: Channel) -> None:
     try:
         if (order := launcher.receive()) is not None:
             launcher.send({"exit": crew.run(Job(**order))})

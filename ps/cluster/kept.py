@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ps.errors import InvalidError, StorageError
-from ps.storage import paths
-from ps.storage.documents import field as checked_field
-from ps.storage.documents import read_document, write_document
-from ps.storage.failures import parsing
-from ps.storage.folder import open_folder
+from ps.storage.fs import paths
+from ps.storage.fs.documents import field as checked_field
+from ps.storage.fs.documents import read_document, write_document
+from ps.storage.fs.failures import parsing
+from ps.storage.fs.folder import open_folder
 from ps.tls import Tls
 
 if TYPE_CHECKING:
     from ps.cluster.plan import Plan
-    from ps.server.records import State
+    from ps.coordinator.state import State
 
 FILE = "options.json"
 _KIND = "options"
@@ -62,7 +62,7 @@ def inherit(state_dir: str, given: Mapping[str, Any]) -> Inheritance:
         return Inheritance()
     if not os.access(state_dir, os.R_OK | os.X_OK):  # A joined Ray may run as another user.
         return Inheritance(warning=f"this user cannot read {state_dir}, so it keeps no options")
-    from ps.server.records import read_state  # It is slow to load, and most launches need none.
+    from ps.coordinator.state import read_state  # It is slow to load, and most launches need none.
 
     state = read_state(open_folder(state_dir))
     if state is None or not (state.restored or any(seat.has_state for seat in state.seats)):

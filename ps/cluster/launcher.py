@@ -21,7 +21,7 @@ from ps.cluster.plan import Plan, make_plan
 from ps.errors import InvalidError, LaunchError
 from ps.settings import Settings
 from ps.tls import Tls
-from ps.transport import tokens
+from ps.transport.security import tokens
 
 log = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from ps.errors import DeviceError, InvalidError
 from ps.settings import DURABILITIES, Settings
 from ps.slices import as_choice
 from ps.tls import Tls
-from ps.transport import tokens
 from ps.transport.addresses import join_address, split_address
+from ps.transport.security import tokens
 
 DEVICES = ("cpu", "numpy", "cuda")
 LOOPBACK = "127.0.0.1"

@@ -24,7 +24,7 @@ from ps.cluster import discovery, record
 from ps.cluster.channel import Channel, Message
 from ps.cluster.plan import Plan
 from ps.errors import Error, LaunchError
-from ps.transport import tokens
+from ps.transport.security import tokens
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.25

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from ps.arrays import Floats, Ints
 from ps.kernels import bfloat16
-from ps.kernels.arena import Arena
 from ps.kernels.backend import WEIGHTS, Groups
 from ps.kernels.trace import trace
+from ps.kernels.unsafe.arena import Arena
 from ps.optim.step import Rule
 
 

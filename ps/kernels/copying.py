@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from ps.arrays import Floats, Ints, aligned_floats
 from ps.kernels.jit import BOOL, F32, I64, VOID, kernel, reads, writes
-from ps.kernels.pointers import address_of, floats_at, lanes_beyond, prefetch
+from ps.kernels.unsafe.pointers import address_of, floats_at, lanes_beyond, prefetch
 
 _STREAM_FROM = 1 << 20
 _LANES = 16  # a cache line

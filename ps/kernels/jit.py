@@ -47,7 +47,7 @@ def kernel(signature: Any, *, uses: tuple[str, ...] = ()) -> Callable[[Function]
     """
 
     def compile_(function: Function) -> Function:
-        folder = _cache_folder(("jit.py", "pointers.py", *uses))
+        folder = _cache_folder(("jit.py", "unsafe/pointers.py", *uses))
         before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder or ""
         try:
             options = {"nogil": True, "error_model": "numpy", "_nrt": False}

@@ -1,4 +1,4 @@
-"""Turns a rule into a list of float32 operations, for the backends that generate code."""
+"""CallQueue a rule into a list of float32 operations, for the backends that generate code."""
 
 import functools
 from collections.abc import Iterable

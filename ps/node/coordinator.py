@@ -7,10 +7,10 @@ import threading
 import time
 from typing import Any
 
+from ps.coordinator.service import Coordinator
+from ps.coordinator.shard_caller import Provisioner
 from ps.errors import LaunchError
-from ps.node.occupancy import Occupancy
-from ps.server.coordinator import Coordinator
-from ps.server.fleet import Provisioner
+from ps.node.state_dir_lock import StateDirLock
 from ps.settings import Settings
 from ps.transport.addresses import split_address
 from ps.transport.network import Network
@@ -30,7 +30,7 @@ class CoordinatorNode:
         self, settings: Settings, shards: int, provisioner: Provisioner, *, host: str = "127.0.0.1"
     ) -> None:
         with contextlib.ExitStack() as parts:
-            parts.callback(Occupancy(settings.state_dir, settings.run, claim=True).close)
+            parts.callback(StateDirLock(settings.state_dir, settings.run, claim=True).close)
             network = Network(settings.token, tls=settings.tls)
             self._coordinator = Coordinator(settings, shards, provisioner, transport=network)
             server = self._listen(settings, host)

@@ -11,17 +11,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ps.arrays import Bytes
+from ps.coordinator.memory import POOLS
 from ps.errors import Error
 from ps.kernels.backend import Backend
 from ps.kernels.devices import DeviceLostError, open_backend
 from ps.node import machine
-from ps.node.occupancy import Occupancy
+from ps.node.state_dir_lock import StateDirLock
 from ps.protocol.peer import Peer
 from ps.protocol.transport import Allocate, Endpoint
-from ps.server.enrolment import Enrolment
-from ps.server.memory import POOLS
-from ps.server.shard import Shard
 from ps.settings import Settings
+from ps.shard.registration import Registration
+from ps.shard.service import Shard
 from ps.transport.network import Network
 from ps.transport.server import Server
 
@@ -57,13 +57,15 @@ class ShardNode:
         self._neighbours, self._on_replaced = neighbours, on_replaced
         self._network = Network(settings.token, tls=settings.tls)
         self._coordinator = Peer(self._network, Endpoint(coordinator_address), "the coordinator")
-        self._enrolment = Enrolment(settings.run, index, self._coordinator, self._open, self._facts)
+        self._enrolment = Registration(
+            settings.run, index, self._coordinator, self._open, self._facts
+        )
         self._pools = {} if settings.memory_limit else machine.memory_pools()
         self._backend: Backend | None = None
         self._device_lost: DeviceLostError | None = None
         self._loaded = False  # Whether a shard, or part of one, may still take up memory.
         self._latest: Callable[[], Shard | None] = lambda: None  # A weak reference.
-        self._occupancy: Occupancy | None = None
+        self._occupancy: StateDirLock | None = None
         self._writer: threading.Thread | None = None
         self._core, self._serving = machine.own_core(place, neighbours), threading.local()
         self._server = Server(
@@ -156,7 +158,7 @@ class ShardNode:
         settings, self._loaded = self._settings, True
         self._backend = self._backend or self._open_backend()
         limit = settings.memory_limit or min(self._pools.values()) // self._neighbours
-        self._occupancy = self._occupancy or Occupancy(
+        self._occupancy = self._occupancy or StateDirLock(
             settings.state_dir, settings.run, claim=False
         )
         shard = Shard(

@@ -19,7 +19,7 @@ from ps.slices import as_choice, as_integer
 DEFAULT_INIT = Normal(std=0.01)
 DEFAULT_COUNTERS = 1 << 24
 SOURCES = ("weights", "ema", "teacher")
-# With fewer, `ps.kernels.admission` halves a bucket's counts before an id's can reach `min_count`.
+# With fewer, `ps.kernels.index.admission` halves a bucket's counts before an id's can reach `min_count`.
 _COUNTERS_PER_COUNT = 1 << 15
 _TABLE_OPTIONS = ("seed", "dtype", "min_count", "max_age", "max_rows", "evict", "counters")
 

@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, Self
+from typing import Any
 
 import xxhash
 from numpy.typing import NDArray
 
 from ps.errors import Error
+from ps.protocol.catalog import ChunkEntry
 from ps.storage import tensors
-from ps.storage.documents import VERSION, field
-from ps.storage.failures import NoAnswerError, damaged, missing
-from ps.storage.folder import Folder
+from ps.storage.fs.documents import VERSION, field
+from ps.storage.fs.failures import NoAnswerError, damaged, missing
+from ps.storage.fs.folder import Folder
 
 _FILE = re.compile(r"chunk-(?P<prefix>[\w.-]+)-\d{4}-\d{6,}\.safetensors", re.ASCII)
 WORTH_A_THREAD = 1 << 20  # bytes of a chunk
@@ -34,26 +35,13 @@ class Chunk:
         return 0 if counted is None else len(counted)
 
 
-@dataclass(frozen=True)
-class ChunkEntry:
-    file: str
-    name: str
-    kind: str
-    shard: int
-    rows: int
-    bytes: int
-    checksum: str  # XXH3 (64 bits) of the whole file
-
-    def to_json(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        kinds: dict[str, Any] = {item.name: item.type for item in dataclasses.fields(cls)}
-        entry = cls(**{key: field(data, key, kind) for key, kind in kinds.items()})
-        if prefix_of(entry.file) is None:  # which also keeps it inside its folder
-            raise ValueError(f"{entry.file!r:.80} is not the name of a chunk")
-        return entry
+def parse_entry(data: dict[str, Any]) -> ChunkEntry:
+    """Reads one entry of a manifest's list of chunks."""
+    kinds: dict[str, Any] = {item.name: item.type for item in dataclasses.fields(ChunkEntry)}
+    entry = ChunkEntry(**{key: field(data, key, kind) for key, kind in kinds.items()})
+    if prefix_of(entry.file) is None:  # This also keeps the file inside its folder.
+        raise ValueError(f"{entry.file!r:.80} is not the name of a chunk")
+    return entry
 
 
 def prefix_of(file: str) -> str | None:

@@ -16,7 +16,7 @@ from ps.arrays import Floats
 from ps.bags import Bags, unchecked_bags
 from ps.errors import InvalidError
 from ps.kernels import copying
-from ps.kernels.bags import weight_gradients
+from ps.kernels.routing.bags import weight_gradients
 from ps.torch.fetch import Fetch, Need
 from ps.torch.gradient import TableGradient, gradient_of
 from ps.torch.link import Link

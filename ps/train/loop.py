@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ps.train.crew import Crew
 from ps.train.display import Display
 from ps.train.job import REPORT_STEPS, Job
 from ps.train.metrics import Quality, measure
 from ps.train.saved import Saved
+from ps.train.worker_pool import WorkerPool
 
 if TYPE_CHECKING:
     from ps.client.client import Client
@@ -41,7 +41,7 @@ class Loop:
     job: Job
     saved: Saved
     client: "Client"
-    crew: Crew
+    crew: WorkerPool
     display: Display
     folder: Path | None  # for checkpoints
     charts: "Charts | None"

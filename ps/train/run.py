@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import ps
 from ps.errors import ConflictError
-from ps.train.crew import Crew
 from ps.train.data import Dataset, write_click_log
 from ps.train.display import Display
 from ps.train.job import Assignment, Job
 from ps.train.loop import Loop, updates_of
 from ps.train.metrics import Quality
 from ps.train.saved import MODEL_FILE, Progress, Saved, claimed
+from ps.train.worker_pool import WorkerPool
 
 if TYPE_CHECKING:
     from ps.client.client import Client
@@ -32,7 +32,7 @@ def train(job: Job, display: Display) -> dict[str, Any]:
             stack.enter_context(claimed(out))
         earlier = _earlier_run(job, display)
         datasets = _open(job if job.train else _with_generated_log(job, scratch, display))
-        crew = stack.enter_context(Crew(job.pace.workers))
+        crew = stack.enter_context(WorkerPool(job.pace.workers))
         _check(job, datasets, display)
         saved = _starting_point(job, earlier, datasets["train"], display)
         folder = out or (scratch if job.patience else None)

@@ -1,4 +1,4 @@
-"""A training process. It runs the calls that `ps.train.crew` sends it, one at a time."""
+"""A training process. It runs the calls that `ps.train.worker_pool` sends it, one at a time."""
 
 import math
 import os

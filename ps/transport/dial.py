@@ -6,14 +6,15 @@ import time
 
 from ps.errors import AuthError, UnavailableError
 from ps.protocol.transport import Link
-from ps.transport import handshake, tcp
+from ps.transport import tcp
 from ps.transport.addresses import join_address, split_address
-from ps.transport.encryption import Encryption, tls_mismatch
-from ps.transport.grpc_wire import GrpcWire, HttpStatusError
+from ps.transport.direct.shared_memory import SharedWire
+from ps.transport.direct.wire import Wire
+from ps.transport.grpc.wire import GrpcWire, HttpStatusError
 from ps.transport.link import SocketLink, TimedOutError
-from ps.transport.shared import SharedWire
+from ps.transport.security import handshake
+from ps.transport.security.encryption import Encryption, tls_mismatch
 from ps.transport.sigpipe import without_sigpipe
-from ps.transport.wire import Wire
 
 
 def time_left(deadline: float) -> float:

@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from ps.arrays import Bytes
 from ps.errors import Error, InvalidError, UnavailableError
-from ps.transport.grpc_wire import GrpcWire
-from ps.transport.wire import Wire
+from ps.transport.direct.wire import Wire
+from ps.transport.grpc.wire import GrpcWire
 
 _FORKED = "this connection belongs to the parent process; connect again after the fork"
 

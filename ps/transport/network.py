@@ -7,11 +7,11 @@ import time
 from ps.errors import InvalidError, UnavailableError
 from ps.protocol.transport import Endpoint, Link
 from ps.tls import Tls
-from ps.transport import shared
 from ps.transport.dial import dial_grpc, dial_local, dial_tcp, time_left
-from ps.transport.encryption import Encryption
+from ps.transport.direct import shared_memory as shared
 from ps.transport.link import TimedOutError
-from ps.transport.tokens import check_token
+from ps.transport.security.encryption import Encryption
+from ps.transport.security.tokens import check_token
 
 TRANSPORTS = ("auto", "grpc", "tcp", "shm")
 _REACH_SECONDS = 2.0  # allows for one lost SYN

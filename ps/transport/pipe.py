@@ -12,7 +12,7 @@ from ps.transport import admission, tcp
 from ps.transport.activity import Activity
 from ps.transport.alarms import Alarm
 from ps.transport.buffers import Buffer
-from ps.transport.lending import new_block
+from ps.transport.direct.zero_copy_send import new_block
 
 NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 

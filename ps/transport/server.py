@@ -8,13 +8,14 @@ import socket
 from ps.errors import LaunchError
 from ps.protocol.transport import Endpoint, Handler
 from ps.tls import Tls
-from ps.transport import memfd, shared
 from ps.transport.addresses import join_address
-from ps.transport.grpc_server import GrpcServer
-from ps.transport.lane_server import LaneServer
+from ps.transport.direct import memfd
+from ps.transport.direct import shared_memory as shared
+from ps.transport.direct.server import LaneServer
+from ps.transport.direct.wire import Wire
+from ps.transport.grpc.server import GrpcServer
+from ps.transport.security.tokens import check_token
 from ps.transport.tcp import avoid_pacing
-from ps.transport.tokens import check_token
-from ps.transport.wire import Wire
 
 _log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ps
-from ps.client.turns import Turns
+from ps.client.call_queue import CallQueue
 from tests.local import LocalCluster
 from tests.transport.echo import eventually
 
@@ -16,7 +16,7 @@ STEP = {"t": ps.GradientSlice([1, 2, 3], -np.ones((3, 1), np.float32))}
 
 EXITING = """
 import threading
-from ps.client.turns import Turns
+from ps.client.call_queue import CallQueue
 from ps.errors import UnavailableError
 
 def call():
@@ -24,7 +24,7 @@ def call():
     print("tried")
     raise UnavailableError("gave up")
 
-turns = Turns()
+turns = CallQueue()
 futures = [turns.submit(call) for _ in range(5)]
 """
 
@@ -52,7 +52,7 @@ def test_the_same_goes_for_a_program_that_just_ends():
     ("closing", "failure"), [(True, ps.InvalidError), (False, ps.UnavailableError)]
 )
 def test_otherwise_a_failure_stops_no_later_call(closing, failure):
-    turns, go = Turns(), threading.Event()
+    turns, go = CallQueue(), threading.Event()
 
     def fail():
         go.wait(30)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ps
-from ps.client import turns
-from ps.client.turns import Turns
+from ps.client import call_queue as turns
+from ps.client.call_queue import CallQueue
 from ps.transport import alarms
 from tests.interrupts import interruptions, on_another_thread
 from tests.local import LocalCluster
@@ -100,7 +100,7 @@ def test_finishing_an_earlier_push(cluster, name, monkeypatch):
 @pytest.mark.parametrize("idle", [False, True], ids=["its thread runs", "its thread has ended"])
 def test_a_future(idle, monkeypatch):
     monkeypatch.setattr(turns, "_IDLE_SECONDS", 0.0 if idle else 0.25)
-    queue, done = Turns(), []
+    queue, done = CallQueue(), []
 
     def use():
         first = queue.submit(lambda: done.append(1))
@@ -126,7 +126,7 @@ def test_an_interrupted_close_still_says_goodbye_once():
     closing = []
 
     def prepare():
-        queue = Turns()
+        queue = CallQueue()
         queue.submit(lambda: None).add_done_callback(lambda future: future.exception())
         closing[:] = queue, []
 
@@ -165,7 +165,7 @@ def test_alarms_still_ring():
 
 
 def test_a_signal_handler_that_uses_the_client_is_refused_not_deadlocked():
-    queue, refusals = Turns(), []
+    queue, refusals = CallQueue(), []
 
     def handler(*_):
         with pytest.raises(ps.Error, match="signal handler") as refusal, queue:

@@ -9,7 +9,9 @@ import pytest
 
 import ps
 from ps.client import pieces
-from ps.server import bags, reads, table
+from ps.shard import reads
+from ps.tables import bags
+from ps.tables import embedding_table as table
 from tests.local import LocalCluster
 
 IDS = np.arange(3000).reshape(30, 100) % 2900

@@ -11,9 +11,9 @@ import pytest
 import ps
 from ps.cli import options
 from ps.cluster import kept, launcher
+from ps.coordinator.state import Records, read_state
 from ps.errors import InvalidError, StorageError
-from ps.server.records import Records, read_state
-from ps.storage.folder import open_folder
+from ps.storage.fs.folder import open_folder
 from tests.cluster.support import wait_until
 from tests.local import LocalCluster
 from tests.shared import ROOT

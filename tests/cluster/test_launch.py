@@ -19,7 +19,7 @@ import ps
 from ps.cluster import discovery, runtime
 from ps.cluster.launcher import plan_from
 from ps.errors import DeviceError, Error, LaunchError
-from ps.transport.tokens import find_token
+from ps.transport.security.tokens import find_token
 from tests.cluster.support import (
     Adam,
     alive,

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import ps
 from ps.cli import app, common
 from ps.cluster.metrics import exposition
-from ps.server.shard import Shard
+from ps.shard.service import Shard
 from tests.cluster.test_metrics import samples
 from tests.local import LocalCluster
 

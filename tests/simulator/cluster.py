@@ -4,14 +4,14 @@ import itertools
 
 from ps.client.client import Client
 from ps.client.session import Options, Session
+from ps.coordinator.service import Coordinator
 from ps.errors import Error
 from ps.kernels.devices import open_backend
 from ps.protocol.peer import Peer
 from ps.protocol.transport import Endpoint
-from ps.server.coordinator import Coordinator
-from ps.server.enrolment import Enrolment
-from ps.server.shard import Shard
 from ps.settings import Settings
+from ps.shard.registration import Registration
+from ps.shard.service import Shard
 
 TIMEOUT = 1000.0  # faults end long before, so a call that gives up has found a bug
 
@@ -128,7 +128,7 @@ class Cluster:
                     shard.has_work.wait(1.0)
 
         peer = Peer(network, Endpoint(self.address), "the coordinator")
-        enrolment = Enrolment(self.settings.run, index, peer, open_shard, dict)
+        enrolment = Registration(self.settings.run, index, peer, open_shard, dict)
         # The lowest free port, so that late requests reach other shards and later incarnations.
         ports = (f"host:{port}" for port in itertools.count(1))
         enrolment.endpoint = Endpoint(next(a for a in ports if not network.listening(a)))

@@ -6,7 +6,7 @@ from collections import Counter
 from functools import partial
 from typing import NamedTuple
 
-from ps.storage.checkpoint import MANIFEST, Checkpoint
+from ps.storage.checkpoint.manifest import MANIFEST, Checkpoint
 from tests.simulator.cluster import Cluster
 from tests.simulator.faults import Faults
 from tests.simulator.workloads import Losses, Sums, Training

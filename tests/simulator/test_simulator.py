@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from ps.server.ledger import Ledger
-from ps.storage.ownership import Ownership
+from ps.protocol.push_history import PushHistory
+from ps.storage.wal.ownership import Ownership
 from tests.shared import ROOT
 from tests.simulator.disk import MemoryFile
 from tests.simulator.simulation import simulate
@@ -42,7 +42,7 @@ def test_a_seed_runs_the_same_way_in_any_process():
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(Ledger, "duplicate"), (Ownership, "check"), (MemoryFile, "sync")],
+    [(PushHistory, "duplicate"), (Ownership, "check"), (MemoryFile, "sync")],
     ids=["duplicate detection", "epoch check", "fsync"],
 )
 def test_it_fails_with_a_safeguard_switched_off(monkeypatch, owner, method):

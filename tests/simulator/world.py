@@ -12,17 +12,30 @@ from types import SimpleNamespace
 from unittest import mock
 
 from ps import limits
-from ps.client import pieces, turns
+from ps.client import call_queue as turns
+from ps.client import pieces
+from ps.coordinator import catalog_pages as pages
+from ps.coordinator import shard_caller as fleet
 from ps.errors import Error
-from ps.server import capture, fleet, mover, pages, shard, snapshots
-from ps.storage.journal import Journal
+from ps.shard import compaction as snapshots
+from ps.shard import migration as mover
+from ps.shard import service as shard
+from ps.storage.wal.log import WriteAheadLog
+from ps.tables import snapshot as capture
 from tests.simulator.cluster import TIMEOUT
 from tests.simulator.disk import Disk
 from tests.simulator.network import Network
 from tests.simulator.scheduler import Scheduler
 from tests.simulator.threads import simulated_threading
 
-_LAYERS = ("ps.client.", "ps.server.", "ps.protocol.", "ps.storage.")
+_LAYERS = (
+    "ps.client.",
+    "ps.coordinator.",
+    "ps.shard.",
+    "ps.tables.",
+    "ps.protocol.",
+    "ps.storage.",
+)
 _LIMIT = 3000.0  # simulated seconds
 
 
@@ -121,7 +134,7 @@ class World:
 
     def _miniature(self):
         """Sizes at which a few dozen rows take several segments, snapshots and chunks."""
-        choose, start_capture = self.random.choice, capture.Capture.__init__
+        choose, start_capture = self.random.choice, capture.Snapshot.__init__
         chunk_bytes = choose([150, 400, 4000])
 
         def small_capture(self, *arguments, **options):
@@ -130,11 +143,15 @@ class World:
             self._chunk_bytes = chunk_bytes
 
         return [
-            (shard, "Journal", partial(Journal, segment_bytes=choose([600, 2000, 8000]))),
+            (
+                shard,
+                "WriteAheadLog",
+                partial(WriteAheadLog, segment_bytes=choose([600, 2000, 8000])),
+            ),
             (snapshots, "LEAST_REPLAY", snapshots.RECORD_COST * choose([3, 8, 30])),
             (mover, "_CHUNK_BYTES", choose([200, 4000])),
             (capture, "_LEAST_COPY", choose([0, 60, 4000])),
-            (capture.Capture, "__init__", small_capture),
+            (capture.Snapshot, "__init__", small_capture),
             (limits, "PIECE_BYTES", choose([40, 4000, 4000])),
             (pieces, "PIECE_BYTES", choose([150, 4000, 4000, 4000])),
             (pages, "PAGE_ENTRIES", choose([2, 32])),

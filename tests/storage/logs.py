@@ -3,7 +3,7 @@
 import numpy as np
 
 from ps.storage.chunks import Chunk
-from ps.storage.journal import Journal
+from ps.storage.wal.log import WriteAheadLog
 
 
 def record(number):
@@ -14,7 +14,9 @@ def record(number):
 
 class Toy:
     def __init__(self, folder, epoch, *, fresh=False, sync=False, segment_bytes=512):
-        self.journal = Journal(folder, epoch, sync=sync, fresh=fresh, segment_bytes=segment_bytes)
+        self.journal = WriteAheadLog(
+            folder, epoch, sync=sync, fresh=fresh, segment_bytes=segment_bytes
+        )
         self.applied = []
         if snapshot := self.journal.snapshot:
             for chunk in snapshot.chunks():

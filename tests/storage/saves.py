@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ps.storage.checkpoint import Manifest, commit_checkpoint
+from ps.storage.checkpoint.manifest import Manifest, commit_checkpoint
 from ps.storage.chunks import Chunk, ChunkWriter
 
 

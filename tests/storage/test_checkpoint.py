@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from ps.errors import ConflictError, InvalidError, NotFoundError, StorageError
-from ps.storage.checkpoint import (
+from ps.storage.checkpoint.manifest import (
     Checkpoint,
     Manifest,
     commit_checkpoint,
@@ -25,7 +25,7 @@ from ps.storage.checkpoint import (
     prune,
 )
 from ps.storage.chunks import Chunk, ChunkWriter, read_chunk
-from ps.storage.folder import open_folder
+from ps.storage.fs.folder import open_folder
 from ps.storage.tensors import views
 from tests.simulator.disk import Disk
 from tests.storage.logs import Toy

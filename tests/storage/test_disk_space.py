@@ -15,8 +15,9 @@ import numpy as np
 import pytest
 
 import ps
-from ps.server import shard, snapshots
-from ps.storage.journal import Journal, SnapshotWriter
+from ps.shard import compaction as snapshots
+from ps.shard import service as shard
+from ps.storage.wal.log import SnapshotWriter, WriteAheadLog
 from tests.local import LocalCluster
 from tests.training import counter, ones
 
@@ -225,7 +226,7 @@ def test_a_periodic_save_and_a_restart_with_no_reserve_name_the_full_disk(disk):
 def miniature(monkeypatch):
     """Every 64 MB in the bound of docs/checkpoints.md becomes 512 KB."""
     monkeypatch.setattr(snapshots, "LEAST_LOG", MB // 2)
-    monkeypatch.setattr(shard, "Journal", partial(Journal, segment_bytes=MB // 2))
+    monkeypatch.setattr(shard, "WriteAheadLog", partial(WriteAheadLog, segment_bytes=MB // 2))
 
 
 def folder_bytes(path):

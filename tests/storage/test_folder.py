@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ps.errors import InvalidError, StorageError
-from ps.storage.documents import read_document, write_document
-from ps.storage.folder import open_folder, resolve
+from ps.storage.fs.documents import read_document, write_document
+from ps.storage.fs.folder import open_folder, resolve
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ps.errors import NotFoundError, StorageError
-from ps.storage.checkpoint import Checkpoint
-from ps.storage.chunks import ChunkEntry, read_chunk
-from ps.storage.documents import read_document, write_document
-from ps.storage.journal import Journal
-from ps.storage.weights import Weights
+from ps.storage.checkpoint.manifest import Checkpoint
+from ps.storage.checkpoint.weights import Weights
+from ps.storage.chunks import parse_entry, read_chunk
+from ps.storage.fs.documents import read_document, write_document
+from ps.storage.wal.log import WriteAheadLog
 from tests.simulator.disk import Disk
 from tests.storage.logs import Toy
 from tests.storage.saves import contents, deleted, rows, save, span
@@ -153,7 +153,7 @@ def distorted_journal(rng):
     folder = disk.folder("/s")
     resealed(folder, rng.choice([name for name in folder.names() if name.endswith(".json")]), rng)
     with suppress(StorageError):
-        journal = Journal(folder, 2, sync=False, fresh=False)
+        journal = WriteAheadLog(folder, 2, sync=False, fresh=False)
         assert len(list(journal.snapshot.chunks() if journal.snapshot else ())) <= 2
         assert len(list(journal.replay())) <= 12
 
@@ -178,7 +178,7 @@ def resealed_chunk(rng):
     checkpoint.folder.write(entry.file, [data])
     sealed = {"bytes": len(data), "checksum": xxhash.xxh3_64_hexdigest(data)}
     with suppress(StorageError):
-        chunk = read_chunk(checkpoint.folder, ChunkEntry.from_json(entry.to_json() | sealed))
+        chunk = read_chunk(checkpoint.folder, parse_entry(entry.to_json() | sealed))
         assert sum(array.nbytes for array in chunk.tensors.values()) < len(data)
 
 

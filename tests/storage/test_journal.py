@@ -12,8 +12,8 @@ import pytest
 
 from ps.errors import FencedError, StorageError
 from ps.storage.chunks import Chunk
-from ps.storage.folder import open_folder
-from ps.storage.journal import Journal
+from ps.storage.fs.folder import open_folder
+from ps.storage.wal.log import WriteAheadLog
 from tests.shared import ROOT
 from tests.storage.logs import Toy, record
 
@@ -106,7 +106,7 @@ def test_running_out_of_descriptors_is_no_takeover(folder):
 def test_appending_before_the_replay_is_a_mistake(folder):
     Toy(folder, 1, fresh=True).push(1)
     with pytest.raises(RuntimeError, match="replayed"):
-        Journal(folder, 2, sync=False, fresh=False).append(*record(2))
+        WriteAheadLog(folder, 2, sync=False, fresh=False).append(*record(2))
 
 
 @pytest.mark.parametrize("tear", ["cut", "zeros"])
@@ -127,7 +127,7 @@ def test_damage_to_any_byte_before_the_last_record_is_refused_or_harmless(folder
     good, harmless = file.read_bytes(), 0
     for offset in range(sum(place_of(file, 2))):
         flip(file, offset)
-        journal, seen = Journal(folder, 2 + offset, sync=False, fresh=False), []
+        journal, seen = WriteAheadLog(folder, 2 + offset, sync=False, fresh=False), []
         records = journal.replay()
         try:
             seen = [next(records)[0] for _ in range(3)]
@@ -168,13 +168,13 @@ def test_a_payload_that_holds_records_is_not_taken_for_them(folder, tmp_path):
     other = tmp_path / "other"
     Toy(open_folder(str(other)), 1, fresh=True, segment_bytes=ONE_SEGMENT).push(1, 2, 3)
     inner = np.fromfile(next(other.glob("log-*")), np.uint8)
-    Journal(folder, 1, sync=False, fresh=True).append(b"", inner)
+    WriteAheadLog(folder, 1, sync=False, fresh=True).append(b"", inner)
     flip(next(tmp_path.glob("log-*")), 20)
     assert Toy(folder, 2).applied == []
 
 
 def test_disk_use_is_small_at_first_and_bounded_by_snapshots(folder, tmp_path):
-    journal = Journal(folder, 1, sync=False, fresh=True, segment_bytes=1 << 20)
+    journal = WriteAheadLog(folder, 1, sync=False, fresh=True, segment_bytes=1 << 20)
     assert disk_use(tmp_path) < 300_000
     payload, inodes, sizes = np.ones(100_000, np.uint8), [], []
     for _ in range(8):
@@ -198,7 +198,7 @@ def test_disk_use_is_small_at_first_and_bounded_by_snapshots(folder, tmp_path):
 
 
 def test_a_chunk_overwrites_the_retired_one_that_is_nearest_in_size(folder, tmp_path):
-    journal = Journal(folder, 1, sync=False, fresh=True)
+    journal = WriteAheadLog(folder, 1, sync=False, fresh=True)
 
     def snapshot(*sizes):
         old = set(tmp_path.glob("chunk-*"))
@@ -240,7 +240,7 @@ def test_snapshots_on_another_thread_run_beside_appends(folder):
 
 WRITER = """
 import itertools, sys
-from ps.storage.folder import open_folder
+from ps.storage.fs.folder import open_folder
 from tests.storage.logs import Toy
 toy = Toy(open_folder(sys.argv[1]), int(sys.argv[2]))
 for number in itertools.count(len(toy.applied)):

@@ -17,10 +17,11 @@ from moto.server import create_backend_app
 from werkzeug.serving import make_server
 
 import ps
-from ps.server import saving, task
-from ps.storage import remote
-from ps.storage.checkpoint import list_checkpoints, prune
-from ps.storage.folder import open_folder
+from ps.coordinator import checkpoints as saving
+from ps.shard import snapshot_task as task
+from ps.storage.checkpoint.manifest import list_checkpoints, prune
+from ps.storage.fs import remote
+from ps.storage.fs.folder import open_folder
 from tests.local import LocalCluster
 from tests.shared import ROOT
 from tests.storage.saves import rows, save

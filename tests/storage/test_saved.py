@@ -14,10 +14,10 @@ from ps.errors import InvalidError, NotFoundError, StorageError
 from ps.optim import Adagrad
 from ps.optim.initializers import Constant
 from ps.protocol.spec import Spec
-from ps.storage.checkpoint import Checkpoint
-from ps.storage.export import export
-from ps.storage.folder import open_folder
-from ps.storage.saved import SavedModel
+from ps.storage.checkpoint.export import export
+from ps.storage.checkpoint.manifest import Checkpoint
+from ps.storage.checkpoint.saved import SavedModel
+from ps.storage.fs.folder import open_folder
 from tests.shared import ROOT
 from tests.storage.exports import FORMATS, read_export
 from tests.storage.saves import deleted, rows, save, span

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 from ps import limits
 from ps.errors import Error
-from ps.transport import admission, frames, http2
+from ps.transport import admission
 from ps.transport.admission import MalformedError
-from ps.transport.grpc_wire import GrpcWire
-from ps.transport.wire import HEADER
+from ps.transport.direct.wire import HEADER
+from ps.transport.grpc import frames, http2
+from ps.transport.grpc.wire import GrpcWire
 from tests.transport.echo import eventually, exchange, noise
 from tests.transport.test_lane import bare, greeted, until_closed
 

@@ -14,7 +14,8 @@ from ps import limits
 from ps.errors import UnavailableError
 from ps.protocol.transport import Endpoint
 from ps.protocol.v1.ps_pb2 import Frame, Reply, Request
-from ps.transport import admission, frames, health
+from ps.transport import admission
+from ps.transport.grpc import frames, health
 from tests.transport.echo import TOKEN, eventually, exchange, noise
 
 BEARER = (("authorization", f"Bearer {TOKEN}"),)

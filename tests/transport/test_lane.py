@@ -13,10 +13,11 @@ import pytest
 from ps import limits
 from ps.errors import AuthError, LimitError, UnavailableError
 from ps.protocol.transport import Endpoint
-from ps.transport import admission, handshake
+from ps.transport import admission
 from ps.transport.addresses import join_address, split_address
-from ps.transport.shared import SharedWire
-from ps.transport.wire import HEADER, Wire
+from ps.transport.direct.shared_memory import SharedWire
+from ps.transport.direct.wire import HEADER, Wire
+from ps.transport.security import handshake
 from tests.transport.echo import TOKEN, eventually, exchange, noise
 
 

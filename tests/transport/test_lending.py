@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from ps.transport import lending
+from ps.transport.direct import zero_copy_send as lending
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lends pages")
 

@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 
 from ps import limits
 from ps.errors import AuthError, LimitError, UnavailableError
-from ps.transport import admission, buffers, grpc_server, http2
+from ps.transport import admission, buffers
+from ps.transport.grpc import http2
+from ps.transport.grpc import server as grpc_server
 from tests.transport.echo import TOKEN, echo, eventually, exchange, noise
 
 EDGES = [0, 1, 47, 48, 49, 16 << 10, (128 << 10) - 64, 128 << 10, 1 << 20, (4 << 20) + 1]

@@ -18,7 +18,8 @@ from ps.protocol.messages import Message
 from ps.protocol.peer import Peer
 from ps.protocol.v1.ps_pb2 import Reply
 from ps.tls import Tls
-from ps.transport import admission, grpc_server
+from ps.transport import admission
+from ps.transport.grpc import server as grpc_server
 from ps.transport.network import Network
 from tests.transport.certificates import issue
 from tests.transport.echo import TOKEN, exchange, noise

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from ps.errors import InvalidError
-from ps.transport import memfd
+from ps.transport.direct import memfd
 from tests.shared import ROOT
 from tests.transport.certificates import issue
 from tests.transport.echo import exchange
@@ -24,7 +24,7 @@ for module, starts in ((os, ("memfd_", "MFD_")), (fcntl, ("F_SEAL", "F_ADD_SEALS
 import pytest
 from ps.errors import UnavailableError
 from ps.tls import Tls
-from ps.transport import lending
+from ps.transport.direct import zero_copy_send as lending
 from ps.transport.network import Network
 from ps.transport.server import Server
 from tests.transport.echo import TOKEN, echo, exchange, noise

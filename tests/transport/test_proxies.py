@@ -15,8 +15,8 @@ from ps.protocol.messages import Message
 from ps.protocol.peer import Peer
 from ps.protocol.transport import Endpoint
 from ps.tls import Tls
-from ps.transport import http2
 from ps.transport.addresses import join_address
+from ps.transport.grpc import http2
 from ps.transport.network import Network
 from tests.transport.certificates import issue
 from tests.transport.echo import TOKEN

@@ -7,7 +7,8 @@ import pytest
 
 from ps.errors import AuthError, InvalidError, UnavailableError
 from ps.tls import Tls
-from ps.transport import grpc_server, http2
+from ps.transport.grpc import http2
+from ps.transport.grpc import server as grpc_server
 from ps.transport.network import Network
 from tests.transport.certificates import issue
 from tests.transport.echo import TOKEN, exchange, noise

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ps.errors import LaunchError
-from ps.transport import tokens
+from ps.transport.security import tokens
 
 
 @pytest.fixture
@@ -61,7 +61,9 @@ def test_a_process_with_another_home_finds_the_token(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
         tokens.publish(address, "secret")
-        code = f"from ps.transport.tokens import find_token; print(find_token({address!r}))"
+        code = (
+            f"from ps.transport.security.tokens import find_token; print(find_token({address!r}))"
+        )
         environment = os.environ | {"HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
         try:
             found = subprocess.check_output([sys.executable, "-c", code], env=environment)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ps.transport import vigil
+from ps.transport.direct import busy_poller as vigil
 
 TICK = 0.0001
 
@@ -24,7 +24,7 @@ def polls(monkeypatch):
     def count(*, gap=TICK, asked=100, answered=100, others=0, arrived=False):
         near, far = socket.socketpair()
         with near, far:
-            watch = vigil.Vigil(near)
+            watch = vigil.BusyPoller(near)
             watch.answered(100)
             world.now, world.requests = world.now + gap, others
             if arrived:

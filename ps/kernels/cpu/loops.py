@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from ps.arrays import Bytes, Doubles, Floats, Ints
 from ps.kernels.jit import BOOL, F32, F64, I64, VOID, kernel, reads, writes
-from ps.kernels.pointers import address_of, floats_at, ints_at, prefetch, uint16s_at
+from ps.kernels.unsafe.pointers import address_of, floats_at, ints_at, prefetch, uint16s_at
 
 _AHEAD = 16
 

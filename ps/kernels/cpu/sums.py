@@ -15,7 +15,7 @@ from ps.kernels.backend import Groups
 from ps.kernels.cpu.loops import call_at
 from ps.kernels.cpu.vectors import FLOAT, HALF, LINE, LONG, Builder, Value, line_offsets
 from ps.kernels.jit import BOOL, F32, I64, VOID, kernel, reads
-from ps.kernels.pointers import address_of
+from ps.kernels.unsafe.pointers import address_of
 
 _LANES = 64  # Eight of AVX2's sixteen registers.
 _LINES_AHEAD = 64

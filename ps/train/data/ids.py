@@ -1,4 +1,4 @@
-"""Turns categorical values into ids.
+"""CallQueue categorical values into ids.
 
 An id is XXH64 of the value's UTF-8 bytes, seeded with XXH64 of the column's name, as an int64.
 The value is trimmed first, and a whole number loses a final ".0". Saved models depend on that, so
@@ -14,7 +14,7 @@ import xxhash
 
 from ps.arrays import Bytes, Ints
 from ps.kernels.jit import I64, U64, VOID, inline, kernel, reads, writes
-from ps.kernels.pointers import address_of, bytes_at, ints_at, uint32s_at
+from ps.kernels.unsafe.pointers import address_of, bytes_at, ints_at, uint32s_at
 from ps.train.data.cells import BOUND, BYTE, Bounds, Cells, buffers, each_distinct
 
 _P1 = np.uint64(0x9E3779B185EBCA87)

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from ps.arrays import Bytes, Ints
 from ps.kernels.jit import BOOL, I64, inline, kernel, reads, writes
-from ps.kernels.pointers import address_of, bytes_at, ints_at
+from ps.kernels.unsafe.pointers import address_of, bytes_at, ints_at
 from ps.train.data.cells import BYTE, decode_any, quoted
 from ps.train.data.files import File
 

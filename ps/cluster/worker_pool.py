@@ -1,0 +1,91 @@
+"""Runs a job's workers across Ray's nodes, from the driver."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from ps.cluster import nodes
+from ps.cluster.channel import Channel, Message
+from ps.cluster.job import Job
+from ps.cluster.placement import Slot
+from ps.cluster.plan import Plan
+from ps.cluster.reservations import Reservation, reserve
+from ps.cluster.runner import Runner
+
+_GRACE_SECONDS = 2.0  # for the others to fail in their own words before they are stopped
+
+
+class WorkerPool:
+    def __init__(self, plan: Plan, launcher: Channel) -> None:
+        self._plan = plan
+        self._launcher = launcher
+        self._runners: dict[Any, list[int]] = {}  # with the ranks that each still runs
+        self._reserved: list[tuple[Reservation, int]] = []  # with its number of workers
+
+    def reserve(self, workers: int, gpus_per_worker: int) -> list[Slot]:
+        """Chooses the workers' nodes, and holds their GPUs."""
+        need = {"GPU": gpus_per_worker} if gpus_per_worker else {}
+        slots = nodes.place("worker", [need] * workers, [])
+        counts = Counter(slot.node.id for slot in slots)
+        chosen = {slot.node.id: slot.node for slot in slots}
+        runners = [
+            Slot("worker", chosen[node], {"GPU": gpus_per_worker * count})
+            for node, count in counts.items()
+        ]
+        self._reserved = list(zip(reserve(runners), counts.values(), strict=True))
+        return slots
+
+    def run(self, job: Job) -> int:
+        """Passes the workers' output on, and returns the first exit code that is not 0."""
+        self._start(job)
+        reads = {runner.read.remote(): runner for runner in self._runners}
+        code, stop_at = 0, None
+        while reads:
+            (done,), _ = ray.wait(list(reads))
+            runner = reads.pop(done)
+            events = self._events(runner, done)
+            self._launcher.send({"events": events})
+            for event in (event for event in events if "code" in event):
+                self._runners[runner].remove(event["rank"])
+                if event["code"] and not code:
+                    code = event["code"]
+                    stop_at = None if job.keep_going else time.monotonic() + _GRACE_SECONDS
+            if self._runners[runner]:
+                reads[runner.read.remote()] = runner
+            if stop_at is not None and time.monotonic() > stop_at:
+                stop_at = None
+                for each in self._runners:
+                    each.stop.remote()
+        return code
+
+    def stop(self) -> None:
+        if calls := [runner.stop.remote() for runner in list(self._runners)]:
+            ray.wait(calls, num_returns=len(calls), timeout=15)
+
+    def _start(self, job: Job) -> None:
+        if not self._reserved:
+            self.reserve(job.workers, job.gpus_per_worker)
+        first = 0
+        for where, count in self._reserved:
+            runner = nodes.start_actor(Runner, where, job, max_concurrency=4)
+            self._runners[runner] = list(range(first, first + count))
+            first += count
+        port = ray.get(next(iter(self._runners)).free_port.remote(), timeout=self._plan.timeout)
+        shared = {
+            "WORLD_SIZE": str(job.workers),
+            "MASTER_ADDR": self._reserved[0][0].slot.node.address,
+            "MASTER_PORT": str(port),
+        }
+        calls = [runner.start.remote(ranks, shared) for runner, ranks in self._runners.items()]
+        ray.get(calls, timeout=self._plan.timeout)
+
+    def _events(self, runner: Any, read: Any) -> list[Message]:
+        try:
+            events: list[Message] = ray.get(read)
+        except RayError:
+            lost = {"stream": "stderr", "line": "lost with its node"}, {"code": 1}
+            events = [{"rank": rank, **event} for rank in self._runners[runner] for event in lost]
+        return events

@@ -1,0 +1,1 @@
+"""The coordinator, in plain objects with no sockets or Ray."""

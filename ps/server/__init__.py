@@ -1,1 +1,0 @@
-"""Shards and the coordinator, as plain objects with no sockets, threads or Ray."""

@@ -1,0 +1,1 @@
+"""Synchronous rounds and bounded staleness."""

@@ -1,0 +1,1 @@
+"""Users' checkpoints, and the exports that are made from them."""

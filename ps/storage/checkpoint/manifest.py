@@ -1,0 +1,236 @@
+"""A checkpoint: a folder of chunks, and the manifest that names them and is written last."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from ps.errors import ConflictError, Error, NotFoundError, StorageError
+from ps.protocol.catalog import ChunkEntry
+from ps.storage.chunks import Chunk, parse_entry, prefix_of, read_chunks, remove_files
+from ps.storage.fs import paths
+from ps.storage.fs.documents import DRAFT, field, read_document, write_document
+from ps.storage.fs.failures import NoAnswerError, damaged, parsing
+from ps.storage.fs.folder import Folder, open_folder
+from ps.storage.wal.ownership import epochs
+
+MANIFEST = "manifest.json"
+_KIND = "checkpoint"
+
+Opener = Callable[[str], Folder]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    created: float  # seconds since 1970
+    state: dict[str, Any]  # the server's; "parameters" and "shards" are read here too
+    chunks: list[ChunkEntry]
+    base: tuple[str, str] | None = None  # of an increment: its absolute path, and its id
+
+    def to_json(self, path: str) -> dict[str, Any]:
+        """For a checkpoint at `path`. The base is relative to it, so that both can be moved."""
+        base = self.base and {
+            "path": paths.relative(paths.absolute(self.base[0]), path),
+            "id": self.base[1],
+        }
+        return {
+            "id": self.id,
+            "created": float(self.created),
+            "base": base,
+            "state": self.state,
+            "chunks": [entry.to_json() for entry in self.chunks],
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any], path: str) -> Self:
+        state, base = field(data, "state", dict), data["base"]
+        field(state, "shards", int)
+        for parameter in field(state, "parameters", dict).values():
+            field(parameter, "spec", dict)
+            field(parameter, "step", int)
+        if not 0 <= field(data, "created", float) < 1e11:
+            raise ValueError("its time of creation is no date")
+        if base is not None:
+            base = (
+                paths.absolute(paths.join(path, field(base, "path", str))),
+                field(base, "id", str),
+            )
+        chunks = [parse_entry(entry) for entry in field(data, "chunks", list)]
+        return cls(field(data, "id", str), data["created"], state, chunks, base)
+
+
+class Checkpoint:
+    def __init__(self, folder: Folder, root: str | None, opener: Opener) -> None:
+        self.folder = folder
+        self.path = folder.path
+        self._root = root
+        self._opener = opener
+        data = read_document(folder, MANIFEST, _KIND)
+        if data is None:
+            raise NotFoundError(f"there is no checkpoint at {self.path}: {_why_none(folder)}")
+        with parsing(f"{self.path}/{MANIFEST}"):
+            self.manifest = Manifest.from_json(data, self.path)
+
+    @classmethod
+    def open(cls, path: str, root: str | None = None, opener: Opener = open_folder) -> "Checkpoint":
+        """Reads its manifest and those of its bases, all of which must lie in `root`."""
+        return cls(opener(paths.resolve(path, root)), root, opener).chain[-1]
+
+    @cached_property
+    def chain(self) -> list["Checkpoint"]:
+        """The full checkpoint, then each increment up to and including this one."""
+        chain: list[Checkpoint] = [self]
+        while base := chain[-1].manifest.base:
+            if any(link.path == base[0] for link in chain):
+                raise damaged(f"{chain[-1].path}/{MANIFEST}", "it is its own base")
+            chain.append(chain[-1]._open_base(*base))
+        return chain[::-1]
+
+    def chunks(
+        self, wanted: Callable[[Manifest, ChunkEntry], bool] | None = None
+    ) -> Iterator[Chunk]:
+        """Those of the whole chain, verified, in the order in which to apply them."""
+        for link in self.chain:
+            entries = [e for e in link.manifest.chunks if not wanted or wanted(link.manifest, e)]
+            entries.sort(key=lambda entry: entry.kind != "deleted")
+            with link.reading():
+                yield from read_chunks(link.folder, entries)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around the reading of its chunks, so that a later save is not taken for damage."""
+        try:
+            yield
+        except StorageError:
+            if Checkpoint(self.folder, self._root, self._opener).manifest.id != self.manifest.id:
+                raise StorageError(
+                    f"a later save has replaced the checkpoint {self.path} since it was opened; "
+                    "open it again"
+                ) from None
+            raise
+
+    def verify(self) -> None:
+        """Reads every file of the chain, and raises `StorageError` at the first bad one."""
+        for _ in self.chunks():
+            pass
+
+    def _open_base(self, path: str, id: str) -> "Checkpoint":
+        start = f"{self.path} holds only the changes since the checkpoint {path}"
+        folder = self._opener(paths.resolve(path, self._root))
+        try:
+            base = Checkpoint(folder, self._root, self._opener)
+        except NotFoundError:
+            raise StorageError(f"{start}, but {path}/{MANIFEST} is missing; put it back") from None
+        if base.manifest.id != id:
+            raise StorageError(f"{start}, which a later save has replaced; put the old one back")
+        return base
+
+
+def commit_checkpoint(folder: Folder, manifest: Manifest) -> None:
+    """Completes a save whose chunks are durable, replacing any checkpoint in the folder.
+
+    Only one save at a time may use a folder: the chunks of all others are removed.
+    """
+    _check_target(folder, manifest)
+    present, needed = set(folder.names()), {entry.file for entry in manifest.chunks}
+    if absent := sorted(needed - present):
+        raise StorageError(
+            f"{folder.path}/{absent[0]} was written by a shard but is not to be seen from here; "
+            "save to a folder that all nodes share, or to an fsspec URL"
+        )
+    try:
+        write_document(folder, MANIFEST, _KIND, manifest.to_json(folder.path))
+    except NoAnswerError as error:
+        raise NoAnswerError(f"{error}; the checkpoint may yet turn out to be complete") from error
+    remove_files(folder, [file for file in sorted(present - needed) if prefix_of(file)])
+
+
+def discard(folder: Folder, id: str) -> None:
+    """Removes the chunks of a failed save, unless it did get as far as its manifest."""
+    with suppress(Error):
+        # Bytes, because a damaged manifest of another save must not keep these chunks here.
+        manifest = folder.read(MANIFEST) or b""
+        files = [file for file in folder.names() if id in (prefix_of(file) or "")]
+        remove_files(folder, [file for file in files if file.encode() not in manifest])
+
+
+def list_checkpoints(
+    path: str,
+    opener: Opener = open_folder,
+    on_damage: Callable[[StorageError], None] | None = None,
+) -> list[Checkpoint]:
+    """The complete checkpoints at `path` and directly below it, oldest first."""
+    top = opener(paths.absolute(path))
+    found = {}
+    for folder in [top, *(top.child(name) for name in top.names() if not prefix_of(name))]:
+        try:
+            found[folder.path] = Checkpoint(folder, None, opener)
+        except NotFoundError:
+            pass
+        except StorageError as error:
+            if on_damage:
+                on_damage(error)
+    return sorted(found.values(), key=lambda one: (one.manifest.created, one.path))
+
+
+def prune(path: str, keep: int, prefix: str, opener: Opener = open_folder) -> None:
+    """Removes all but the newest `keep` of the checkpoints named `prefix`..., and failed saves.
+
+    The bases of all that stay are kept too. No such save may be under way.
+    """
+    top = opener(paths.absolute(path))
+    # A symbolic link leads out of the folder, and its target is not ours to remove.
+    children = {f"{top.path}/{name}": name for name in top.names() if name.startswith(prefix)}
+    found = {one.path: one for one in list_checkpoints(path, opener)}
+    ours = [place for place in found if place in children]
+    doomed = ours[: max(0, len(ours) - keep)]
+    staying = [place for place in found if place not in doomed]
+    for place in staying:  # grows as bases are found
+        base = found[place].manifest.base
+        if base and base[0] in doomed:
+            doomed.remove(base[0])
+            staying.append(base[0])
+    for place in reversed(doomed):  # an increment goes before its base
+        found[place].folder.remove(MANIFEST)
+        found[place].folder.sync()  # A power cut must not bring it back without its chunks.
+    for place, name in children.items():
+        folder = top.child(name)
+        names = folder.names() if folder.path == place else []
+        if MANIFEST not in names and (names or place in doomed):
+            if place not in doomed:  # An earlier prune may have died before its sync.
+                folder.sync()
+            remove_files(
+                folder, [file for file in names if prefix_of(file) or file == MANIFEST + DRAFT]
+            )
+            if not folder.names():
+                folder.remove_all()
+
+
+def _check_target(folder: Folder, manifest: Manifest) -> None:
+    if manifest.base:
+        chain = Checkpoint.open(manifest.base[0], opener=folder.child).chain
+        if any(link.path == folder.path for link in chain):
+            raise ConflictError(
+                f"an increment cannot replace its own base {folder.path}; save to another path"
+            )
+        if chain[-1].manifest.id != manifest.base[1]:
+            raise ConflictError(f"the base {manifest.base[0]} was replaced meanwhile; save again")
+    if epochs(folder, "owner"):  # whose chunks would look like those of an abandoned save
+        raise ConflictError(f"{folder.path} holds a shard's own files; save to another folder")
+    existing = folder.read(MANIFEST)
+    if existing and f'"shardwell {_KIND}"'.encode() not in existing:
+        raise ConflictError(
+            f"{folder.path}/{MANIFEST} exists and is not a Shardwell checkpoint's; remove it or "
+            "save to another folder"
+        )
+
+
+def _why_none(folder: Folder) -> str:
+    names = folder.names()
+    if any(map(prefix_of, names)):
+        return f"{MANIFEST} is missing, so its save did not finish or the file was lost"
+    if inner := [name for name in names[-20:] if folder.child(name).exists(MANIFEST)]:
+        return f"name one of those inside it, such as {folder.path}/{inner[-1]}"
+    return f"it has no {MANIFEST}; give a path that was saved to"

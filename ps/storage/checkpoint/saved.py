@@ -1,0 +1,121 @@
+"""Reading a checkpoint's weights with no cluster."""
+
+import copy
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ps.arrays import Floats, Ints
+from ps.bags import Bags, Features
+from ps.errors import InvalidError, OutOfMemoryError
+from ps.kernels.initial import initial_rows
+from ps.kernels.pooling import features_of, pool_from
+from ps.slices import as_ids
+from ps.storage.checkpoint.weights import Weights, find_checkpoint, lookup
+from ps.storage.fs.paths import as_path
+
+
+class SavedModel:
+    """The weights in a checkpoint, pulled as from a `Client`. It is safe to share among threads.
+
+    A parameter is read, verified and then kept in memory when it is first pulled.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._checkpoint = find_checkpoint(as_path(path))
+        self._loaded: dict[tuple[str, str], _Whole | _Table] = {}
+        # There is one for each process, because a fork may copy a lock while a thread holds it.
+        self._locks: dict[int, threading.Lock] = {}
+
+    def __repr__(self) -> str:
+        return f"SavedModel({self._checkpoint.path!r})"
+
+    def parameters(self) -> dict[str, dict[str, Any]]:
+        """The spec of every table and parameter, as JSON data."""
+        saved = self._checkpoint.manifest.state["parameters"]
+        return {name: copy.deepcopy(parameter["spec"]) for name, parameter in saved.items()}
+
+    def pull(
+        self, name: str, ids: ArrayLike | Bags | Features | None = None, *, source: str = "weights"
+    ) -> Floats:
+        """Rows, pooled bags or a whole parameter. An unseen id reads as its initial row."""
+        try:
+            return self._pull(name, ids, source)
+        except MemoryError as error:
+            raise OutOfMemoryError.of(error) from None
+
+    def _pull(self, name: str, ids: ArrayLike | Bags | Features | None, source: str) -> Floats:
+        key = str(name), str(source)
+        if key not in self._loaded:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                if key not in self._loaded:
+                    weights = Weights.of(self._checkpoint, name, source)
+                    kind = _Table if weights.spec.is_table else _Whole
+                    self._loaded[key] = kind(weights)
+        loaded = self._loaded[key]
+        if isinstance(ids, Bags | Features):
+            return pool_from(loaded.pull, features_of(name, ids, loaded.spec.row_shape))
+        return loaded.pull(None if ids is None else as_ids(ids, name))
+
+    def pull_many(
+        self, wanted: Mapping[str, ArrayLike | Bags | None], *, source: str = "weights"
+    ) -> dict[str, Floats]:
+        """`pull` for each name, with its ids or None."""
+        if not isinstance(wanted, Mapping):
+            raise InvalidError(f"give a dict of name to ids or None, not {type(wanted).__name__}")
+        return {name: self.pull(name, ids, source=source) for name, ids in wanted.items()}
+
+
+def load(path: str | os.PathLike[str]) -> SavedModel:
+    """Open a checkpoint, full or incremental, or the `--out` folder of `shardwell train`."""
+    return SavedModel(path)
+
+
+class _Whole:
+    def __init__(self, weights: Weights) -> None:
+        self.spec = spec = weights.spec
+        self._values = np.empty((spec.rows, spec.width), np.float32)
+        for numbers, block in weights.blocks():
+            self._values[numbers] = block
+
+    def pull(self, ids: Ints | None) -> Floats:
+        spec = self.spec
+        if ids is None:
+            return self._values.reshape(spec.shape).copy()
+        if (outside := ids[(ids < 0) | (ids >= spec.rows)]).size:
+            raise InvalidError(
+                f"index {outside[0]} is out of range for {spec.name!r}, which has {spec.rows} rows"
+            )
+        return self._values[ids.reshape(-1)].reshape(ids.shape + spec.row_shape)
+
+
+class _Table:
+    def __init__(self, weights: Weights) -> None:
+        self.spec = weights.spec
+        count, done = weights.count(), 0
+        ids = np.empty(count, np.int64)
+        self._values = np.empty((count, self.spec.width), np.float32)
+        for block_ids, block in weights.blocks():
+            span = slice(done, done := done + len(block))
+            ids[span], self._values[span] = block_ids, block
+        self._order = np.argsort(ids)
+        self._ids = ids[self._order]
+
+    def pull(self, ids: Ints | None) -> Floats:
+        spec = self.spec
+        if ids is None:
+            raise InvalidError(f"{spec.name!r} is a table: give the ids of the rows to pull")
+        flat = ids.reshape(-1)
+        if len(self._ids):
+            places, stored = lookup(self._ids, flat)
+            rows = self._values[self._order[places]]
+        else:
+            stored = np.zeros(len(flat), np.bool_)
+            rows = np.empty((len(flat), spec.width), np.float32)
+        if not stored.all():
+            rows[~stored] = initial_rows(spec.init, spec.key, flat[~stored], spec.width, spec.dtype)
+        return rows.reshape(ids.shape + spec.row_shape)

@@ -1,0 +1,111 @@
+"""Small JSON files that are replaced atomically and carry a checksum and a format version."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import xxhash
+
+from ps.errors import Error
+from ps.storage.fs.failures import damaged, too_new
+from ps.storage.fs.folder import Folder
+from ps.storage.fs.reserve import Reserve
+
+VERSION = 1
+# Version 2 of the cluster's file names the pages of the catalog, and has counts in its cuts. That
+# of a snapshot has the shard's rollbacks and the clients that push for each rank.
+_VERSIONS = {"cluster": 2, "snapshot": 2}
+DRAFT = ".tmp"  # ends the name of a document that is not in place yet
+_RESERVE_STEP = 32 << 10  # A reserve is not resized for less, which its least size covers.
+
+
+def write_document(
+    folder: Folder,
+    name: str,
+    kind: str,
+    data: dict[str, Any],
+    *,
+    sync: bool = True,
+    guard: Callable[[], None] | None = None,
+) -> int:
+    """`guard` runs between writing the draft and moving it into place, and may raise.
+
+    Returns the size of the encoded `data`.
+    """
+    body = _encode(data)
+    start = json.dumps(
+        {
+            "format": f"shardwell {kind}",
+            "version": _VERSIONS.get(kind, VERSION),
+            "checksum": _checksum(body),
+        }
+    )
+    draft = name + DRAFT
+    try:
+        folder.write(draft, [start[:-1].encode(), b', "data": ', body, b"}\n"])
+        if sync:
+            folder.sync([draft])
+        if guard:
+            guard()
+        folder.rename(draft, name)
+    except Error:
+        with suppress(Error):
+            folder.remove(draft)
+        raise
+    if sync:
+        folder.sync()
+    return len(body)
+
+
+def write_vital_document(
+    folder: Folder, name: str, kind: str, data: dict[str, Any], reserve: Reserve
+) -> None:
+    """`write_document` on a disk that may be full. `reserve` keeps room for the next version."""
+    size = 0
+
+    def write() -> None:
+        nonlocal size
+        size = write_document(folder, name, kind, data)
+
+    reserve.spend(write)
+    reserve.hold(2 * size // _RESERVE_STEP * _RESERVE_STEP)
+
+
+def read_document(folder: Folder, name: str, kind: str) -> dict[str, Any] | None:
+    """None if there is no such file."""
+    raw = folder.read(name)
+    if raw is None:
+        return None
+    path = f"{folder.path}/{name}"
+    try:
+        document = json.loads(raw)
+        if not isinstance(document, dict) or document.get("format") != f"shardwell {kind}":
+            raise damaged(path, f"it is not a Shardwell {kind} file")
+        version, data = document.get("version"), document.get("data")
+        latest = _VERSIONS.get(kind, VERSION)
+        if isinstance(version, int) and version > latest:
+            raise too_new(path, version, latest)
+        if version not in range(1, latest + 1) or not isinstance(data, dict):
+            raise damaged(path, "it has no format version or no data")
+        if document.get("checksum") != _checksum(_encode(data)):
+            raise damaged(path, "its checksum does not match")
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not JSON ({error})") from error
+    return data
+
+
+def field(data: dict[str, Any], key: str, kind: type) -> Any:
+    """`data[key]`, which must be a `kind`, and not negative. For use under `parsing`."""
+    value = data[key]
+    if type(value) is not kind or (isinstance(value, int) and value < 0):
+        raise ValueError(f"{key!r} cannot be {value!r:.40}")
+    return value
+
+
+def _encode(data: dict[str, Any]) -> bytes:
+    return json.dumps(data, separators=(",", ":")).encode()
+
+
+def _checksum(body: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(body)

@@ -1,0 +1,92 @@
+"""The file operations that storage needs, passed in so that a simulator can supply its own.
+
+Every operation raises `LimitError` when the disk or a quota is full and `StorageError` for any
+other failure, both with the file's name.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias
+
+from ps.arrays import Bytes
+from ps.storage.fs.paths import absolute, is_url, resolve
+
+__all__ = ["File", "Folder", "Parts", "open_folder", "resolve"]
+
+Parts: TypeAlias = Sequence[bytes | Bytes]
+
+
+class File(Protocol):
+    """An open file. It outlives the removal of its name."""
+
+    def size(self) -> int: ...
+
+    def read(self, offset: int, into: Bytes) -> int:
+        """Fills `into` as far as the file goes, and returns how far that was."""
+
+    def write(self, offset: int, parts: Parts) -> None: ...
+
+    def allocate(self, size: int) -> None:
+        """Lengthens the file to `size` and sets disk space aside for all of it."""
+
+    def truncate(self, size: int) -> None:
+        """Shortens the file to `size`, which gives the rest of its disk space back."""
+
+    def sync(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Folder(Protocol):
+    """A folder, which comes into being with its first file."""
+
+    @property
+    def path(self) -> str: ...
+
+    def child(self, name: str) -> "Folder":
+        """The folder at `name`, as seen from this one."""
+
+    def names(self) -> list[str]:
+        """Files and subfolders, sorted."""
+
+    def exists(self, name: str) -> bool:
+        """Never answered from a cache: fencing depends on it."""
+
+    def free_bytes(self) -> int:
+        """The room that is left on its disk; `sys.maxsize` if that is unknown."""
+
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+
+    def read_once(self, name: str) -> Bytes | None:
+        """`read`, for a file that is not worth caching."""
+
+    def write(self, name: str, parts: Parts, *, flush: bool = False) -> None:
+        """Not atomic. `flush` hints that `sync` will follow."""
+
+    def open(self, name: str) -> File:
+        """Opens an existing file for reading and writing."""
+
+    def rename(self, old: str, new: str) -> None:
+        """Atomic, and replaces `new`."""
+
+    def remove(self, name: str) -> None:
+        """Does nothing if there is no such file."""
+
+    def sync(self, names: Sequence[str] = ()) -> None:
+        """Makes the contents of these files durable, and then the folder's list of names."""
+
+    def remove_all(self) -> None:
+        """Removes the folder itself with everything in it."""
+
+
+def open_folder(path: str) -> Folder:
+    """A local folder, or one at an fsspec URL."""
+    # Imported here because both refer back to this module, and fsspec is slow to load.
+    path = absolute(path)
+    if is_url(path):
+        from ps.storage.fs.remote import RemoteFolder
+
+        return RemoteFolder(path)
+    from ps.storage.fs.local import LocalFolder
+
+    return LocalFolder(path)

@@ -1,0 +1,1 @@
+"""The direct lane, which carries the same messages over TCP or shared memory."""

@@ -1,0 +1,1 @@
+"""gRPC, the complete public protocol."""

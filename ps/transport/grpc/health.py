@@ -1,0 +1,79 @@
+"""The standard gRPC health service, which anyone may call.
+
+The stock servicer lets a caller that never sends its request hold a thread for ever. Here both
+methods are served as streams, which is the same on the wire and puts the wait under an alarm.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from ps.transport import admission
+from ps.transport.admission import Roster
+from ps.transport.alarms import Alarm
+from ps.transport.grpc.frames import SERVICE
+
+CALLERS = 64  # at once; one more ends the oldest call
+
+
+class Health:
+    def __init__(self) -> None:
+        self._healthy = True
+        self._changed = threading.Condition()
+        self._roster = Roster(CALLERS)
+
+    def set(self, healthy: bool) -> None:
+        self._healthy = healthy
+        self._notify()
+
+    def handlers(self) -> grpc.GenericRpcHandler:
+        stream = grpc.stream_stream_rpc_method_handler
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            "Check": stream(self._check),
+            "Watch": stream(self._watch),
+        }
+        return grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)
+
+    def _check(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        with self._visit(requests, context) as known:
+            if not known:
+                context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
+            yield self._status(known)
+
+    def _watch(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        context.add_callback(self._notify)
+        with self._visit(requests, context) as known:
+            told = None
+            while context.is_active():
+                with self._changed:
+                    if (status := self._status(known)) == told:
+                        self._changed.wait(1.0)
+                        continue
+                yield (told := status)
+
+    @contextlib.contextmanager
+    def _visit(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bool]:
+        """Reads the request, and says whether it names a service of ours."""
+        self._roster.admit(context.cancel)
+        try:
+            with contextlib.closing(Alarm(context.cancel)) as alarm:
+                alarm.set(admission.HANDSHAKE_SECONDS)
+                try:
+                    known = HealthCheckRequest.FromString(next(requests)).service in ("", SERVICE)
+                except (DecodeError, StopIteration):
+                    context.abort(grpc.StatusCode.INVALID_ARGUMENT, "not a HealthCheckRequest")
+            yield known
+        finally:
+            self._roster.leave(context.cancel)
+
+    def _status(self, known: bool) -> bytes:
+        status = "SERVICE_UNKNOWN" if not known else "SERVING" if self._healthy else "NOT_SERVING"
+        return bytes(HealthCheckResponse(status=status).SerializeToString())
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()

@@ -1,0 +1,1 @@
+"""Tokens, the direct lane's handshake, and TLS."""
