@@ -11,6 +11,7 @@ from ps import limits
 from ps.arrays import NO_FLOATS, Bytes, Floats, Ints
 from ps.errors import InvalidError, LimitError
 from ps.kernels import wire
+from ps.kernels.index.index_set import IndexSet
 from ps.protocol.payloads import BagKeys, Shape, key_bytes
 from ps.protocol.v1.ps_pb2 import Parts, Push
 from ps.tables.bags import BagPart
@@ -35,7 +36,7 @@ class BatchPlan:
         self.stores = [*listed, *whole]
         self.names = tuple(store.spec.name for store in self.stores)
         self.rows = [store.rows for store in listed]
-        self.addresses = np.array([store.address for store in listed], np.int64)
+        self.indexes = IndexSet([store.index for store in listed])
         self.width_list = [store.spec.width for store in listed]
         self.widths = np.array(self.width_list, np.int64)
         self.whole_size = sum(piece.size for piece in whole)

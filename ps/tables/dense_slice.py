@@ -6,7 +6,7 @@ import numpy as np
 
 from ps.arrays import Floats, Ints
 from ps.kernels.backend import WEIGHTS
-from ps.kernels.index.loops import COUNT, START, WORDS
+from ps.kernels.index.index_set import RowRange
 from ps.protocol.catalog import Entry
 from ps.storage.chunks import Chunk
 from ps.tables.store import Context, Store
@@ -18,9 +18,7 @@ class DenseSlice(Store):
         self.span = span
         self.size = len(self) * self.spec.width
         self.rows.resize(len(self))
-        self._words = np.zeros(WORDS, np.int64)
-        self._words[[START, COUNT]] = span[0], len(self)
-        self.address = self._words.ctypes.data
+        self.index = RowRange(span[0], len(self))
         self.hooks = bool(self.spec.averages)
 
     def __len__(self) -> int:

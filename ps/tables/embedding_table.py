@@ -12,7 +12,7 @@ from ps import limits
 from ps.arrays import Floats, Ints
 from ps.errors import LimitError
 from ps.kernels.backend import WEIGHTS
-from ps.kernels.index.hash_index import BYTES_PER_ROW, Index
+from ps.kernels.index.hash_index import BYTES_PER_ROW, HashIndex
 from ps.kernels.index.loops import MISSING
 from ps.kernels.index.tags import STEP_SHIFT
 from ps.kernels.initial import initial_rows
@@ -39,11 +39,12 @@ class Watcher(Protocol):
 class EmbeddingTable(Store):
     """Averages are lazy: a row's cover the steps before the one in its tag, and catch up on use."""
 
+    index: HashIndex
+
     def __init__(self, context: Context, entry: Entry, serial: int) -> None:
         super().__init__(context, entry, serial)
         spec = self.spec
-        self.index = Index()
-        self.address = self.index.address
+        self.index = HashIndex()
         self.admission = retention.Admission(spec) if spec.min_count > 1 else None
         self.evicts = spec.max_age is not None or spec.max_rows is not None
         self._peak = 0  # the most rows since memory was last given back

@@ -8,7 +8,6 @@ import numpy as np
 
 from ps.arrays import Floats, Ints
 from ps.errors import InvalidError, LimitError, NotFoundError
-from ps.kernels.index import loops
 from ps.kernels.routing import grouping
 from ps.protocol.catalog import Entry
 from ps.protocol.v1.ps_pb2 import Parts
@@ -121,14 +120,12 @@ class ParameterStore:
         return found
 
     def _key(self, batch: Batch) -> tuple[object, ...]:
-        data = batch.ids.tobytes(), batch.counts.tobytes(), batch.plan.addresses.tobytes()
+        data = batch.ids.tobytes(), batch.counts.tobytes(), tuple(batch.plan.listed)
         return self.context.generation, *data
 
     def find(self, batch: Batch) -> Found:
-        slots = np.empty(len(batch.ids), np.int64)
-        missing = np.empty(len(batch.counts), np.int64)
         plan, owned = batch.plan, self.context.owned
-        total = loops.find(plan.addresses, batch.counts, batch.ids, owned, slots, missing)
+        slots, missing, total = plan.indexes.find(batch.counts, batch.ids, owned)
         if total < 0:
             part = int(np.searchsorted(np.cumsum(batch.counts), -1 - total, "right"))
             raise InvalidError(

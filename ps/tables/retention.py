@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from ps.arrays import NO_INTS, Bytes, Ints
 from ps.kernels.index.admission import HEADER, screen
-from ps.kernels.index.hash_index import Index
+from ps.kernels.index.hash_index import HashIndex
 from ps.kernels.index.tags import STEP_SHIFT, USES_MASK
 from ps.kernels.unsafe.arena import Arena
 from ps.layout import BUCKETS, mix
@@ -41,7 +41,7 @@ class Admission:
         return {"buckets": buckets, "sketches": self.sketches[buckets]}
 
 
-def too_old(spec: Spec, index: Index, step: int) -> Ints:
+def too_old(spec: Spec, index: HashIndex, step: int) -> Ints:
     """The slots of rows that none of the last `max_age` steps updated."""
     if spec.max_age is None or step < spec.max_age or step % max(spec.max_age // _BATCHES, 1):
         return NO_INTS
@@ -52,7 +52,7 @@ def row_cap(spec: Spec, buckets: int) -> int | None:
     return None if spec.max_rows is None else max(spec.max_rows * buckets // BUCKETS, 1)
 
 
-def too_many(spec: Spec, index: Index, buckets: int, step: int, written: Ints) -> Ints:
+def too_many(spec: Spec, index: HashIndex, buckets: int, step: int, written: Ints) -> Ints:
     """The sorted slots of the rows to evict for the cap. The choice does not depend on slots.
 
     Assignments take no step, so their rows tie with others; the ids just `written` then go last.

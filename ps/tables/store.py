@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from ps.arrays import Floats, Ints
 from ps.errors import InvalidError
 from ps.kernels.backend import WEIGHTS, Backend
+from ps.kernels.index.hash_index import HashIndex
+from ps.kernels.index.index_set import RowRange
 from ps.kernels.wire import exceeds
 from ps.layout import Layout
 from ps.protocol.catalog import Entry
@@ -41,7 +43,7 @@ class Context:
 
 
 class Store(ABC):
-    address: int  # of the words that `ps.kernels.index.loops.find` reads
+    index: HashIndex | RowRange
     hooks: bool  # whether `before_update` and `after_update` have work even if no row is new
 
     def __init__(self, context: Context, entry: Entry, serial: int) -> None:

@@ -12,7 +12,6 @@ from ps.arrays import NO_INTS, Floats, Ints
 from ps.errors import InvalidError, LimitError
 from ps.kernels import wire
 from ps.kernels.backend import Backend, Groups, Update
-from ps.kernels.index import loops
 from ps.layout import mix
 from ps.optim.step import Step
 from ps.tables.bags import BagPart
@@ -171,7 +170,7 @@ def _update_listed(model: ParameterStore, prepared: Prepared) -> None:
             updates.append(Update(store.rows, step))
         else:
             updates.append(None)  # type: ignore[arg-type]
-    loops.touch(plan.addresses, batch.counts, slots, np.array(steps), context.era)
+    plan.indexes.touch(batch.counts, slots, np.array(steps), context.era)
     noise = _noise(batch) if plan.noisy else None
     if sums:
         for change, (_, ids, _), (rows, groups) in zip(updates, batch.spans(), sums, strict=True):

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ps.kernels.index.hash_index import Index
+from ps.kernels.index.hash_index import HashIndex
 from ps.kernels.unsafe.arena import Arena
 from ps.layout import BUCKETS
 
@@ -12,7 +12,7 @@ ids = st.lists(st.integers(-40, 40) | st.sampled_from([-(2**63), 2**63 - 1]), ma
 
 @given(st.lists(st.tuples(st.booleans(), ids), max_size=25))
 def test_the_index_behaves_like_a_set(changes):
-    index, expected = Index(), set()
+    index, expected = HashIndex(), set()
     universe = np.array([*range(-40, 41), -(2**63), 2**63 - 1])
     for adding, listed in changes:
         batch = np.array(listed, np.int64)

@@ -13,13 +13,12 @@ _GROWTH = 1.5
 BYTES_PER_ROW = round(RECORD_BYTES + ENTRY_BYTES * _GROWTH / _MAX_LOAD)  # just after growing
 
 
-class Index:
+class HashIndex:
     """Rows fill slots 0 to `len(self) - 1`. See `ps.kernels.index.loops` for the layout."""
 
     def __init__(self) -> None:
         self._words = np.zeros(WORDS, np.int64)
-        self.address = self._words.ctypes.data
-        self._addresses = np.array([self.address])
+        self._addresses = np.array([self._words.ctypes.data])
         self._records = Arena()
         self.capacity = 0
         self.resize(16)
@@ -61,8 +60,9 @@ class Index:
         """Replace each MISSING in `slots`. Room must have been reserved."""
         loops.insert(self._words, ids, tag, slots)
 
-    def touch(self, slots: Ints, step: int, era: int) -> None:
-        loops.touch(self._addresses, np.array([len(slots)]), slots, np.array([step]), era)
+    def touch(self, slots: Ints, step: int, checkpoint_generation: int) -> None:
+        counts, steps = np.array([len(slots)]), np.array([step])
+        loops.touch(self._addresses, counts, slots, steps, checkpoint_generation)
 
     def movers(self, slots: Ints) -> Ints:
         """The last rows, which will fill the gaps that removing the sorted `slots` leaves."""

@@ -13,6 +13,7 @@ from ps.kernels.hashing import USES, bucket, hash_id, position
 from ps.kernels.index.tags import GENERATION_MASK, GENERATION_SHIFT, STEP_SHIFT, USES_MASK
 from ps.kernels.jit import BOOL, I64, VOID, inline, kernel, reads, writes
 from ps.kernels.unsafe.pointers import ints_at, prefetch, uint32s_at
+from ps.layout import BUCKETS
 
 # SIZE is the number of entries. It is 0 for a piece of a parameter, which holds COUNT rows from
 # row START on and needs no index.
@@ -81,6 +82,18 @@ def _prefetch_home(entries: int, size: int, id_: int) -> None:
     _prefetch_window(_home(entries, size, id_))
 
 
+@inline
+def _check_counts(indexes: Ints, counts: Ints, total: int) -> None:
+    if len(counts) != len(indexes):
+        raise ValueError("there must be one count for each index")
+    for count in counts:
+        if not 0 <= count <= total:
+            raise ValueError("the counts do not add up to the number of rows")
+        total -= count
+    if total:
+        raise ValueError("the counts do not add up to the number of rows")
+
+
 @kernel(I64(reads(I64), reads(I64), reads(I64), reads(BOOL), writes(I64), writes(I64)), uses=USES)
 def find(
     indexes: Ints, counts: Ints, ids: Ints, owned: NDArray[np.bool_], slots: Ints, missing: Ints
@@ -89,6 +102,9 @@ def find(
 
     Returns the sum of `missing`, or -1 - i if the i-th id does not belong on this shard.
     """
+    _check_counts(indexes, counts, len(ids))
+    if len(owned) != BUCKETS:
+        raise ValueError("`owned` must have a flag for each bucket")
     start = total = 0
     for part in range(len(counts)):
         index, stop, absent = ints_at(indexes[part]), start + counts[part], 0
@@ -177,9 +193,20 @@ def remove(index: Ints, slots: Ints, movers: Ints) -> None:
     index[COUNT] -= len(slots)
 
 
-@kernel(VOID(reads(I64), reads(I64), reads(I64), reads(I64), I64), uses=("index/tags.py",))
+@kernel(VOID(reads(I64), reads(I64), reads(I64), reads(I64), I64), uses=(*USES, "index/tags.py"))
 def touch(indexes: Ints, counts: Ints, slots: Ints, steps: Ints, era: int) -> None:
     """Note in their tags that these rows were written at `steps[i]`."""
+    _check_counts(indexes, counts, len(slots))
+    if len(steps) != len(indexes):
+        raise ValueError("there must be one step for each index")
+    start = 0
+    for part in range(len(counts)):
+        largest, own = -1, slots[start : start + counts[part]]
+        for i in range(len(own)):
+            largest = max(largest, own[i])
+        if largest >= ints_at(indexes[part])[COUNT]:
+            raise ValueError("a slot is beyond the last row of its index")
+        start += counts[part]
     start = 0
     for part in range(len(counts)):
         index, stop = ints_at(indexes[part]), start + counts[part]
