@@ -16,7 +16,7 @@ from ps.protocol.spec import Spec
 from ps.protocol.transport import Endpoint
 from ps.protocol.v1 import ps_pb2
 from ps.protocol.v1.ps_pb2 import Describe, Reply, Request
-from ps.protocol.view import Member, View
+from ps.protocol.view import ShardInfo, View
 
 _ATTEMPT_SECONDS = 2.0
 
@@ -110,7 +110,7 @@ def _merged(old: View, news: ps_pb2.View) -> View:
         spec = Spec.from_json(json.loads(parameter.spec))
         entries[spec.name] = Entry(spec, parameter.home)
     members = tuple(
-        Member(Endpoint(s.address, s.tcp, s.local), s.epoch, s.failure, s.message)
+        ShardInfo(Endpoint(s.address, s.tcp, s.local), s.epoch, s.failure, s.message)
         for s in news.shards
     )
     return View(news.cluster, layout, members, entries)

@@ -39,7 +39,7 @@ class Receipts:
 
     def add(self, view: View, number: int, shards: Iterable[int]) -> None:
         for shard in shards:
-            self._shards[shard] = self.count(shard, number), number, view.members[shard].epoch
+            self._shards[shard] = self.count(shard, number), number, view.shards[shard].epoch
 
     def acknowledge(self, view: View, number: int, answers: Mapping[int, Answer]) -> None:
         """For an asynchronous push. A shard that reports a loss to one takes over our count."""
@@ -54,7 +54,7 @@ class Receipts:
             if reply.lost:
                 self._note(shard, reply.lost)
             if held := self._shards.get(shard):
-                self._shards[shard] = held[0] - reply.lost, held[1], view.members[shard].epoch
+                self._shards[shard] = held[0] - reply.lost, held[1], view.shards[shard].epoch
 
     def follow(self, version: int) -> None:
         """Start the counts of a new map. The old ones wait for `ask_coordinator`."""
@@ -108,7 +108,7 @@ class Receipts:
             warnings.warn(self._news.pop(0), LostPushWarning, stacklevel=2)
 
     def _restarted(self) -> list[int]:
-        members = self._directory.view.members
+        members = self._directory.view.shards
         return [
             shard
             for shard, (_, _, epoch) in self._shards.items()

@@ -165,7 +165,7 @@ def _copy(records: Records, fleet: ShardCaller) -> None:
     while queues:
         view, messages = records.view, {}
         for taker, (source, *_) in queues.items():
-            member = view.members[source]
+            member = view.shards[source]
             if taker not in cursors or cursors[taker][0] != member.epoch:
                 cursors[taker] = member.epoch, [0, 0]  # recovery reorders a shard's rows
             messages[taker] = fleet.message(

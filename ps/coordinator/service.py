@@ -175,7 +175,7 @@ class Coordinator:
 
     def _describe(self, request: Describe) -> ps_pb2.View:
         with self._records.lock:
-            state, members = self._records.state, self._records.view.members
+            state, members = self._records.state, self._records.view.shards
         if self._resize_error:
             raise self._resize_error
         layout = state.layout
@@ -252,7 +252,7 @@ class Coordinator:
             self._catalog.clean_up()
         elif state.asked_for == state.layout.shards:
             self._records.update(asked_for=None)
-        elif state.asked_for and all(m.endpoint.address for m in self._records.view.members):
+        elif state.asked_for and all(m.endpoint.address for m in self._records.view.shards):
             try:
                 self._scale(state.asked_for)
             except Error as error:

@@ -64,7 +64,7 @@ class ShardCaller:
     def waiting_for(self) -> str:
         """What holds up the work, for any thread to tell a client."""
         shards, outcome = self._caller.under_way or ((), Outcome())
-        members, reasons = self._records.view.members, []
+        members, reasons = self._records.view.shards, []
         for shard in shards:
             if shard not in outcome.answers and shard < len(members):
                 address = members[shard].endpoint.address or "no address yet"

@@ -9,7 +9,7 @@ from ps.layout import Layout
 from ps.protocol.catalog import Entry
 from ps.protocol.messages import Retry
 from ps.protocol.transport import Endpoint
-from ps.protocol.view import Member, View
+from ps.protocol.view import ShardInfo, View
 from ps.storage.fs.documents import read_document, write_vital_document
 from ps.storage.fs.failures import parsing
 from ps.storage.fs.folder import Folder
@@ -128,7 +128,7 @@ class Records:
         for index in range(state.wanted):
             seat = state.seat(index)
             endpoint = Endpoint(*seat.endpoint or ("",))
-            members.append(Member(endpoint, seat.epoch, *self.failures.get(index, ())))
+            members.append(ShardInfo(endpoint, seat.epoch, *self.failures.get(index, ())))
         return View(state.cluster, state.layout, tuple(members), state.entries)
 
     def refresh(self, _: object) -> None:

@@ -33,7 +33,7 @@ def collect(
     stores = [answer.pop("stores") for answer in found.values()]
     groups = {index: answer.pop("group") for index, answer in found.items()}
     shards = []
-    for index, member in enumerate(view.members):
+    for index, member in enumerate(view.shards):
         shards.append(
             {
                 "index": index,
@@ -88,7 +88,7 @@ def _ask_shards(
 ) -> dict[int, dict[str, Any]]:
     """Those that answer at the first try."""
     message, outcome = control(key, "status"), Outcome()
-    messages = {i: message for i, member in enumerate(view.members) if member.endpoint.address}
+    messages = {i: message for i, member in enumerate(view.shards) if member.endpoint.address}
     with contextlib.closing(Caller(transport, records)) as caller, contextlib.suppress(Error):
         caller.attempt(view, messages, deadline.seconds, deadline, outcome)
     return {index: answer.json() for index, answer in outcome.answers.items()}

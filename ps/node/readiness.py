@@ -21,7 +21,7 @@ def wait_ready(address: str, *, token: str, tls: Tls | None = None, timeout: flo
         directory = Directory(peer)
         while True:
             directory.load(deadline)
-            members = directory.view.members
+            members = directory.view.shards
             for index, member in enumerate(members):
                 if member.failure:
                     raise error_from(member.failure, f"shard {index}: {member.message}")

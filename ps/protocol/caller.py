@@ -13,7 +13,7 @@ from ps.protocol.messages import Answer, Message, error_from
 from ps.protocol.transport import Link, Transport
 from ps.protocol.trip import Trip
 from ps.protocol.v1.ps_pb2 import Reply
-from ps.protocol.view import Member, View
+from ps.protocol.view import ShardInfo, View
 
 # A host that is cut off says nothing, so an attempt must end in time to find its replacement. The
 # time doubles with each failure, so that work that is merely slow does get done.
@@ -60,8 +60,8 @@ class Caller:
     def __init__(self, transport: Transport, directory: Directory) -> None:
         self._transport = transport
         self._directory = directory
-        self._links: dict[int, tuple[Member, Link]] = {}
-        self._answered: dict[int, Member] = {}  # The incarnation of each shard that last answered.
+        self._links: dict[int, tuple[ShardInfo, Link]] = {}
+        self._answered: dict[int, ShardInfo] = {}  # Each shard as it was when it last answered.
         # If set, every attempt gets this long. That suits only requests that are never slow.
         self.fixed_patience: float | None = None
         self._view_in_doubt = False  # An exchange ran out of time before it could check the view.
@@ -126,7 +126,7 @@ class Caller:
         try:
             for shard, message in messages.items():
                 if shard not in outcome.answers:
-                    member, held = view.members[shard], self._links.pop(shard, None)
+                    member, held = view.shards[shard], self._links.pop(shard, None)
                     trip = Trip(shard, member, view.headers[shard], message, held and held[1])
                     trips.append(trip)
                     outcome.unsure.add(shard)  # until `_record` knows better
@@ -154,7 +154,7 @@ class Caller:
             if member.failure != _OK:
                 # The view may be older than the shard's restart, so only a fresh one is believed.
                 self._directory.refresh(deadline)
-                if member in self._directory.view.members:
+                if member in self._directory.view.shards:
                     reason = f"shard {trip.shard} cannot serve: {member.message}"
                     raise error_from(member.failure, reason)
             if not member.endpoint.address:
@@ -252,7 +252,7 @@ def _in_turn(trips: Sequence[Trip], patience: float) -> bool:
 def _describe(view: View, late: list[int], outcome: Outcome) -> str:
     reasons = []
     for shard in late[:_DESCRIBED]:
-        address = view.members[shard].endpoint.address
+        address = view.shards[shard].endpoint.address
         place = f" at {address}" if address else ""
         reasons.append(f"shard {shard}{place}: {outcome.troubles[shard]}")
     if others := late[_DESCRIBED:]:

@@ -4,7 +4,7 @@ from ps.protocol.messages import Answer, Message
 from ps.protocol.threads import Latch, start_thread
 from ps.protocol.transport import Link, Transport
 from ps.protocol.v1.ps_pb2 import Reply, Request
-from ps.protocol.view import Member
+from ps.protocol.view import ShardInfo
 
 # A server says nothing while it works through a request, which it does at least this fast.
 BYTES_PER_SECOND = 20e6
@@ -27,7 +27,7 @@ class Trip:
     )
 
     def __init__(
-        self, shard: int, member: Member, header: bytes, message: Message, link: Link | None
+        self, shard: int, member: ShardInfo, header: bytes, message: Message, link: Link | None
     ) -> None:
         self.shard, self.member, self.link = shard, member, link
         self._header, self._message = header, message

@@ -13,7 +13,7 @@ from ps.protocol.v1.ps_pb2 import Reply, Request
 LEADER = 0  # the shard that leads the workers' group; scaling never removes it
 
 
-class Member(NamedTuple):
+class ShardInfo(NamedTuple):
     endpoint: Endpoint = Endpoint("")
     epoch: int = 0
     failure: Reply.Status = Reply.OK
@@ -24,7 +24,7 @@ class Member(NamedTuple):
 class View:
     cluster: str
     layout: Layout
-    members: tuple[Member, ...]
+    shards: tuple[ShardInfo, ...]
     entries: Mapping[str, Entry]
 
     @cached_property
@@ -34,5 +34,5 @@ class View:
             Request(
                 cluster=self.cluster, shard=i, epoch=member.epoch, map_version=self.layout.version
             ).SerializeToString()
-            for i, member in enumerate(self.members)
+            for i, member in enumerate(self.shards)
         ]

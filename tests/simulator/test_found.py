@@ -23,7 +23,7 @@ def test_a_late_request_for_moving_rows_gets_no_answer_that_looks_like_rows():
         client.scale(2)
         view = client._directory.view
         late = control("run", "export", version=1, to=1, cursor=[0, 0])
-        source = Peer(world.network, view.members[0].endpoint, "the source")
+        source = Peer(world.network, view.shards[0].endpoint, "the source")
         with pytest.raises(UnavailableError, match="the move is over"):
             source.attempt(Message(view.headers[0] + late.body), 1.0)
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from ps.layout import Layout
 from ps.protocol.transport import Endpoint
-from ps.protocol.view import Member, View
+from ps.protocol.view import ShardInfo, View
 from ps.transport.addresses import join_address, split_address
 
 _PIECE = 16 << 10
@@ -54,6 +54,6 @@ class Relay:
 
 
 def directory_of(endpoints):
-    members = tuple(Member(endpoint, 1) for endpoint in endpoints)
+    members = tuple(ShardInfo(endpoint, 1) for endpoint in endpoints)
     view = View("cluster", Layout.even(len(members)), members, {})
     return SimpleNamespace(view=view, refresh=lambda _: None)
