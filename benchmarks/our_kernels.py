@@ -31,7 +31,7 @@ _STAGES = ("Finding duplicates", "Merging gradients", "Index lookup", "Tagging a
 
 
 def _model(cluster):
-    return cluster.shards[0]._enrolment.shard._model
+    return cluster.shards[0]._registration.shard._model
 
 
 def _apply(model, batch):

@@ -157,8 +157,8 @@ def _summary(checkpoint: "Checkpoint") -> dict[str, Any]:
         "id": manifest.id,
         "created": datetime.fromtimestamp(manifest.created, UTC).isoformat(timespec="seconds"),
         "base": manifest.base and manifest.base[0],
-        "shards": manifest.state["shards"],
-        "step": max((one["step"] for one in manifest.state["parameters"].values()), default=0),
+        "shards": manifest.state.shards,
+        "step": max((one.step for one in manifest.state.parameters.values()), default=0),
         "bytes": sum(entry.bytes for entry in manifest.chunks),
     }
 
@@ -171,7 +171,7 @@ def _parameters(checkpoint: "Checkpoint") -> dict[str, dict[str, Any]]:
         rows[entry.name, entry.kind] += entry.rows
         sizes[entry.name] += entry.bytes
     parameters = {}
-    for name in checkpoint.manifest.state["parameters"]:
+    for name in checkpoint.manifest.state.parameters:
         weights = Weights.of(checkpoint, name)
         optimizer = weights.spec.optimizer
         parameters[name] = {

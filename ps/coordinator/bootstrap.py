@@ -9,8 +9,7 @@ from ps.errors import ConflictError, Error, StorageError
 from ps.layout import SPREAD, Layout
 from ps.protocol.catalog import Entry
 from ps.settings import Settings
-from ps.storage.checkpoint.manifest import MANIFEST, Checkpoint, Opener
-from ps.storage.fs.failures import parsing
+from ps.storage.checkpoint.manifest import Checkpoint, Opener
 from ps.storage.fs.folder import Folder
 from ps.storage.fs.paths import absolute
 
@@ -65,13 +64,11 @@ def _found(settings: Settings, shards: int, opener: Opener) -> State:
     manifest = checkpoint.manifest
     entries: dict[str, Entry] = {}
     loads = Loads(shards)
-    with parsing(f"{checkpoint.path}/{MANIFEST}"):
-        layout = Layout.from_json(manifest.state["layout"])
-        if layout.shards == shards:  # A capped table evicts by which ids share a shard.
-            state = replace(state, layout=replace(layout, version=1))
-        for name, saved in manifest.state["parameters"].items():
-            spec, home = Entry.from_json(saved)
-            split_bytes = 0 if home == SPREAD else SPLIT_BYTES
-            entries[name] = loads.add(loads.place(spec, split_bytes))
-        restored = {"path": checkpoint.path, "id": manifest.id}
-        return replace(state, entries=entries, era=manifest.state["era"], restored=restored)
+    saved = manifest.state
+    if saved.shards == shards:  # A capped table evicts by which ids share a shard.
+        state = replace(state, layout=replace(saved.layout, version=1))
+    for name, record in saved.parameters.items():
+        split_bytes = 0 if record.home == SPREAD else SPLIT_BYTES
+        entries[name] = loads.add(loads.place(record.spec, split_bytes))
+    restored = {"path": checkpoint.path, "id": manifest.id}
+    return replace(state, entries=entries, era=saved.checkpoint_generation, restored=restored)

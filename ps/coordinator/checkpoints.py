@@ -11,8 +11,10 @@ from ps.coordinator.shard_caller import ShardCaller
 from ps.coordinator.state import Records, State
 from ps.errors import ConflictError, Error, NotFoundError, UnavailableError
 from ps.kernels.index.tags import GENERATION_MASK
+from ps.protocol.catalog import StoreRecord
 from ps.protocol.view import LEADER
 from ps.storage.checkpoint.manifest import Checkpoint, Manifest, Opener, commit_checkpoint, discard
+from ps.storage.checkpoint.state import CheckpointState
 from ps.storage.chunks import parse_entry
 from ps.storage.fs.failures import NoAnswerError
 from ps.storage.fs.folder import Folder
@@ -20,9 +22,6 @@ from ps.storage.fs.folder import Folder
 _ATTEMPTS = 8  # a shard that restarts spoils one
 _HOLD_SECONDS = 15.0  # rounds go on by themselves after this, should the coordinator die
 _DISCARD_SECONDS = 2.0
-# Marks a checkpoint for which a shard without a log could not write its own snapshot. A restart
-# would take that shard back to older rows, so an increment cannot rely on their tags.
-_AHEAD = "ahead_of_state"
 
 _log = logging.getLogger(__name__)
 
@@ -102,7 +101,11 @@ def _write(
     shards = range(state.layout.shards)
     arguments = {"id": id_, "era": state.era, "path": path, "base": None}
     if base:
-        era = None if base.manifest.state.get(_AHEAD) else base.manifest.state["era"]
+        era = (
+            None
+            if base.manifest.state.ahead_of_state
+            else base.manifest.state.checkpoint_generation
+        )
         arguments |= {"base": base.path, "base_era": era}
     try:
         try:
@@ -121,20 +124,14 @@ def _write(
         parts = [answer["stores"][name] for answer in begun.values() if name in answer["stores"]]
         # Asynchronous pushes may have reached some shards and not yet others.
         latest = max(parts, key=lambda part: part["step"])
-        parameters[name] = {
-            **entry.to_json(),
-            **{key: latest[key] for key in ("step", "sum", "sparse")},
-            "rows": sum(part["rows"] for part in parts),
-        }
-    summary = {
-        "cluster": state.cluster,
-        "era": state.era,
-        "shards": state.layout.shards,
-        "layout": state.layout.to_json(),
-        "parameters": parameters,
-    }
-    if any(answer[_AHEAD] for answer in written.values()):
-        summary[_AHEAD] = True
+        rows = sum(part["rows"] for part in parts)
+        parameters[name] = StoreRecord(
+            *entry, rows, latest["step"], latest["sum"], latest["sparse"]
+        )
+    ahead = any(answer["ahead_of_state"] for answer in written.values())
+    summary = CheckpointState(
+        state.cluster, state.era, len(shards), state.layout, parameters, ahead
+    )
     chunks = [parse_entry(e) for answer in written.values() for e in answer["chunks"]]
     link = (base.path, base.manifest.id) if base else None
     return Manifest(id_, time.time(), summary, chunks, link)
@@ -143,13 +140,16 @@ def _write(
 def _check_base(state: State, base: Checkpoint, path: str) -> None:
     manifest = base.manifest
     restored = state.restored is not None and state.restored["id"] == manifest.id
-    ours = manifest.state["cluster"] == state.cluster and manifest.state["era"] <= state.era
+    ours = (
+        manifest.state.cluster == state.cluster
+        and manifest.state.checkpoint_generation <= state.era
+    )
     if not (ours or restored):
         raise ConflictError(
             f"{base.path} cannot be the base: this cluster neither saved it nor started from it; "
             "save a full checkpoint"
         )
-    if state.era - manifest.state["era"] >= GENERATION_MASK - _ATTEMPTS:
+    if state.era - manifest.state.checkpoint_generation >= GENERATION_MASK - _ATTEMPTS:
         raise ConflictError(f"{base.path} is too many saves ago; save a full checkpoint")
     if any(link.path == path for link in base.chain):
         raise ConflictError(f"an increment cannot replace its own base {path}; use another path")

@@ -8,58 +8,25 @@ The coordinator sends the limit in answer to every report. A move cannot wait fo
 so it also sends the limits itself, before it copies and before it commits.
 """
 
-import threading
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 from ps.coordinator.shard_caller import ShardCaller
 from ps.coordinator.state import Records, State
-from ps.tables.parameter_store import ParameterStore
-
-POOLS = "memory_pools"  # The key of a shard's pools among the facts that it reports.
-
-Facts = Mapping[int, Mapping[str, Any]]  # By shard.
+from ps.protocol.codec import from_data
+from ps.protocol.control import MemoryShare, ProcessFacts, ShardStatus
 
 
-class Share(NamedTuple):
-    limit: int
-    exact: bool  # If not, some shard has yet to say where it is, and the true limit may be lower.
-    stage: int  # This rises as moves go on, so that a delayed answer cannot undo a later one.
-
-    def replacing(self, limit: int) -> int:
-        """Returns the limit for a shard that has had `limit` until now."""
-        return self.limit if self.exact else min(self.limit, limit)
-
-
-class Budget:
-    """Keeps a shard's limit at its latest share. Rows beyond a lower limit stay where they are."""
-
-    def __init__(self, model: ParameterStore) -> None:
-        self._model = model
-        self._lock = threading.Lock()  # It guards `_stage` and the writing of the model's limit.
-        self._stage = 0
-
-    def accept(self, share: Share) -> None:
-        with self._lock:
-            if share.stage >= self._stage:
-                self._stage = share.stage
-                self._model.memory_limit = share.replacing(self._model.memory_limit)
-
-    def on_request(self, arguments: dict[str, Any], *_: object) -> None:
-        self.accept(Share(*arguments["share"]))
-
-
-def share_of(index: int, state: State, facts: Facts) -> Share | None:
+def share_of(index: int, state: State, facts: Mapping[int, ProcessFacts]) -> MemoryShare | None:
     """Returns None for a shard whose limit is fixed."""
-    pools = facts.get(index, {}).get(POOLS)
+    pools = facts[index].memory_pools
     if not pools:
         return None
     shards, stage = _sharers(state)
     if index >= shards:  # The move is adding or removing this shard.
         shards = state.wanted
-    known = [facts[other].get(POOLS, {}) for other in range(shards) if other in facts]
+    known = [facts[other].memory_pools for other in range(shards) if other in facts]
     limit = min(size // sum(pool in each for each in known) for pool, size in pools.items())
-    return Share(limit, len(known) == shards, stage)
+    return MemoryShare(limit, len(known) == shards, stage)
 
 
 def send_shares(records: Records, fleet: ShardCaller, shards: int) -> None:
@@ -67,7 +34,8 @@ def send_shares(records: Records, fleet: ShardCaller, shards: int) -> None:
 
     It asks them where they are, because a coordinator that has just restarted has had no reports.
     """
-    facts = fleet.tell(range(shards), "status")
+    answers = fleet.tell(range(shards), "status")
+    facts = {index: from_data(data, ShardStatus).facts for index, data in answers.items()}
     shares = {index: share_of(index, records.state, facts) for index in facts}
     fleet.send({i: fleet.message("share", share=share) for i, share in shares.items() if share})
 

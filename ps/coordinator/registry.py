@@ -6,6 +6,8 @@ from typing import Any
 
 from ps.coordinator.memory import share_of
 from ps.coordinator.state import Records
+from ps.protocol.codec import from_data
+from ps.protocol.control import ProcessFacts
 from ps.protocol.messages import Retry
 from ps.protocol.v1.ps_pb2 import Reply
 
@@ -16,7 +18,7 @@ class ShardRegistry:
     def __init__(self, records: Records) -> None:
         self._records = records
         # The records' lock guards both of these.
-        self.facts: dict[int, dict[str, Any]] = {}
+        self.facts: dict[int, ProcessFacts] = {}
         # When each shard last said that it serves or, if it has not, when it first reported.
         self._heard: dict[int, float] = {}
 
@@ -79,7 +81,7 @@ class ShardRegistry:
             elif records.failures.get(index) != (failure, message):
                 records.failures[index] = failure, message
                 _log.warning("shard %d cannot serve: %s", index, message)
-            self.facts[index] = facts
+            self.facts[index] = from_data(facts, ProcessFacts)
             records.lock.notify_all()
             return {"verdict": "ok", "share": share_of(index, state, self.facts)}
 

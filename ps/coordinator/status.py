@@ -9,8 +9,9 @@ from ps.coordinator.state import Records
 from ps.errors import Error
 from ps.protocol.caller import Caller, Outcome
 from ps.protocol.clock import Clock
+from ps.protocol.codec import to_data
+from ps.protocol.control import GetStatus, ShardStatus, StoreStatus
 from ps.protocol.deadline import Deadline
-from ps.protocol.messages import control
 from ps.protocol.transport import Transport
 from ps.protocol.view import LEADER, View
 from ps.settings import Settings
@@ -30,10 +31,11 @@ def collect(
     state, view = records.state, records.view
     deadline = Deadline(clock, min(seconds, PROBE_SECONDS))
     found = _ask_shards(settings.run, records, view, transport, deadline)
-    stores = [answer.pop("stores") for answer in found.values()]
-    groups = {index: answer.pop("group") for index, answer in found.items()}
+    stores = [answer.stores for answer in found.values()]
+    groups = {index: answer.group for index, answer in found.items()}
     shards = []
     for index, member in enumerate(view.shards):
+        facts = found[index].facts if index in found else roster.facts.get(index)
         shards.append(
             {
                 "index": index,
@@ -42,15 +44,15 @@ def collect(
                 "address": member.endpoint.address or None,
                 "restarts": max(state.seat(index).starts - 1, 0),
                 **dict.fromkeys(("pid", "node", "device")),
-                **roster.facts.get(index, {}),
-                **found.get(index, {}),
+                **(to_data(facts) if facts else {}),
+                **(found[index].figures if index in found else {}),
             }
         )
     parameters = {}
     silent = set(range(state.layout.shards)) - found.keys()
     for name, entry in state.entries.items():
         spec = entry.spec
-        parts = [held[name] for held in stores if name in held] or [[0, 0, 0, 0]]
+        parts = [held[name] for held in stores if name in held] or [StoreStatus()]
         steps, rows, sizes, nonfinite = zip(*parts, strict=True)
         parameters[name] = {
             "kind": "table" if spec.is_table else "parameter",
@@ -62,7 +64,7 @@ def collect(
             "nonfinite_rows": sum(nonfinite),
             "partial": not silent.isdisjoint(entry.holders(state.layout)),
         }
-    counts = [answer["rows"] for answer in found.values()]
+    counts = [answer.figures["rows"] for answer in found.values()]
     saved = state.checkpoint
     return {
         "cluster": state.cluster,
@@ -85,10 +87,10 @@ def collect(
 
 def _ask_shards(
     key: str, records: Records, view: View, transport: Transport, deadline: Deadline
-) -> dict[int, dict[str, Any]]:
+) -> dict[int, ShardStatus]:
     """Those that answer at the first try."""
-    message, outcome = control(key, "status"), Outcome()
+    message, outcome = GetStatus().encode(key), Outcome()
     messages = {i: message for i, member in enumerate(view.shards) if member.endpoint.address}
     with contextlib.closing(Caller(transport, records)) as caller, contextlib.suppress(Error):
         caller.attempt(view, messages, deadline.seconds, deadline, outcome)
-    return {index: answer.json() for index, answer in outcome.answers.items()}
+    return {index: GetStatus().read(answer) for index, answer in outcome.answers.items()}

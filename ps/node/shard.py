@@ -8,15 +8,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from ps.arrays import Bytes
-from ps.coordinator.memory import POOLS
 from ps.errors import Error
 from ps.kernels.backend import Backend
 from ps.kernels.devices import DeviceLostError, open_backend
 from ps.node import machine
 from ps.node.state_dir_lock import StateDirLock
+from ps.protocol.control import MemoryShare, ProcessFacts, ShardAssignment
 from ps.protocol.peer import Peer
 from ps.protocol.transport import Allocate, Endpoint
 from ps.settings import Settings
@@ -57,7 +56,7 @@ class ShardNode:
         self._neighbours, self._on_replaced = neighbours, on_replaced
         self._network = Network(settings.token, tls=settings.tls)
         self._coordinator = Peer(self._network, Endpoint(coordinator_address), "the coordinator")
-        self._enrolment = Registration(
+        self._registration = Registration(
             settings.run, index, self._coordinator, self._open, self._facts
         )
         self._pools = {} if settings.memory_limit else machine.memory_pools()
@@ -65,14 +64,14 @@ class ShardNode:
         self._device_lost: DeviceLostError | None = None
         self._loaded = False  # Whether a shard, or part of one, may still take up memory.
         self._latest: Callable[[], Shard | None] = lambda: None  # A weak reference.
-        self._occupancy: StateDirLock | None = None
+        self._state_dir_lock: StateDirLock | None = None
         self._writer: threading.Thread | None = None
         self._core, self._serving = machine.own_core(place, neighbours), threading.local()
         self._server = Server(
             self._handle, host=host, token=settings.token, tls=settings.tls, lanes=True
         )
         self._server.set_healthy(False)
-        self._enrolment.endpoint = self._server.endpoint
+        self._registration.endpoint = self._server.endpoint
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._attend, name="shardwell-shard", daemon=True)
         self._thread.start()
@@ -83,7 +82,7 @@ class ShardNode:
         self._server.close()
         self._thread.join()
         try:
-            if shard := self._enrolment.shard:
+            if shard := self._registration.shard:
                 shard.has_work.set()
                 if self._writer:
                     self._writer.join()
@@ -91,30 +90,32 @@ class ShardNode:
         except Error as error:
             _log.warning("shard %d stopped without a last snapshot: %s", self._index, error)
         finally:
-            self._enrolment.shard = None
+            self._registration.shard = None
             self._coordinator.close()
-            if self._occupancy:
-                self._occupancy.close()
+            if self._state_dir_lock:
+                self._state_dir_lock.close()
 
     def _handle(self, head: bytes, payload: Bytes, allocate: Allocate) -> tuple[bytes, Bytes]:
         if self._core is not None and not self._serving.__dict__:
             self._serving.pinned = True
             machine.serve_on(self._core)
-        return self._enrolment.handle(head, payload, allocate)
+        return self._registration.handle(head, payload, allocate)
 
     def _attend(self) -> None:
-        enrolment = self._enrolment
-        while not self._closing.wait(enrolment.step()):
-            self._server.set_healthy(enrolment.shard is not None and not enrolment.shard.finished)
-            if enrolment.replaced:
+        registration = self._registration
+        while not self._closing.wait(registration.step()):
+            self._server.set_healthy(
+                registration.shard is not None and not registration.shard.finished
+            )
+            if registration.replaced:
                 _log.warning("shard %d has been replaced", self._index)
                 break
-            if self._loaded and enrolment.shard is None and not self._device_lost:
+            if self._loaded and registration.shard is None and not self._device_lost:
                 self._release()
             if self._device_lost:
                 _log.error("shard %d ends its process: %s", self._index, self._device_lost)
                 self._server.set_healthy(False)
-                self._closing.wait(enrolment.give_up())
+                self._closing.wait(registration.give_up())
                 break
         if self._on_replaced and not self._closing.is_set():
             self._on_replaced()
@@ -154,21 +155,22 @@ class ShardNode:
     def _note_lost_device(self, error: DeviceLostError) -> None:
         self._device_lost = error
 
-    def _open(self, terms: dict[str, Any]) -> Shard:
+    def _open(self, assignment: ShardAssignment, share: MemoryShare | None) -> Shard:
         settings, self._loaded = self._settings, True
         self._backend = self._backend or self._open_backend()
         limit = settings.memory_limit or min(self._pools.values()) // self._neighbours
-        self._occupancy = self._occupancy or StateDirLock(
+        self._state_dir_lock = self._state_dir_lock or StateDirLock(
             settings.state_dir, settings.run, claim=False
         )
         shard = Shard(
             settings,
             self._index,
-            terms,
+            assignment,
             self._backend,
-            memory_limit=terms["share"].replacing(limit) if terms["share"] else limit,
+            memory_limit=share.replacing(limit) if share else limit,
             transport=self._network,
-            process=lambda: self._facts() | machine.usage(),
+            facts=self._facts,
+            usage=machine.usage,
         )
         self._latest = weakref.ref(shard)
         self._writer = threading.Thread(
@@ -183,6 +185,5 @@ class ShardNode:
             if not shard.work():
                 shard.has_work.wait(1.0)
 
-    def _facts(self) -> dict[str, Any]:
-        host = socket.gethostname()
-        return {"pid": os.getpid(), "node": host, "device": self._device, POOLS: self._pools}
+    def _facts(self) -> ProcessFacts:
+        return ProcessFacts(os.getpid(), socket.gethostname(), self._device, self._pools)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from ps.errors import LimitError, StorageError
-from ps.layout import BUCKETS, Layout
+from ps.layout import BUCKETS
 from ps.protocol.catalog import ChunkEntry
+from ps.protocol.codec import to_data
+from ps.protocol.control import RestoreSource
 from ps.shard.state import ShardState
 from ps.storage.checkpoint.manifest import Checkpoint, Manifest, Opener
 from ps.storage.chunks import WORTH_A_THREAD, Chunk
@@ -14,21 +15,19 @@ from ps.tables.dense_slice import DenseSlice
 from ps.tables.snapshot import sources_of
 
 
-def restore(holdings: ShardState, terms: dict[str, Any], opener: Opener) -> None:
-    checkpoint = Checkpoint.open(terms["path"], opener=opener)
+def restore(holdings: ShardState, source: RestoreSource, opener: Opener) -> None:
+    checkpoint = Checkpoint.open(source.path, opener=opener)
     last, model = checkpoint.manifest, holdings.model
-    if last.id != terms["id"]:
+    if last.id != source.id:
         raise StorageError(f"the checkpoint {checkpoint.path} was replaced while being restored")
     context = model.context
-    context.era = last.state["era"]
+    context.era = last.state.checkpoint_generation
     share = 1.02 * context.buckets / BUCKETS
     holdings.declare(
-        {**saved, "home": terms["homes"][name], "serial": 0, "rows": int(saved["rows"] * share)}
-        for name, saved in last.state["parameters"].items()
+        {**to_data(saved), "home": source.homes[name], "rows": int(saved.rows * share)}
+        for name, saved in last.state.parameters.items()
     )
-    layouts = {
-        c.manifest.id: Layout.from_json(c.manifest.state["layout"]) for c in checkpoint.chain
-    }
+    layouts = {c.manifest.id: c.manifest.state.layout for c in checkpoint.chain}
     sources = {id_: sources_of(layout, context.owned) for id_, layout in layouts.items()}
 
     def wanted(manifest: Manifest, entry: ChunkEntry) -> bool:
@@ -36,7 +35,7 @@ def restore(holdings: ShardState, terms: dict[str, Any], opener: Opener) -> None
         if store is None or (entry.kind in ("range", "counts") and manifest.id != last.id):
             return False
         if isinstance(store, DenseSlice):
-            home = last.state["parameters"][entry.name]["home"]
+            home = last.state.parameters[entry.name].home
             start, stop = layouts[last.id].span(store.spec.rows, home, entry.shard)
             return start < store.span[1] and store.span[0] < stop
         return entry.shard in sources[manifest.id]

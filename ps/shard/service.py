@@ -10,11 +10,17 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from ps.arrays import NO_BYTES, Bytes
-from ps.coordinator.memory import Budget
 from ps.errors import AuthError, Error, FencedError, InvalidError, LimitError, UnavailableError
 from ps.kernels.backend import Backend
-from ps.layout import Layout
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
+from ps.protocol.control import (
+    GetStatus,
+    MemoryShare,
+    ProcessFacts,
+    ShardAssignment,
+    ShardStatus,
+    StoreStatus,
+)
 from ps.protocol.messages import Answer, Message, Retry, Wait, control, hold_seconds, reply_to
 from ps.protocol.peer import Peer
 from ps.protocol.transport import Allocate, Endpoint, Transport
@@ -23,6 +29,7 @@ from ps.protocol.view import LEADER
 from ps.settings import Settings
 from ps.shard import creation, reads
 from ps.shard import validation as writes
+from ps.shard.budget import Budget
 from ps.shard.compaction import Snapshots
 from ps.shard.migration import Migration, take_record
 from ps.shard.restore import restore
@@ -53,19 +60,20 @@ class Shard:
         self,
         settings: Settings,
         index: int,
-        terms: dict[str, Any],
+        assignment: ShardAssignment,
         backend: Backend,
         *,
         memory_limit: int,
         transport: Transport,
-        process: Callable[[], dict[str, Any]] = dict,
+        facts: Callable[[], ProcessFacts] = ProcessFacts,
+        usage: Callable[[], dict[str, Any]] = dict,
         clock: Clock = SYSTEM_CLOCK,
         opener: Opener = open_folder,
     ) -> None:
-        """Recovers, on the `terms` that the coordinator gave this incarnation."""
+        """Recovers, on the `assignment` that the coordinator gave this incarnation."""
         self._key, self._transport, self._clock = settings.run, transport, clock
-        self._process = process  # describes it for the status
-        self._identity = terms["cluster"], index, terms["epoch"]
+        self._facts, self._usage = facts, usage
+        self._identity = assignment.cluster, index, assignment.epoch
         self._lock = threading.Condition()
         self.has_work = threading.Event()
         self.stats = Stats(clock)
@@ -73,20 +81,20 @@ class Shard:
         self._source: tuple[Endpoint, Peer] | None = None
         folder = opener(settings.state_dir).child(shard_folder(index))
         sync = settings.durability == "fsync"
-        journal = WriteAheadLog(folder, terms["epoch"], sync=sync, fresh=terms["fresh"])
-        self._context = Context(backend, index, Layout.from_json(terms["layout"]))
+        journal = WriteAheadLog(folder, assignment.epoch, sync=sync, fresh=assignment.fresh)
+        self._context = Context(backend, index, assignment.layout)
         self._model = ParameterStore(self._context, memory_limit)
         self._holdings = ShardState(
-            settings, self._model, journal, terms["epoch"], clock, self._lock.notify_all
+            settings, self._model, journal, assignment.epoch, clock, self._lock.notify_all
         )
-        self.budget = Budget(self._model)
+        self._budget = Budget(self._model)
         self._snapshots = Snapshots(
             settings, self._holdings, self._lock, clock, opener, self.has_work.set
         )
         self._mover = Migration(self._holdings, self._snapshots.begin_own, self.has_work.set)
         self._actions = self._list_actions()
         try:
-            self._recover(terms, opener)
+            self._recover(assignment, opener)
         except BaseException:
             journal.close()
             raise
@@ -121,6 +129,9 @@ class Shard:
                 f"after replaying {holdings.records:,} records"
             )
 
+    def accept_share(self, share: MemoryShare) -> None:
+        self._budget.accept(share)
+
     def work(self) -> bool:
         return self._snapshots.work()
 
@@ -140,7 +151,7 @@ class Shard:
             if self._source:
                 self._source[1].close()
 
-    def _recover(self, terms: dict[str, Any], opener: Opener) -> None:
+    def _recover(self, assignment: ShardAssignment, opener: Opener) -> None:
         holdings, journal = self._holdings, self._holdings.journal
         with self._lock:
             if snapshot := journal.snapshot:
@@ -150,8 +161,8 @@ class Shard:
                         self._replay(chunk.tensors["head"].tobytes(), chunk.tensors["data"])
                     else:
                         self._model.stores[chunk.name].load(chunk)
-            elif terms["restore"]:
-                restore(holdings, terms["restore"], opener)
+            elif assignment.restore:
+                restore(holdings, assignment.restore, opener)
             self._model.resized()
             for head, payload in journal.replay():
                 self._replay(head, payload)
@@ -305,8 +316,8 @@ class Shard:
             "take": mover.take,
             "commit": mover.commit,
             "remove": mover.remove,
-            "share": self.budget.on_request,
-            "status": lambda *_: self._status(),
+            "share": lambda given, *_: self.accept_share(MemoryShare(*given["share"])),
+            "status": lambda *_: GetStatus().answer(self._status()),
         }
 
     def _fetch(self, request: Request) -> Answer:
@@ -333,9 +344,9 @@ class Shard:
             self._holdings.journal.check_owner()
         return Answer.of_json({"cursor": cursor})
 
-    def _status(self) -> dict[str, Any]:
+    def _status(self) -> ShardStatus:
         model, context = self._model, self._context
-        return {
+        figures = {
             "rows": sum(len(table) for table in model.tables()),
             "bytes": model.bytes,
             "memory_limit": model.memory_limit,
@@ -347,13 +358,13 @@ class Shard:
             "evicted_rows": context.evicted,
             "longest_growth_seconds": context.longest_growth,
             **self.stats.to_json(),
-            **self._process(),
-            "stores": {
-                name: [s.step, len(s), s.bytes, s.nonfinite.count]
-                for name, s in model.stores.items()
-            },
-            "group": self._holdings.group.status(),
+            **self._usage(),
         }
+        stores = {
+            name: StoreStatus(s.step, len(s), s.bytes, s.nonfinite.count)
+            for name, s in model.stores.items()
+        }
+        return ShardStatus(self._facts(), stores, figures, self._holdings.group.status())
 
     def _refuse(self, error: Exception, kind: str | None) -> Reply:
         if isinstance(error, FencedError):

@@ -179,7 +179,7 @@ class Snapshot:
         name, owned = walk.table.spec.name, self._context.owned
         gone_before = NO_INTS  # since the link at hand, and so listed already
         for link in reversed(base.chain):
-            sources = sources_of(Layout.from_json(link.manifest.state["layout"]), owned)
+            sources = sources_of(link.manifest.state.layout, owned)
             entries = [e for e in link.manifest.chunks if e.name == name and e.shard in sources]
             listed = [gone_before]
             for entry in entries:

@@ -5,11 +5,14 @@ from types import SimpleNamespace
 import pytest
 
 import ps
-from ps.coordinator.memory import POOLS, Budget, Share, share_of
+from ps.coordinator.memory import share_of
 from ps.coordinator.state import State
 from ps.layout import Layout
 from ps.node import machine
-from ps.shard import registration as enrolment
+from ps.protocol.control import MemoryShare, ProcessFacts
+from ps.shard import registration
+from ps.shard.budget import Budget
+from ps.shard.service import Shard
 from tests.cluster.support import wait_until
 from tests.local import LocalCluster
 from tests.training import counter, ones
@@ -28,13 +31,13 @@ def host(monkeypatch):
 
 @pytest.fixture
 def frequent_reports(monkeypatch):
-    monkeypatch.setattr(enrolment, "REPORT_SECONDS", 0.05)
+    monkeypatch.setattr(registration, "REPORT_SECONDS", 0.05)
 
 
 @pytest.fixture
 def no_reports(monkeypatch):
     """Once a shard serves, only a move can change its limit."""
-    monkeypatch.setattr(enrolment, "REPORT_SECONDS", 1000)
+    monkeypatch.setattr(registration, "REPORT_SECONDS", 1000)
 
 
 def limits(client):
@@ -100,7 +103,7 @@ def test_a_restarted_shard_has_its_share_from_the_start(
 ):
     with LocalCluster(launched) as cluster, cluster.connect() as client:
         client.scale(scaled)
-        monkeypatch.setattr(Budget, "accept", lambda *_: None)
+        monkeypatch.setattr(Shard, "accept_share", lambda *_: None)
         cluster.restart(0)
         wait_until(lambda: None not in limits(client))
         assert limits(client) == [MEMORY // scaled] * scaled
@@ -124,7 +127,7 @@ def test_a_given_limit_stays(host):
 
 def test_containers_share_their_machine_and_each_has_its_own_limit():
     pools = [{"a": 90, "a/1": 20}, {"a": 90, "a/2": 80}, {"a": 90, "a/1": 20}, {"b": 50}]
-    facts = {index: {POOLS: each} for index, each in enumerate(pools)}
+    facts = {index: ProcessFacts(memory_pools=each) for index, each in enumerate(pools)}
     state = State("cluster", Layout.even(4))
     assert [share_of(index, state, facts).limit for index in facts] == [10, 30, 10, 50]
 
@@ -132,8 +135,10 @@ def test_containers_share_their_machine_and_each_has_its_own_limit():
 def test_neither_partial_knowledge_nor_a_late_answer_raises_a_limit():
     model = SimpleNamespace(memory_limit=45)
     budget = Budget(model)
-    budget.accept(share_of(0, State("cluster", Layout.even(2)), {0: {POOLS: {"a": 90}}}))
+    budget.accept(
+        share_of(0, State("cluster", Layout.even(2)), {0: ProcessFacts(memory_pools={"a": 90})})
+    )
     assert model.memory_limit == 45
-    budget.accept(Share(30, True, stage=4))
-    budget.accept(Share(90, True, stage=3))
+    budget.accept(MemoryShare(30, True, stage=4))
+    budget.accept(MemoryShare(90, True, stage=3))
     assert model.memory_limit == 30

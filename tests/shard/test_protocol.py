@@ -57,7 +57,9 @@ class Probe:
             head, _ = self.cluster.coordinator._coordinator.handle(body, data, aligned_bytes)
         else:
             header = self.client._directory.view.headers[0]
-            head, _ = self.cluster.shards[0]._enrolment.handle(header + body, data, aligned_bytes)
+            head, _ = self.cluster.shards[0]._registration.handle(
+                header + body, data, aligned_bytes
+            )
         return Reply.FromString(head)
 
     def check_unchanged(self):

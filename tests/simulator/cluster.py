@@ -7,6 +7,7 @@ from ps.client.session import Options, Session
 from ps.coordinator.service import Coordinator
 from ps.errors import Error
 from ps.kernels.devices import open_backend
+from ps.protocol.control import ProcessFacts
 from ps.protocol.peer import Peer
 from ps.protocol.transport import Endpoint
 from ps.settings import Settings
@@ -110,14 +111,19 @@ class Cluster:
     def _host_shard(self, index):
         scheduler, network, process = self.scheduler, self.world.network, self.scheduler.process
 
-        def open_shard(terms):
-            self.world.log(f"{process} recovers with epoch {terms['epoch']}")
+        def open_shard(assignment, _):
+            self.world.log(f"{process} recovers with epoch {assignment.epoch}")
             backend = open_backend("cpu", 1)
             shard = Shard(
-                self.settings, index, terms, backend, memory_limit=1 << 30, **self._surroundings()
+                self.settings,
+                index,
+                assignment,
+                backend,
+                memory_limit=1 << 30,
+                **self._surroundings(),
             )
             self.recovered.add(process)
-            self._shards[index, terms["epoch"]] = shard
+            self._shards[index, assignment.epoch] = shard
             scheduler.spawn(process, lambda: write(shard))
             return shard
 
@@ -128,12 +134,12 @@ class Cluster:
                     shard.has_work.wait(1.0)
 
         peer = Peer(network, Endpoint(self.address), "the coordinator")
-        enrolment = Registration(self.settings.run, index, peer, open_shard, dict)
+        registration = Registration(self.settings.run, index, peer, open_shard, ProcessFacts)
         # The lowest free port, so that late requests reach other shards and later incarnations.
         ports = (f"host:{port}" for port in itertools.count(1))
-        enrolment.endpoint = Endpoint(next(a for a in ports if not network.listening(a)))
-        network.listen(enrolment.endpoint.address, enrolment.handle)
-        while not enrolment.replaced:
-            scheduler.sleep(enrolment.step())
+        registration.endpoint = Endpoint(next(a for a in ports if not network.listening(a)))
+        network.listen(registration.endpoint.address, registration.handle)
+        while not registration.replaced:
+            scheduler.sleep(registration.step())
         self.world.log(f"{process} learns that it was replaced")
         scheduler.kill(process)

@@ -133,7 +133,7 @@ class Simulation:
                 checkpoint = Checkpoint.open(f"{_PERIODIC}/{name}", opener=self.world.open_folder)
                 begun = calendar.timegm(time.strptime(name[:24], "periodic-%Y%m%d-%H%M%S"))
                 earlier = [pushes for when, pushes in self._progress if when < begun]
-                if checkpoint.manifest.state["parameters"].keys() == self._names:
+                if checkpoint.manifest.state.parameters.keys() == self._names:
                     saves.append((checkpoint.path, max(earlier, default=[0] * len(self._workers))))
         return saves
 

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from ps.layout import SPREAD, Layout
+from ps.protocol.catalog import StoreRecord
 from ps.storage.checkpoint.manifest import Manifest, commit_checkpoint
+from ps.storage.checkpoint.state import CheckpointState
 from ps.storage.chunks import Chunk, ChunkWriter
 
 
@@ -28,9 +31,9 @@ def save(folder, id, chunks, *, base=None, specs=(), created=1.0):
     writers = [ChunkWriter(folder, id, shard, sync=True) for shard in range(2)]
     for number, chunk in enumerate(chunks):
         writers[number % 2].write(chunk)
-    parameters = {spec.name: {"spec": spec.to_json(), "step": 7} for spec in specs}
+    parameters = {spec.name: StoreRecord(spec, SPREAD, spec.rows, 7, None, None) for spec in specs}
     entries = [entry for writer in writers for entry in writer.finish()]
-    state = {"shards": 2, "parameters": parameters}
+    state = CheckpointState("cluster", 1, 2, Layout.even(2), parameters)
     commit_checkpoint(folder, Manifest(id, created, state, entries, base))
     return folder.path, id
 

@@ -61,8 +61,8 @@ def push(client, ids=IDS):
 def drain_logs(cluster):
     """Takes away the room that the logs have allocated ahead, as a record of that size would."""
     for node in cluster.shards.values():
-        with node._enrolment.shard._lock:
-            journal = node._enrolment.shard._holdings.journal
+        with node._registration.shard._lock:
+            journal = node._registration.shard._holdings.journal
             journal._files._trim(1 << 40, spares=True)
             journal._writer._file.truncate(journal._writer.used)
             journal._writer.allocated = journal._writer.used

@@ -36,7 +36,7 @@ def export(
 ) -> dict[str, Any]:
     """Fills the new or empty folder `out`, and returns the index, which is written last."""
     write = _WRITERS[as_choice(file_format, "the format", tuple(_WRITERS))]
-    names = list(dict.fromkeys(names or checkpoint.manifest.state["parameters"]))
+    names = list(dict.fromkeys(names or checkpoint.manifest.state.parameters))
     chosen = [Weights.of(checkpoint, name, source) for name in names]
     target = _target(out)
     index: dict[str, Any] = {

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from ps.errors import ConflictError, Error, NotFoundError, StorageError
 from ps.protocol.catalog import ChunkEntry
+from ps.storage.checkpoint.state import CheckpointState
 from ps.storage.chunks import Chunk, parse_entry, prefix_of, read_chunks, remove_files
 from ps.storage.fs import paths
 from ps.storage.fs.documents import DRAFT, field, read_document, write_document
@@ -25,7 +26,7 @@ Opener = Callable[[str], Folder]
 class Manifest:
     id: str
     created: float  # seconds since 1970
-    state: dict[str, Any]  # the server's; "parameters" and "shards" are read here too
+    state: CheckpointState
     chunks: list[ChunkEntry]
     base: tuple[str, str] | None = None  # of an increment: its absolute path, and its id
 
@@ -39,17 +40,13 @@ class Manifest:
             "id": self.id,
             "created": float(self.created),
             "base": base,
-            "state": self.state,
+            "state": self.state.to_json(),
             "chunks": [entry.to_json() for entry in self.chunks],
         }
 
     @classmethod
     def from_json(cls, data: dict[str, Any], path: str) -> Self:
-        state, base = field(data, "state", dict), data["base"]
-        field(state, "shards", int)
-        for parameter in field(state, "parameters", dict).values():
-            field(parameter, "spec", dict)
-            field(parameter, "step", int)
+        state, base = CheckpointState.from_json(field(data, "state", dict)), data["base"]
         if not 0 <= field(data, "created", float) < 1e11:
             raise ValueError("its time of creation is no date")
         if base is not None:

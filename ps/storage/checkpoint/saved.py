@@ -1,6 +1,5 @@
 """Reading a checkpoint's weights with no cluster."""
 
-import copy
 import os
 import threading
 from collections.abc import Mapping
@@ -36,8 +35,8 @@ class SavedModel:
 
     def parameters(self) -> dict[str, dict[str, Any]]:
         """The spec of every table and parameter, as JSON data."""
-        saved = self._checkpoint.manifest.state["parameters"]
-        return {name: copy.deepcopy(parameter["spec"]) for name, parameter in saved.items()}
+        saved = self._checkpoint.manifest.state.parameters
+        return {name: parameter.spec.to_json() for name, parameter in saved.items()}
 
     def pull(
         self, name: str, ids: ArrayLike | Bags | Features | None = None, *, source: str = "weights"

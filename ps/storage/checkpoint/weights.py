@@ -43,14 +43,13 @@ class Weights:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, name: str, source: str = "weights") -> "Weights":
-        parameters = checkpoint.manifest.state["parameters"]
+        parameters = checkpoint.manifest.state.parameters
         if not isinstance(name, str) or name not in parameters:
             known = ", ".join(map(repr, list(parameters)[:10])) or "nothing"
             more = f" and {len(parameters) - 10} more" if len(parameters) > 10 else ""
             raise NotFoundError(f"{checkpoint.path} has no parameter {name!r}, only {known}{more}")
-        with parsing(f"{checkpoint.path}/{MANIFEST}"):
-            spec = Spec.from_json(parameters[name]["spec"])
-        return cls(checkpoint, spec, parameters[name]["step"], spec.column_of(source))
+        saved = parameters[name]
+        return cls(checkpoint, saved.spec, saved.step, saved.spec.column_of(source))
 
     def count(self) -> int:
         """The number of rows. For a table with increments, this reads the whole table."""
