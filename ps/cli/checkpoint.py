@@ -54,7 +54,7 @@ def list_(
 ) -> None:
     """List the checkpoints in a folder, oldest first."""
     from ps.storage.checkpoint.manifest import list_checkpoints
-    from ps.storage.fs.folder import open_folder
+    from ps.storage.fs.opener import open_folder
     from ps.storage.fs.paths import relative
 
     folder = open_folder(path)

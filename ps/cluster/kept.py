@@ -12,7 +12,7 @@ from ps.storage.fs import paths
 from ps.storage.fs.documents import field as checked_field
 from ps.storage.fs.documents import read_document, write_document
 from ps.storage.fs.failures import parsing
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from ps.tls import Tls
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from ps.errors import ConflictError, Error, StorageError
 from ps.layout import SPREAD, Layout
 from ps.protocol.catalog import Entry
 from ps.settings import Settings
-from ps.storage.checkpoint.manifest import Checkpoint, Opener
-from ps.storage.fs.folder import Folder
+from ps.storage.checkpoint.manifest import Checkpoint
+from ps.storage.fs.folder import Folder, Opener
 from ps.storage.fs.paths import absolute
 
 

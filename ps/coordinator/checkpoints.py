@@ -13,11 +13,11 @@ from ps.errors import ConflictError, Error, NotFoundError, UnavailableError
 from ps.kernels.index.tags import GENERATION_MASK
 from ps.protocol.catalog import StoreRecord
 from ps.protocol.view import LEADER
-from ps.storage.checkpoint.manifest import Checkpoint, Manifest, Opener, commit_checkpoint, discard
+from ps.storage.checkpoint.manifest import Checkpoint, Manifest, commit_checkpoint, discard
 from ps.storage.checkpoint.state import CheckpointState
 from ps.storage.chunks import parse_entry
 from ps.storage.fs.failures import NoAnswerError
-from ps.storage.fs.folder import Folder
+from ps.storage.fs.folder import Folder, Opener
 
 _ATTEMPTS = 8  # a shard that restarts spoils one
 _HOLD_SECONDS = 15.0  # rounds go on by themselves after this, should the coordinator die

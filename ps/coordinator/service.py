@@ -30,9 +30,10 @@ from ps.protocol.v1 import ps_pb2
 from ps.protocol.v1.ps_pb2 import Control, Describe, Reply, Request
 from ps.settings import Settings
 from ps.slices import as_integer
-from ps.storage.checkpoint.manifest import Opener, prune
-from ps.storage.fs.folder import open_folder, resolve
-from ps.storage.fs.paths import shard_folder
+from ps.storage.checkpoint.manifest import prune
+from ps.storage.fs.folder import Opener
+from ps.storage.fs.opener import open_folder
+from ps.storage.fs.paths import resolve, shard_folder
 
 _PAGE = 1000  # parameters in one View, so that it fits in a frame
 _PERIODIC = "periodic-"

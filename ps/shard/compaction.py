@@ -15,7 +15,8 @@ from ps.protocol.messages import Answer, Wait, from_payload
 from ps.settings import Settings
 from ps.shard.snapshot_task import SaveTask, Task
 from ps.shard.state import ShardState, describe
-from ps.storage.checkpoint.manifest import Checkpoint, Opener
+from ps.storage.checkpoint.manifest import Checkpoint
+from ps.storage.fs.folder import Opener
 from ps.tables.snapshot import Base, Snapshot, disk_bytes
 
 # The log is compacted once it is this many times the shard's size, and at least LEAST_LOG bytes.

@@ -9,8 +9,9 @@ from ps.protocol.catalog import ChunkEntry
 from ps.protocol.codec import to_data
 from ps.protocol.control import RestoreSource
 from ps.shard.state import ShardState
-from ps.storage.checkpoint.manifest import Checkpoint, Manifest, Opener
+from ps.storage.checkpoint.manifest import Checkpoint, Manifest
 from ps.storage.chunks import WORTH_A_THREAD, Chunk
+from ps.storage.fs.folder import Opener
 from ps.tables.dense_slice import DenseSlice
 from ps.tables.snapshot import sources_of
 

@@ -36,8 +36,8 @@ from ps.shard.restore import restore
 from ps.shard.state import ShardState
 from ps.shard.stats import Stats
 from ps.shard.sync.group import decision_to_json
-from ps.storage.checkpoint.manifest import Opener
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.folder import Opener
+from ps.storage.fs.opener import open_folder
 from ps.storage.fs.paths import shard_folder
 from ps.storage.wal.log import WriteAheadLog
 from ps.tables.parameter_store import ParameterStore
@@ -164,7 +164,7 @@ class Shard:
             elif assignment.restore:
                 restore(holdings, assignment.restore, opener)
             self._model.resized()
-            for head, payload in journal.replay():
+            for _, head, payload in journal.replay():
                 self._replay(head, payload)
                 holdings.records += 1
             holdings.replaying = False

@@ -72,21 +72,16 @@ class ChunkWriter:
             raise ValueError(f"{prefix!r} cannot be part of a file name")
 
     def write(self, chunk: Chunk) -> None:
-        # Widest type first, so that every tensor is aligned.
-        ordered = sorted(chunk.tensors.items(), key=lambda item: -item[1].itemsize)
-        header = tensors.header(
-            {key: (array.dtype, array.shape) for key, array in ordered},
-            {"version": str(VERSION), "name": chunk.name, "kind": chunk.kind},
-        )
-        body = [tensors.raw(array) for _, array in ordered]
-        digest = xxhash.xxh3_64(header)
-        for part in body:
+        metadata = {"version": str(VERSION), "name": chunk.name, "kind": chunk.kind}
+        parts = tensors.parts(chunk.tensors, metadata)
+        digest = xxhash.xxh3_64()
+        for part in parts:
             digest.update(part.data)
-        file, size = self._next_file(), len(header) + sum(map(len, body))
+        file, size = self._next_file(), sum(map(len, parts))
         if self._recycle and file != self._recycled:  # A second attempt keeps the first's file.
             self._recycle(file, size)
             self._recycled = file
-        self._folder.write(file, [header, *body], flush=self._sync)
+        self._folder.write(file, parts, flush=self._sync)
         self._entries.append(
             ChunkEntry(
                 file, chunk.name, chunk.kind, self._shard, chunk.rows, size, digest.hexdigest()

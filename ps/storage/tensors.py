@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ps.arrays import Bytes
+from ps.arrays import Bytes, aligned_bytes
 
 Layout = Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]
 
@@ -40,6 +40,20 @@ def header(layout: Layout, metadata: dict[str, str]) -> bytes:
 def raw(array: NDArray[Any]) -> Bytes:
     """The array's bytes in C order. Only a strided array is copied."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def parts(tensors: Mapping[str, NDArray[Any]], metadata: dict[str, str]) -> list[Bytes]:
+    """Returns the pieces of a whole file: the header, and then each tensor's own memory."""
+    # The widest type comes first, so that every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
+    start = header({name: (array.dtype, array.shape) for name, array in ordered}, metadata)
+    return [np.frombuffer(start, np.uint8), *(raw(array) for _, array in ordered)]
+
+
+def serialize(tensors: Mapping[str, NDArray[Any]]) -> Bytes:
+    """Returns a whole file in aligned memory, which `views` reads without copying."""
+    pieces = parts(tensors, {})
+    return np.concatenate(pieces, out=aligned_bytes(sum(map(len, pieces))))
 
 
 def views(data: Bytes) -> dict[str, NDArray[Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ps.errors import ConflictError, InvalidError, NotFoundError, StorageError
 from ps.storage.fs.failures import damaged, too_new
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from ps.train.data import Schema
 from ps.train.recipe import Recipe
 

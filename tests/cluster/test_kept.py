@@ -13,7 +13,7 @@ from ps.cli import options
 from ps.cluster import kept, launcher
 from ps.coordinator.state import Records, read_state
 from ps.errors import InvalidError, StorageError
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from tests.cluster.support import wait_until
 from tests.local import LocalCluster
 from tests.shared import ROOT

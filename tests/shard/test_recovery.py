@@ -11,8 +11,8 @@ import pytest
 import ps
 from ps.coordinator.state import read_state
 from ps.shard import compaction as snapshots
-from ps.storage.fs.folder import open_folder
 from ps.storage.fs.local import LocalFolder
+from ps.storage.fs.opener import open_folder
 from tests import training
 from tests.local import LocalCluster
 from tests.training import counter, ones

@@ -9,7 +9,7 @@ import pytest
 from ps.errors import LimitError
 from ps.storage.checkpoint.export import export
 from ps.storage.checkpoint.manifest import Checkpoint, discard
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from tests.storage.exports import FORMATS
 from tests.storage.logs import Toy, record
 from tests.storage.saves import rows, save

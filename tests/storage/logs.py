@@ -22,7 +22,7 @@ class Toy:
             for chunk in snapshot.chunks():
                 self.applied += chunk.tensors["ids"].tolist()
             assert snapshot.state == {"count": len(self.applied)}
-        for head, payload in self.journal.replay():
+        for _, head, payload in self.journal.replay():
             number = int(head.rstrip(b"."))
             assert (head, payload.tobytes()) == tuple(map(bytes, record(number)))
             assert payload.ctypes.data % 8 == 0 or not len(payload)

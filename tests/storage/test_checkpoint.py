@@ -25,7 +25,7 @@ from ps.storage.checkpoint.manifest import (
     prune,
 )
 from ps.storage.chunks import Chunk, ChunkWriter, read_chunk
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from ps.storage.tensors import views
 from tests.simulator.disk import Disk
 from tests.storage.logs import Toy

@@ -9,7 +9,7 @@ import pytest
 
 import ps
 from ps.cli import main
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from tests.local import LocalCluster
 from tests.shared import ROOT
 from tests.storage.exports import read_export

@@ -9,7 +9,7 @@ import pytest
 
 from ps.errors import LimitError, StorageError
 from ps.storage.chunks import Chunk, ChunkWriter, read_chunks
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 
 DATA = np.random.default_rng(0).integers(0, 256, 1_200_001, np.uint8)
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from ps.errors import InvalidError, StorageError
 from ps.storage.fs.documents import read_document, write_document
-from ps.storage.fs.folder import open_folder, resolve
+from ps.storage.fs.opener import open_folder
+from ps.storage.fs.paths import resolve
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 
 from ps.errors import FencedError, StorageError
 from ps.storage.chunks import Chunk
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from ps.storage.wal.log import WriteAheadLog
 from tests.shared import ROOT
 from tests.storage.logs import Toy, record
@@ -130,7 +130,7 @@ def test_damage_to_any_byte_before_the_last_record_is_refused_or_harmless(folder
         journal, seen = WriteAheadLog(folder, 2 + offset, sync=False, fresh=False), []
         records = journal.replay()
         try:
-            seen = [next(records)[0] for _ in range(3)]
+            seen = [next(records).header for _ in range(3)]
         except StorageError as error:
             assert f"{file} is damaged" in str(error)
         harmless += bool(seen)
@@ -240,7 +240,7 @@ def test_snapshots_on_another_thread_run_beside_appends(folder):
 
 WRITER = """
 import itertools, sys
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from tests.storage.logs import Toy
 toy = Toy(open_folder(sys.argv[1]), int(sys.argv[2]))
 for number in itertools.count(len(toy.applied)):

@@ -21,7 +21,7 @@ from ps.coordinator import checkpoints as saving
 from ps.shard import snapshot_task as task
 from ps.storage.checkpoint.manifest import list_checkpoints, prune
 from ps.storage.fs import remote
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from tests.local import LocalCluster
 from tests.shared import ROOT
 from tests.storage.saves import rows, save

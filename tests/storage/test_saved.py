@@ -17,7 +17,7 @@ from ps.protocol.spec import Spec
 from ps.storage.checkpoint.export import export
 from ps.storage.checkpoint.manifest import Checkpoint
 from ps.storage.checkpoint.saved import SavedModel
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from tests.shared import ROOT
 from tests.storage.exports import FORMATS, read_export
 from tests.storage.saves import deleted, rows, save, span

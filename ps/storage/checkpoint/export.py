@@ -17,7 +17,7 @@ from ps.storage import tensors
 from ps.storage.checkpoint.manifest import Checkpoint
 from ps.storage.checkpoint.weights import Weights
 from ps.storage.fs.failures import reporting
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from ps.storage.fs.paths import absolute, is_url
 
 INDEX = "index.json"

@@ -13,13 +13,12 @@ from ps.storage.chunks import Chunk, parse_entry, prefix_of, read_chunks, remove
 from ps.storage.fs import paths
 from ps.storage.fs.documents import DRAFT, field, read_document, write_document
 from ps.storage.fs.failures import NoAnswerError, damaged, parsing
-from ps.storage.fs.folder import Folder, open_folder
+from ps.storage.fs.folder import Folder, Opener
+from ps.storage.fs.opener import open_folder
 from ps.storage.wal.ownership import epochs
 
 MANIFEST = "manifest.json"
 _KIND = "checkpoint"
-
-Opener = Callable[[str], Folder]
 
 
 @dataclass(frozen=True)

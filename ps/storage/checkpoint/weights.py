@@ -16,7 +16,7 @@ from ps.storage.checkpoint.manifest import MANIFEST, Checkpoint
 from ps.storage.chunks import read_chunk
 from ps.storage.fs.documents import field
 from ps.storage.fs.failures import damaged, parsing
-from ps.storage.fs.folder import open_folder
+from ps.storage.fs.opener import open_folder
 from ps.storage.fs.paths import join
 
 _MODEL = "model.json"

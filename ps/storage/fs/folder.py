@@ -4,13 +4,10 @@ Every operation raises `LimitError` when the disk or a quota is full and `Storag
 other failure, both with the file's name.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from ps.arrays import Bytes
-from ps.storage.fs.paths import absolute, is_url, resolve
-
-__all__ = ["File", "Folder", "Parts", "open_folder", "resolve"]
 
 Parts: TypeAlias = Sequence[bytes | Bytes]
 
@@ -43,7 +40,7 @@ class Folder(Protocol):
     def path(self) -> str: ...
 
     def child(self, name: str) -> "Folder":
-        """The folder at `name`, as seen from this one."""
+        """Returns the folder at the relative path `name`, in the same store."""
 
     def names(self) -> list[str]:
         """Files and subfolders, sorted."""
@@ -79,14 +76,5 @@ class Folder(Protocol):
         """Removes the folder itself with everything in it."""
 
 
-def open_folder(path: str) -> Folder:
-    """A local folder, or one at an fsspec URL."""
-    # Imported here because both refer back to this module, and fsspec is slow to load.
-    path = absolute(path)
-    if is_url(path):
-        from ps.storage.fs.remote import RemoteFolder
-
-        return RemoteFolder(path)
-    from ps.storage.fs.local import LocalFolder
-
-    return LocalFolder(path)
+# Opens the folder at a path or URL. `open_folder` is the real one.
+Opener: TypeAlias = Callable[[str], Folder]

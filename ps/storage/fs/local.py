@@ -12,8 +12,8 @@ import numpy as np
 from ps.arrays import Bytes
 from ps.storage.fs import direct
 from ps.storage.fs.failures import failure, reporting
-from ps.storage.fs.folder import Folder, Parts, open_folder
-from ps.storage.fs.paths import join
+from ps.storage.fs.folder import Folder, Parts
+from ps.storage.fs.paths import absolute, join
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 # Not blocking, or a named pipe in a file's place would hang us; never writing through a link.
@@ -77,7 +77,7 @@ class LocalFolder:
         self.path = path
 
     def child(self, name: str) -> Folder:
-        return open_folder(join(self.path, name))
+        return LocalFolder(absolute(join(self.path, name)))
 
     def names(self) -> list[str]:
         with reporting("list", self.path), _unless_absent():

@@ -14,8 +14,8 @@ import numpy as np
 from ps.arrays import Bytes
 from ps.errors import InvalidError, StorageError
 from ps.storage.fs.failures import NoAnswerError, reporting
-from ps.storage.fs.folder import File, Folder, Parts, open_folder
-from ps.storage.fs.paths import join
+from ps.storage.fs.folder import File, Folder, Parts
+from ps.storage.fs.paths import absolute, join
 
 # Drivers retry for minutes, so each call gets a deadline. A chunk's is enough for a slow link.
 ANSWER_SECONDS = 20.0
@@ -33,7 +33,7 @@ class RemoteFolder:
         self._root = self._connect()
 
     def child(self, name: str) -> Folder:
-        return open_folder(join(self.path, name))
+        return RemoteFolder(absolute(join(self.path, name)))
 
     def names(self) -> list[str]:
         with self._reporting("list"), suppress(FileNotFoundError, NotADirectoryError):

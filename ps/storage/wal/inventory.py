@@ -33,7 +33,7 @@ class Inventory:
         self.sync = sync
         self.reserve = reserve
         self.log_budget = sys.maxsize  # The log's files grow beyond this only for a record.
-        self.head = LogManifest()
+        self.manifest = LogManifest()
         self.in_doubt = False  # the head on disk may differ from `head`
         self.owner = Ownership(folder, epoch)
         self._epoch = epoch
@@ -48,7 +48,7 @@ class Inventory:
         heads = {e: file for file, e in epochs(folder, "head").items() if file.endswith(".json")}
         if max(heads, default=-1) >= epoch:
             raise self.owner.give_up()
-        self._head_file = heads[max(heads)] if heads else None
+        self._manifest_file = heads[max(heads)] if heads else None
 
     @property
     def log_footprint(self) -> int:
@@ -63,12 +63,12 @@ class Inventory:
     def load(self) -> None:
         """Takes over the predecessor's head."""
         with self.blaming_successor():
-            if self._head_file is None:
+            if self._manifest_file is None:
                 raise StorageError(
                     f"the shard's state is missing: {self.folder.path} has no head file; bring "
                     "it back (every node must see the same state_dir), or restore a checkpoint"
                 )
-            self.head = LogManifest.read(self.folder, self._head_file)
+            self.manifest = LogManifest.read(self.folder, self._manifest_file)
             if self.sync:  # the predecessor may have died before its last rename was durable
                 self.folder.sync()
         self.sweep()  # a half-written snapshot may be what has filled the disk
@@ -94,8 +94,8 @@ class Inventory:
                 self._extend(writer, needed, wanted)
                 if self.sync:
                     self.folder.sync()
-                kept = [old for old in self.head.segments if old.first < first]
-                self._write(LogManifest(self.head.snapshot, (*kept, segment)))
+                kept = [old for old in self.manifest.segments if old.first < first]
+                self._write(LogManifest(self.manifest.snapshot, (*kept, segment)))
             except Error:
                 if writer:
                     writer.close()
@@ -107,7 +107,7 @@ class Inventory:
     def end_segment(self, file: str, used: int) -> None:
         """Notes that a head has ended a segment, so the room after `used` bytes is free to take."""
         with self._lock, suppress(Error):
-            if file not in self._log_sizes and file in self.head.files():  # a predecessor's
+            if file not in self._log_sizes and file in self.manifest.files():  # a predecessor's
                 with closing(self.folder.open(file)) as opened:
                     self._log_sizes[file] = opened.size()
             if self._log_sizes.get(file, 0) > used:
@@ -126,7 +126,7 @@ class Inventory:
     def seal(self, end: int) -> None:
         """Ends the log before record `end`, until the next segment starts."""
         with self._lock, self.blaming_successor():
-            self._write(replace(self.head, end=end))
+            self._write(replace(self.manifest, end=end))
 
     def begin_snapshot(self) -> str:
         """The prefix for its files, which are left alone until `end_snapshot`."""
@@ -150,19 +150,19 @@ class Inventory:
         if recycled < size:
             self.reserve.hand_over(size - recycled)
 
-    def install(self, snapshot: StoredSnapshot, first: int) -> bool:
-        """Replaces the records before `first`. False if a later snapshot has already."""
+    def install(self, snapshot: StoredSnapshot) -> bool:
+        """Replaces the records before the snapshot. Returns False if a later one has already."""
         with self._lock, self.blaming_successor():
-            old = self.head
+            old, first = self.manifest, snapshot.position
             if first < old.segments[0].first:
                 return False
             segments = tuple(segment for segment in old.segments if segment.first >= first)
             self._write(LogManifest(snapshot, segments, old.end))
-            retired = sorted(old.files() - self.head.files())
+            retired = sorted(old.files() - self.manifest.files())
             for kind, spare in self._spare.items():
                 own = [file for file in retired if file.startswith(f"{kind}-{self._epoch}-")]
                 spare[:] = spare[:1] + own
-            unused = self._log_sizes.keys() - self.head.files() - set(self._spare["log"])
+            unused = self._log_sizes.keys() - self.manifest.files() - set(self._spare["log"])
             for file in unused:  # which the sweep that follows removes
                 self._forget(file)
             entries = old.snapshot.entries if old.snapshot else []
@@ -199,7 +199,7 @@ class Inventory:
                     return
                 if spares:
                     self._spare = {kind: [] for kind in self._spare}
-                needed = {self._head_file, *self.head.files()}.union(*self._spare.values())
+                needed = {self._manifest_file, *self.manifest.files()}.union(*self._spare.values())
                 busy = [f"{kind}-{p}" for p in self._unfinished for kind in ("chunk", "snapshot")]
             # These names never come back, unlike those of this epoch's owner file and drafts.
             skipped = ("owner-", f"head-{self._epoch}.", *busy)
@@ -261,7 +261,7 @@ class Inventory:
             self._remove([file])
         return max(size, 0)
 
-    def _write(self, head: LogManifest) -> None:
+    def _write(self, manifest: LogManifest) -> None:
         renaming = False
 
         def guard() -> None:
@@ -271,8 +271,10 @@ class Inventory:
 
         file = f"head-{self._epoch}.json"
         try:
-            write_document(self.folder, file, "head", head.to_json(), sync=self.sync, guard=guard)
+            write_document(
+                self.folder, file, "head", manifest.to_json(), sync=self.sync, guard=guard
+            )
         except Error:
             self.in_doubt |= renaming
             raise
-        self.head, self._head_file, self.in_doubt = head, file, False
+        self.manifest, self._manifest_file, self.in_doubt = manifest, file, False

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from ps.protocol.catalog import ChunkEntry
@@ -17,6 +17,7 @@ from ps.storage.wal.segments import Segment
 class StoredSnapshot:
     folder: Folder
     file: str
+    position: int
     state: dict[str, Any]
     entries: list[ChunkEntry]
     reading: Callable[[], AbstractContextManager[None]] = nullcontext  # explains a failed read
@@ -31,11 +32,11 @@ class StoredSnapshot:
         write_document(self.folder, self.file, "snapshot", data, sync=sync)
 
     @classmethod
-    def read(cls, folder: Folder, file: str) -> Self:
+    def read(cls, folder: Folder, file: str, position: int) -> Self:
         data = _require(folder, file, "snapshot")
         with parsing(f"{folder.path}/{file}"):
             entries = [parse_entry(entry) for entry in field(data, "chunks", list)]
-            return cls(folder, file, field(data, "state", dict), entries)
+            return cls(folder, file, position, field(data, "state", dict), entries)
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class LogManifest:
     def to_json(self) -> dict[str, Any]:
         return {
             "snapshot": self.snapshot and self.snapshot.file,
-            "segments": [segment._asdict() for segment in self.segments],
+            "segments": [asdict(segment) for segment in self.segments],
             "end": self.end,
         }
 
@@ -78,7 +79,8 @@ class LogManifest:
             if max(*numbers, *(segment.salt for segment in segments)) >> 63:
                 raise ValueError("a number is too large")
             snapshot = None if data["snapshot"] is None else _file(data, "snapshot")
-        return cls(StoredSnapshot.read(folder, snapshot) if snapshot else None, segments, end)
+        stored = StoredSnapshot.read(folder, snapshot, segments[0].first) if snapshot else None
+        return cls(stored, segments, end)
 
 
 def _require(folder: Folder, file: str, kind: str) -> dict[str, Any]:
