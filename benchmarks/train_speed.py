@@ -22,16 +22,16 @@ from torch import nn
 from benchmarks.train_support import print_table, train
 from ps.train.data import Dataset, write_click_log
 from ps.train.metrics import measure
+from ps.train.model_config import EMBEDDING, LINEAR, MODELS, ModelConfig
 from ps.train.models import Inputs, build
-from ps.train.recipe import EMBEDDING, LINEAR, MODELS, Recipe
 
 
 class LocalTables(nn.ModuleDict):
-    def __init__(self, recipe, rows):
-        widths = {LINEAR: 1, EMBEDDING: recipe.dim}
-        super().__init__({n: nn.Embedding(rows, widths[n], sparse=True) for n in recipe.tables})
+    def __init__(self, config, rows):
+        widths = {LINEAR: 1, EMBEDDING: config.dim}
+        super().__init__({n: nn.Embedding(rows, widths[n], sparse=True) for n in config.tables})
         for name, table in self.items():
-            nn.init.normal_(table.weight, std=recipe.first_std * (name == EMBEDDING))
+            nn.init.normal_(table.weight, std=config.initial_std * (name == EMBEDDING))
 
     def forward(self, features):
         return {name: _look_up(self[name], *given[:2]) for name, given in features.items()}
@@ -53,13 +53,15 @@ def numbered(*sets):
     return *renumbered, len(known)
 
 
-def single_process(recipe, schema, batches, tests, rows, threads):
+def single_process(config, schema, batches, tests, rows, threads):
     torch.set_num_threads(threads)
-    model = build(recipe, schema)
-    model.tables = LocalTables(recipe, rows)
+    model = build(config, schema)
+    model.tables = LocalTables(config, rows)
     dense = [p for name, p in model.named_parameters() if not name.startswith("tables.")]
-    groups = [(dense, recipe.rule())]
-    groups += [([table.weight], recipe.rule(name)) for name, table in model.tables.items()]
+    groups = [(dense, config.make_optimizer())]
+    groups += [
+        ([table.weight], config.make_optimizer(name)) for name, table in model.tables.items()
+    ]
     optimizer = torch.optim.Adagrad(
         [{"params": params, "lr": rule.lr, "eps": rule.epsilon} for params, rule in groups]
     )
@@ -70,23 +72,23 @@ def single_process(recipe, schema, batches, tests, rows, threads):
         optimizer.step()
     speed = sum(map(len, batches)) / (time.perf_counter() - start)
     with torch.no_grad():
-        quality = measure([(t.labels.bool().numpy(), model(t).numpy()) for t in tests])
-    return {"examples_per_second": speed, "auc": quality.auc}
+        evaluation = measure([(t.labels.bool().numpy(), model(t).numpy()) for t in tests])
+    return {"examples_per_second": speed, "auc": evaluation.auc}
 
 
 def compare(options, log, test):
-    recipe = Recipe(model=options.model, optimizer="adagrad")
+    config = ModelConfig(model=options.model, optimizer="adagrad")
     data = Dataset.open([log])
     ready = numbered(
         [*map(Inputs.of, data.batches(options.batch_size, seed=0))],
         [*map(Inputs.of, Dataset.open([test], schema=data.schema).batches(4096))],
     )
-    words = log, "--test", test, "--model", recipe.model, "--optimizer", recipe.optimizer
+    words = log, "--test", test, "--model", config.model, "--optimizer", config.optimizer
     words += "--batch-size", options.batch_size
     results = {}
     for _ in range(options.rounds):
         for threads in sorted({1, len(os.sched_getaffinity(0))}):
-            result = single_process(recipe, data.schema, *ready, threads)
+            result = single_process(config, data.schema, *ready, threads)
             results.setdefault(f"PyTorch, threads: {threads}", []).append(result)
         for extra in ("--workers 1", "--workers 1 --prefetch", "--workers 2"):
             results.setdefault(f"`{extra}`", []).append(train(*words, *extra.split()))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ps.errors import InvalidError
 from ps.optim import Adagrad, Adam, DecayAdagrad, Ema, Ftrl, Optimizer, Sgd, Storm, schedules
-from ps.optim.fields import Unfit, count
+from ps.optim.fields import BadValue, count
 from ps.optim.policies import as_flag, is_policy_argument, take_schedule
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ _NAMES = {
     "bias_correction": "bias_correction_first",
 }
 # Features of Caffe2 that Shardwell lacks, each with the value that switches it off.
-_LACKING = {
+_UNSUPPORTED = {
     "counter_halflife": -1,
     "enableRAdam": False,
     "max_gradient_norm": None,
@@ -59,7 +59,7 @@ _LACKING = {
     "weight_scale": None,
 }
 # Arguments of Caffe2 that change no number here.
-_IDLE = (
+_IGNORED = (
     "ema_teacher_module_name",
     "lr_alpha",
     "normalized_lr_adaption",
@@ -85,7 +85,7 @@ def SgdOptimizer(
         "nesterov": as_flag(nesterov),
     }
     fields |= {"dedup": sparse_dedup_aggregator, "lars": lars, "fold_rate": True}
-    return _make(Sgd, "base_learning_rate", fields | _timing(policy, kwargs), kwargs)
+    return _make(Sgd, "base_learning_rate", fields | _take_schedule_fields(policy, kwargs), kwargs)
 
 
 def AdagradOptimizer(
@@ -113,7 +113,7 @@ def AdagradOptimizer(
     }
     fields |= {"weight_decay": _or_zero(weight_decay), "rowwise": as_flag(rowWise), "lars": lars}
     fields |= {"dedup": sparse_dedup_aggregator, "ema": _ema(ema_options, sparse=True)}
-    return _make(Adagrad, "alpha", fields | _timing(policy, kwargs), kwargs, engine)
+    return _make(Adagrad, "alpha", fields | _take_schedule_fields(policy, kwargs), kwargs, engine)
 
 
 def FtrlOptimizer(
@@ -154,7 +154,7 @@ def AdamOptimizer(
     }
     fields |= {"dedup": sparse_dedup_aggregator, "rowwise": as_flag(rowWise)}
     fields |= {"bias_offset": 1, "correct_epsilon": False}
-    return _make(Adam, "alpha", fields | _timing(policy, kwargs), kwargs, engine)
+    return _make(Adam, "alpha", fields | _take_schedule_fields(policy, kwargs), kwargs, engine)
 
 
 def StormOptimizer(
@@ -170,7 +170,7 @@ def StormOptimizer(
     """Slices ignore `lars`."""
     fields: dict[str, Any] = {"lr": _or_zero(lr), "momentum": momentum, "beta": beta, "lars": lars}
     fields |= {"grad_sq_init": grad_sq_init, "dedup": sparse_dedup_aggregator}
-    return _make(Storm, "lr", fields | _timing(policy, kwargs), kwargs)
+    return _make(Storm, "lr", fields | _take_schedule_fields(policy, kwargs), kwargs)
 
 
 def DecayAdagradOptimizer(
@@ -196,14 +196,16 @@ def DecayAdagradOptimizer(
     }
     fields |= {"weight_decay": weight_decay, "ema": _ema(ema_options, sparse=False)}
     fields |= {"bias_correction": as_flag(bias_correction_first), "bias_offset": 1}
-    return _make(DecayAdagrad, "alpha", fields | _timing(policy, kwargs), kwargs, engine)
+    return _make(
+        DecayAdagrad, "alpha", fields | _take_schedule_fields(policy, kwargs), kwargs, engine
+    )
 
 
 def build_sgd(
     client: "Client", model: "nn.Module", base_learning_rate: float, **kwargs: Any
 ) -> "TorchOptimizer":
     """Put `model` on the servers under a `SgdOptimizer`."""
-    return _bind(client, model, SgdOptimizer(base_learning_rate, **_injectable(kwargs)))
+    return _bind(client, model, SgdOptimizer(base_learning_rate, **_without_lr_injection(kwargs)))
 
 
 def build_adagrad(
@@ -214,7 +216,7 @@ def build_adagrad(
     **kwargs: Any,
 ) -> "TorchOptimizer":
     """Put `model`, or only those `parameters`, on the servers under an `AdagradOptimizer`."""
-    optimizer = AdagradOptimizer(base_learning_rate, **_injectable(kwargs))
+    optimizer = AdagradOptimizer(base_learning_rate, **_without_lr_injection(kwargs))
     return _bind(client, model, optimizer, parameters)
 
 
@@ -229,7 +231,7 @@ def build_adam(
     client: "Client", model: "nn.Module", base_learning_rate: float, **kwargs: Any
 ) -> "TorchOptimizer":
     """Put `model` on the servers under an `AdamOptimizer`."""
-    return _bind(client, model, AdamOptimizer(base_learning_rate, **_injectable(kwargs)))
+    return _bind(client, model, AdamOptimizer(base_learning_rate, **_without_lr_injection(kwargs)))
 
 
 def _bind(
@@ -243,7 +245,7 @@ def _bind(
     return TorchOptimizer(client, model, optimizer, parameters=parameters)
 
 
-def _injectable(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _without_lr_injection(kwargs: dict[str, Any]) -> dict[str, Any]:
     """The rate can always be changed, through `param_groups`, so asking for that is no news."""
     return {name: value for name, value in kwargs.items() if name != "allow_lr_injection"}
 
@@ -256,13 +258,13 @@ def _or_zero(value: Any) -> Any:
     return 0.0 if _is_negative(value) else value
 
 
-def _timing(policy: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _take_schedule_fields(policy: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Takes the policy's arguments and `iter_val` out of `kwargs`."""
     schedule, done = take_schedule(policy, kwargs), kwargs.pop("iter_val", 0)
     try:
         first_step = count(done) + 1
-    except Unfit as unfit:
-        raise InvalidError(f"iter_val must be {unfit}, not {done!r}") from None
+    except BadValue as expected:
+        raise InvalidError(f"iter_val must be {expected}, not {done!r}") from None
     return {
         "schedule": None if schedule == schedules.Fixed() else schedule,
         "first_step": first_step,
@@ -278,7 +280,7 @@ def _ema(options: Mapping[str, Any] | None, sparse: bool) -> Ema | None:
     given = {ours: rest.pop(theirs, None) for ours, theirs in names.items()}
     fields = {name: value for name, value in given.items() if value is not None}
     for name in rest:
-        if name not in _IDLE:
+        if name not in _IGNORED:
             raise InvalidError(f"ema_options has no key {name!r}, only {', '.join(names.values())}")
         _warn(f"ema_options: {name} has no effect")
     if fields.get("end") == -1:
@@ -304,7 +306,7 @@ def _make(
     for name, value in rest.items():
         if name in ("lr", "alpha", "base_learning_rate"):
             raise InvalidError(f"{title} has no argument {name!r}; its rate is called {rate}")
-        _dismiss(title, name, value)
+        _handle_unused_argument(title, name, value)
     if fields["dedup"] == "":
         fields["dedup"] = None
     try:
@@ -317,15 +319,15 @@ def _make(
     return dataclasses.replace(optimizer, **dense_only)
 
 
-def _dismiss(title: str, name: str, value: Any) -> None:
+def _handle_unused_argument(title: str, name: str, value: Any) -> None:
     """Deals with an argument that neither the optimizer nor its policy took."""
-    if name in _LACKING:
-        if value not in (_LACKING[name], {}):
+    if name in _UNSUPPORTED:
+        if value not in (_UNSUPPORTED[name], {}):
             raise InvalidError(f"{title}: Shardwell does not implement {name}; leave it out")
         return
     constructors = [globals()[each] for each in __all__ if each.endswith("Optimizer")]
     known = {each for made in constructors for each in inspect.signature(made).parameters}
-    if name in known or name in _IDLE or is_policy_argument(name):
+    if name in known or name in _IGNORED or is_policy_argument(name):
         _warn(f"{title}: {name} has no effect with this optimizer and policy, as in Caffe2")
         return
     near = difflib.get_close_matches(name, known, 1)

@@ -2,7 +2,7 @@
 
 MESSAGE_BYTES = 8 << 30  # the tensors of one request to, or reply from, one shard
 PIECE_BYTES = 8 << 20  # A larger first value travels in pieces of this size.
-HEAD_BYTES = 4 << 20  # everything in a message but its tensors
+HEADER_BYTES = 4 << 20  # everything in a message but its tensors
 QUEUED_BYTES = 16 << 30  # the tensors of all requests that one process is receiving or serving
 QUEUED_REQUESTS = 2048  # requests that one process is receiving or serving
 CONNECTIONS = 4096  # per port

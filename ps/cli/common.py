@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import ps
-from ps.cluster import record
+from ps.cluster import up_files
 from ps.errors import InvalidError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ Json = Annotated[
     bool, typer.Option("--json", help="Make the last line of standard output one JSON object.")
 ]
 
-PATIENCE = 15.0  # seconds for a question that a healthy cluster answers at once
+QUERY_TIMEOUT = 15.0  # seconds for a question that a healthy cluster answers at once
 
 
 def connect(address: str | None, state_dir: Path | None, *, timeout: float = 60.0) -> "Client":
@@ -42,12 +42,12 @@ def connect(address: str | None, state_dir: Path | None, *, timeout: float = 60.
         if not (address or os.environ.get("SHARDWELL_ADDRESS")):
             raise InvalidError("name the cluster with --address, --state-dir or SHARDWELL_ADDRESS")
         return ps.connect(address, mode="async", timeout=timeout)
-    found = record.read(state_dir)
-    token = record.read_token(state_dir)
+    found = up_files.read(state_dir)
+    token = up_files.read_token(state_dir)
     return ps.connect(found.address, mode="async", token=token, tls=found.tls, timeout=timeout)
 
 
-def terminated(code: int) -> Callable[..., None]:
+def exit_on_signal(code: int) -> Callable[..., None]:
     """A signal handler that unwinds the command, so that it cleans up before it exits."""
     return lambda *_: sys.exit(code)
 

@@ -24,7 +24,7 @@ _VARIABLE = re.compile(r"\$\{\w+\}|^\$\w+(/|$)")
 
 def read_config(path: Path) -> dict[str, Any]:
     """Relative paths in it start at its own folder. `token_file` names a file with the token."""
-    options = _anchored(_load(path), _PATHS, path)
+    options = _resolve_paths(_load(path), _PATHS, path)
     if (token_file := options.pop("token_file", None)) is not None:
         if "token" in options:
             raise InvalidError(f"{path} has both token and token_file; keep one")
@@ -36,7 +36,7 @@ def read_config(path: Path) -> dict[str, Any]:
     if (tls := options.get("tls")) is not None:
         if not isinstance(tls, dict) or any(key not in _TLS_KEYS for key in tls):
             raise InvalidError(f"tls in {path} takes only the keys {', '.join(_TLS_KEYS)}")
-        options["tls"] = Tls(**_anchored(tls, _TLS_PATHS, path))
+        options["tls"] = Tls(**_resolve_paths(tls, _TLS_PATHS, path))
     return options
 
 
@@ -101,7 +101,7 @@ def _scalar(name: str, node: "yaml.Node", path: Path) -> Any:
     return text
 
 
-def _anchored(options: dict[str, Any], keys: tuple[str, ...], config: Path) -> dict[str, Any]:
+def _resolve_paths(options: dict[str, Any], keys: tuple[str, ...], config: Path) -> dict[str, Any]:
     return options | {
         key: str(config.parent / value)
         for key in keys

@@ -9,13 +9,13 @@ from ps.cli.checkpoint import Location
 from ps.cli.common import Json, print_json, printable
 
 
-class Format(StrEnum):
+class ExportFormat(StrEnum):
     safetensors = "safetensors"
     npy = "npy"
     parquet = "parquet"
 
 
-class Source(StrEnum):
+class WeightsKind(StrEnum):
     weights = "weights"
     ema = "ema"
     teacher = "teacher"
@@ -25,15 +25,15 @@ def export(
     checkpoint: Location,
     out: Annotated[str, typer.Argument(help="A new or empty folder.")],
     file_format: Annotated[
-        Format, typer.Option("--format", help="The kind of files to write.")
-    ] = Format.safetensors,
+        ExportFormat, typer.Option("--format", help="The kind of files to write.")
+    ] = ExportFormat.safetensors,
     names: Annotated[
         list[str] | None,
         typer.Option("--name", help="Export only this table or parameter; may be repeated."),
     ] = None,
     source: Annotated[
-        Source, typer.Option(help="The weights, or one of their moving averages.")
-    ] = Source.weights,
+        WeightsKind, typer.Option(help="The weights, or one of their moving averages.")
+    ] = WeightsKind.weights,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint's weights as files that load without Shardwell."""

@@ -10,8 +10,8 @@ import typer
 
 from ps.cli import common, options
 from ps.cli.common import printable
-from ps.cluster import record
-from ps.cluster.launcher import STOP_SECONDS, Supervisor
+from ps.cluster import up_files
+from ps.cluster.launcher import STOP_SECONDS, SupervisorProcess
 from ps.errors import Error, InvalidError, LaunchError, UnavailableError
 from ps.storage.fs import paths
 
@@ -44,18 +44,18 @@ def up(
     as_json: common.Json = False,
 ) -> None:
     """Start a cluster that outlives this command, and print its address."""
-    plan = options.plan(locals(), metrics_port=0)
-    if plan.temporary:
+    launch_config = options.launch_config(locals(), metrics_port=0)
+    if launch_config.temporary:
         raise InvalidError("give --state-dir, or state_dir in the --config file")
     if foreground:
-        signal.signal(signal.SIGTERM, common.terminated(0))
-    supervisor = Supervisor(plan, recorded=True, detached=not foreground)
+        signal.signal(signal.SIGTERM, common.exit_on_signal(0))
+    supervisor = SupervisorProcess(launch_config, writes_up_files=True, detached=not foreground)
     facts = {
         "address": supervisor.address,
         "metrics_address": supervisor.metrics_address,
-        "shards": plan.shards,
-        "state_dir": plan.settings.state_dir,
-        "token_file": str(Path(plan.settings.state_dir, record.TOKEN)),
+        "shards": launch_config.shards,
+        "state_dir": launch_config.settings.state_dir,
+        "token_file": str(Path(launch_config.settings.state_dir, up_files.TOKEN)),
         "pid": supervisor.process.pid,
     }
     try:
@@ -113,10 +113,10 @@ def scale(
 
 
 def _state_dir_of(address: str | None, state_dir: Path | None) -> Path:
-    with common.connect(address, state_dir, timeout=common.PATIENCE) as client:
+    with common.connect(address, state_dir, timeout=common.QUERY_TIMEOUT) as client:
         status = client.status()
     folder = Path(status["state_dir"])
-    if not record.is_up(folder) or record.read(folder).address != status["address"]:
+    if not up_files.is_up(folder) or up_files.read(folder).address != status["address"]:
         raise InvalidError(
             f"`shardwell up` did not start the cluster at {status['address']}, or this machine "
             f"does not see its state folder {folder}; stop it where it was started"
@@ -125,7 +125,7 @@ def _state_dir_of(address: str | None, state_dir: Path | None) -> Path:
 
 
 def _save(state_dir: Path, path: str | None) -> str:
-    folder = record.read(state_dir).checkpoints
+    folder = up_files.read(state_dir).checkpoints
     target = path or paths.join(folder, f"down-{datetime.now(UTC):%Y%m%d-%H%M%S}")
     try:
         with common.connect(None, state_dir) as client:
@@ -137,13 +137,13 @@ def _save(state_dir: Path, path: str | None) -> str:
 
 
 def _stop(state_dir: Path) -> None:
-    record.require_up(state_dir)
+    up_files.require_up(state_dir)
     try:
-        (state_dir / record.STOP).touch()
+        (state_dir / up_files.STOP).touch()
     except OSError as error:
         raise LaunchError(f"cannot stop the cluster in {state_dir}: {error}") from None
     deadline = time.monotonic() + STOP_SECONDS
-    while record.is_up(state_dir):
+    while up_files.is_up(state_dir):
         if time.monotonic() > deadline:
             raise UnavailableError(f"the cluster has not stopped; see the logs in {state_dir}/logs")
         time.sleep(0.05)

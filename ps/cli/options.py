@@ -8,8 +8,8 @@ import typer
 
 from ps.cli.common import printable
 from ps.cli.config import read_config
-from ps.cluster.launcher import DEFAULTS, plan_from
-from ps.cluster.plan import Plan
+from ps.cluster.launch_config import LaunchConfig
+from ps.cluster.launcher import DEFAULTS, resolve_config
 
 Shards = Annotated[
     int | None, typer.Option(help="How many shards; by default the state folder's, or 1.")
@@ -33,15 +33,15 @@ Config = Annotated[
 ]
 
 
-def plan(flags: dict[str, Any], **defaults: Any) -> Plan:
+def launch_config(flags: dict[str, Any], **defaults: Any) -> LaunchConfig:
     """From all of a command's arguments, of which `config` and the options of a launch count."""
     config = flags["config"]
     given = {name: flags[name] for name in DEFAULTS if flags.get(name) is not None}
     options = ({} if config is None else read_config(config)) | given
     if isinstance(devices := options.get("device"), str) and "," in devices:
         options["device"] = [device.strip() for device in devices.split(",")]
-    return plan_from(options, defaults, _tell)
+    return resolve_config(options, defaults, _notify)
 
 
-def _tell(message: str) -> None:
+def _notify(message: str) -> None:
     print(f"shardwell: {printable(message)}", file=sys.stderr, flush=True)

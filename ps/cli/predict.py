@@ -46,7 +46,7 @@ def predict(
         decimal=decimal,
         quotes=quotes,
     )
-    with reading.unwinding():
+    with reading.unwind_on_signals():
         result = scoring.predict(
             model, files, options, Display(printable), out=out, keep=reading.names(keep), raw=raw
         )

@@ -41,7 +41,7 @@ def require_extra() -> None:
 
 
 @contextmanager
-def unwinding() -> Iterator[None]:
+def unwind_on_signals() -> Iterator[None]:
     """Has SIGTERM and a closed terminal clean up as Ctrl-C does."""
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
     for number in numbers:

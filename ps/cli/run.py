@@ -14,8 +14,8 @@ from ps import limits
 from ps.cli import common, options
 from ps.cluster import checks
 from ps.cluster.channel import Message
-from ps.cluster.job import Job
-from ps.cluster.launcher import Supervisor
+from ps.cluster.launcher import SupervisorProcess
+from ps.cluster.messages import WorkerCommand
 from ps.errors import InvalidError
 from ps.slices import as_choice
 
@@ -49,14 +49,16 @@ def run(
     as_json: common.Json = False,
 ) -> None:
     """Start a cluster, run workers against it, clean up, and exit with their code."""
-    plan = options.plan(locals())
-    private = plan.ray_address is None
+    launch_config = options.launch_config(locals())
+    private = launch_config.ray_address is None
     if private and shutil.which(command[0]) is None:
         raise InvalidError(f"{command[0]} is not a program; try `shardwell run -- python SCRIPT`")
-    variables = _consistency(mode, max_staleness) | {"SHARDWELL_TOKEN": plan.settings.token}
-    variables |= plan.settings.tls.environment() if plan.settings.tls else {}
-    job = Job(
-        command=command,
+    variables = _consistency_variables(mode, max_staleness) | {
+        "SHARDWELL_TOKEN": launch_config.settings.token
+    }
+    variables |= launch_config.settings.tls.environment() if launch_config.settings.tls else {}
+    worker_command = WorkerCommand(
+        argv=command,
         workers=checks.whole("--workers", workers, 1, limits.WORKERS),
         gpus_per_worker=checks.whole("--gpus-per-worker", gpus_per_worker, 0),
         keep_going=keep_going,
@@ -64,10 +66,16 @@ def run(
         inherited=dict(os.environ) if private else None,
         variables=variables | dict(map(_variable, env or [])),
     )
-    signal.signal(signal.SIGTERM, common.terminated(128 + signal.SIGTERM))
-    supervisor = Supervisor(replace(plan, workers=job.workers, gpus_per_worker=job.gpus_per_worker))
+    signal.signal(signal.SIGTERM, common.exit_on_signal(128 + signal.SIGTERM))
+    supervisor = SupervisorProcess(
+        replace(
+            launch_config,
+            workers=worker_command.workers,
+            gpus_per_worker=worker_command.gpus_per_worker,
+        )
+    )
     try:
-        code, codes = _follow(supervisor, job)
+        code, codes = _follow(supervisor, worker_command)
     finally:
         supervisor.stop()
     if as_json:
@@ -75,7 +83,7 @@ def run(
     raise typer.Exit(code)
 
 
-def _consistency(mode: str, max_staleness: int | None) -> dict[str, str]:
+def _consistency_variables(mode: str, max_staleness: int | None) -> dict[str, str]:
     as_choice(mode, "--mode", ("async", "sync"))
     if max_staleness is not None:
         checks.whole("--max-staleness", max_staleness, 0)
@@ -92,11 +100,13 @@ def _variable(text: str) -> tuple[str, str]:
     return name, value if given else os.environ[name]
 
 
-def _follow(supervisor: Supervisor, job: Job) -> tuple[int, list[int | None]]:
+def _follow(
+    supervisor: SupervisorProcess, worker_command: WorkerCommand
+) -> tuple[int, list[int | None]]:
     """The job's exit code, and each worker's."""
-    variables = job.variables | {"SHARDWELL_ADDRESS": supervisor.address}
-    supervisor.channel.send(vars(job) | {"variables": variables})
-    codes: list[int | None] = [None] * job.workers
+    variables = worker_command.variables | {"SHARDWELL_ADDRESS": supervisor.address}
+    supervisor.channel.send(vars(worker_command) | {"variables": variables})
+    codes: list[int | None] = [None] * worker_command.workers
     while "exit" not in (message := supervisor.receive()):
         for event in message["events"]:
             _show(event)

@@ -77,7 +77,7 @@ def status(
     console = Console()
     if not console.is_terminal:
         console.width = _WIDEST  # a pipe gets whole lines
-    with common.connect(address, state_dir, timeout=common.PATIENCE) as client:
+    with common.connect(address, state_dir, timeout=common.QUERY_TIMEOUT) as client:
         updates: Iterable[Data] = _updates(client, interval) if watch else [client.status()]
         if check:
             updates = _checked(updates)

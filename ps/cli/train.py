@@ -12,19 +12,19 @@ from ps.cli.common import Json, print_json, printable
 from ps.errors import ConflictError, InvalidError
 
 
-def _model(text: str, **options: Any) -> Any:
+def _model_option(text: str, **options: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Model", **options)
 
 
-def _table(text: str, **options: Any) -> Any:
+def _table_option(text: str, **options: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Tables", **options)
 
 
-def _run(text: str, **options: Any) -> Any:
+def _run_option(text: str, **options: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Run", **options)
 
 
-def _cluster(text: str, **options: Any) -> Any:
+def _cluster_option(text: str, **options: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Cluster", **options)
 
 
@@ -33,56 +33,78 @@ def train(
         list[str] | None,
         typer.Argument(help="Files, folders or globs to train on; by default a generated log."),
     ] = None,
-    test: Annotated[list[str] | None, _run("Files to measure the final model on.")] = None,
-    valid: Annotated[list[str] | None, _run("Files to validate on after each epoch.")] = None,
-    epochs: Annotated[int, _run("Passes over the data, in all.", min=1)] = 1,
-    batch_size: Annotated[
-        int, _run("Rows in one update: a worker's, or a whole synchronous round's.", min=1)
-    ] = 256,
-    valid_every: Annotated[int | None, _run("Also validate every N steps.", min=1)] = None,
-    patience: Annotated[
-        int | None, _run("Stop after N validations with no lower loss; keep the best.", min=1)
+    test: Annotated[list[str] | None, _run_option("Files to measure the final model on.")] = None,
+    valid: Annotated[
+        list[str] | None, _run_option("Files to validate on after each epoch.")
     ] = None,
-    out: Annotated[Path | None, _run("A folder for the model, its logs and a picture.")] = None,
+    epochs: Annotated[int, _run_option("Passes over the data, in all.", min=1)] = 1,
+    batch_size: Annotated[
+        int, _run_option("Rows in one update: a worker's, or a whole synchronous round's.", min=1)
+    ] = 256,
+    valid_every: Annotated[int | None, _run_option("Also validate every N steps.", min=1)] = None,
+    patience: Annotated[
+        int | None,
+        _run_option("Stop after N validations with no lower loss; keep the best.", min=1),
+    ] = None,
+    out: Annotated[
+        Path | None, _run_option("A folder for the model, its logs and a picture.")
+    ] = None,
     save_every: Annotated[
-        int | None, _run("Save every N steps, not every five minutes.", min=1)
+        int | None, _run_option("Save every N steps, not every five minutes.", min=1)
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the run in --out.", rich_help_panel="Run")
     ] = False,
-    model: Annotated[str, _model("deepfm, dlrm or lr.")] = "deepfm",
-    dim: Annotated[int, _model("The width of an embedding.", min=1)] = 16,
+    model: Annotated[str, _model_option("deepfm, dlrm or lr.")] = "deepfm",
+    dim: Annotated[int, _model_option("The width of an embedding.", min=1)] = 16,
     optimizer: Annotated[
         str | None,
-        _model(
+        _model_option(
             "adagrad (the default), ftrl (the default for lr), rowwise-adagrad, adam, sgd, storm"
             " or decay-adagrad."
         ),
     ] = None,
-    lr: Annotated[float | None, _model("The learning rate; 0.05 for Adagrad and Ftrl.")] = None,
-    l1: Annotated[float, _model("Ftrl's L1 penalty, which makes weights exactly 0.")] = 0.0,
-    l2: Annotated[float, _model("Ftrl's L2 penalty.")] = 0.0,
-    seed: Annotated[int, _model("For first values and shuffling.", min=0, max=2**63 - 1)] = 0,
-    dtype: Annotated[str, _table("How rows are stored: float32 or bfloat16.")] = "float32",
-    min_count: Annotated[int, _table("An id gets a row at its Nth update.", min=1)] = 1,
-    max_age: Annotated[int | None, _table("Drop rows not updated in N updates.", min=1)] = None,
-    max_rows: Annotated[int | None, _table("The most rows in each table.", min=1)] = None,
-    evict: Annotated[str, _table("Which rows --max-rows drops: lru or lfu.")] = "lru",
-    workers: Annotated[int, _cluster("Processes that train.", min=1, max=limits.WORKERS)] = 1,
-    mode: Annotated[str, _cluster("async or sync.")] = "async",
+    lr: Annotated[
+        float | None, _model_option("The learning rate; 0.05 for Adagrad and Ftrl.")
+    ] = None,
+    l1: Annotated[float, _model_option("Ftrl's L1 penalty, which makes weights exactly 0.")] = 0.0,
+    l2: Annotated[float, _model_option("Ftrl's L2 penalty.")] = 0.0,
+    seed: Annotated[
+        int, _model_option("For first values and shuffling.", min=0, max=2**63 - 1)
+    ] = 0,
+    dtype: Annotated[str, _table_option("How rows are stored: float32 or bfloat16.")] = "float32",
+    min_count: Annotated[int, _table_option("An id gets a row at its Nth update.", min=1)] = 1,
+    max_age: Annotated[
+        int | None, _table_option("Drop rows not updated in N updates.", min=1)
+    ] = None,
+    max_rows: Annotated[int | None, _table_option("The most rows in each table.", min=1)] = None,
+    evict: Annotated[str, _table_option("Which rows --max-rows drops: lru or lfu.")] = "lru",
+    workers: Annotated[
+        int, _cluster_option("Processes that train.", min=1, max=limits.WORKERS)
+    ] = 1,
+    mode: Annotated[str, _cluster_option("async or sync.")] = "async",
     max_staleness: Annotated[
-        int | None, _cluster("The most steps by which a worker may lead the slowest.", min=0)
+        int | None, _cluster_option("The most steps by which a worker may lead the slowest.", min=0)
     ] = None,
     prefetch: Annotated[
-        bool, _cluster("Fetch the next batch's rows while computing, one step stale.")
+        bool, _cluster_option("Fetch the next batch's rows while computing, one step stale.")
     ] = False,
     pool: Annotated[
-        str, _cluster("Where a cell's rows are added up: worker, or shards for long lists of ids.")
+        str,
+        _cluster_option(
+            "Where a cell's rows are added up: worker, or shards for long lists of ids."
+        ),
     ] = "worker",
-    shards: Annotated[int | None, _cluster("Shards to start; by default 2.", min=1)] = None,
-    device: Annotated[str | None, _cluster("Of the shards: cpu (the default) or cuda.")] = None,
-    durability: Annotated[str | None, _cluster("log (the default), checkpoint or fsync.")] = None,
-    address: Annotated[str | None, _cluster("Use the running cluster at this HOST:PORT.")] = None,
+    shards: Annotated[int | None, _cluster_option("Shards to start; by default 2.", min=1)] = None,
+    device: Annotated[
+        str | None, _cluster_option("Of the shards: cpu (the default) or cuda.")
+    ] = None,
+    durability: Annotated[
+        str | None, _cluster_option("log (the default), checkpoint or fsync.")
+    ] = None,
+    address: Annotated[
+        str | None, _cluster_option("Use the running cluster at this HOST:PORT.")
+    ] = None,
     label: reading.Label = "label",
     numeric: reading.Numeric = None,
     multi: reading.Multi = None,
@@ -105,11 +127,11 @@ def train(
     from ps.train import run
     from ps.train.data import ReadOptions
     from ps.train.display import Display
-    from ps.train.job import Job, Pace
-    from ps.train.recipe import Recipe
-    from ps.train.saved import MODEL_FILE
+    from ps.train.model_config import ModelConfig
+    from ps.train.model_folder import MODEL_FILE
+    from ps.train.options import Parallelism, TrainOptions
 
-    job = Job(
+    options = TrainOptions(
         train=tuple(files or ()),
         valid=tuple(valid or ()),
         test=tuple(test or ()),
@@ -127,7 +149,7 @@ def train(
             quotes=quotes,
             shuffle_rows=shuffle_rows,
         ),
-        recipe=Recipe(
+        model_config=ModelConfig(
             model=model,
             dim=dim,
             optimizer=optimizer or "",
@@ -141,7 +163,7 @@ def train(
             max_rows=max_rows,
             evict=evict,
         ),
-        pace=Pace(workers, mode, max_staleness, batch_size, prefetch, pool),
+        parallelism=Parallelism(workers, mode, max_staleness, batch_size, prefetch, pool),
         epochs=epochs,
         valid_every=valid_every,
         patience=patience,
@@ -155,8 +177,8 @@ def train(
     )
     display = Display(printable)
     try:
-        with reading.unwinding():
-            result = run.train(job, display)
+        with reading.unwind_on_signals():
+            result = run.train(options, display)
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt | SystemExit):
             display.say("Interrupted.")
@@ -180,10 +202,10 @@ def _check_expansion(files: list[str], words: list[str]) -> None:
 
 
 def _summarize(result: dict[str, Any]) -> None:
-    from ps.train.metrics import Quality
+    from ps.train.metrics import Evaluation
 
     print(f"Trained on {result['examples']:,} rows, {result['examples_per_second']:,.0f} a second.")
     if result["out"] is not None:
         print(f"The model, its logs and a picture are in {printable(result['out'])}.")
     if result["logloss"] is not None:
-        print(f"Test {Quality(result['auc'], result['logloss'])}")
+        print(f"Test {Evaluation(result['auc'], result['logloss'])}")

@@ -12,49 +12,49 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from ps.cluster import actors, nodes, placement
-from ps.cluster.placement import Resources, Slot
-from ps.cluster.plan import Plan
+from ps.cluster.launch_config import LaunchConfig
+from ps.cluster.placement import Allocation, Resources
 from ps.cluster.reservations import Reservation, reserve
 from ps.errors import Error, LaunchError
 
 log = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 100.0  # a shard may write a last snapshot
-_WATCH_SECONDS = 0.5
+_NODE_CHECK_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class _Placed:
+class _PlacedShard:
     actor: Any
-    where: Reservation
+    reservation: Reservation
 
 
 class ActorPool:
-    def __init__(self, plan: Plan, workers: Sequence[Slot]) -> None:
+    def __init__(self, config: LaunchConfig, workers: Sequence[Allocation]) -> None:
         """Fails before it starts anything if the shards do not all fit beside the `workers`."""
-        self._plan = plan
+        self._config = config
         self._workers = workers
-        self._shards: dict[int, _Placed] = {}
+        self._shards: dict[int, _PlacedShard] = {}
         self._lock = threading.Lock()
         self._closed = False
         found = nodes.alive()
-        on_gpu = sum(plan.device(index) == "cuda" for index in range(plan.shards))
-        self._gpus = plan.gpus_per_shard or placement.gpu_share(found, max(on_gpu, 1), workers)
-        first = self._reserve(range(plan.shards))
+        on_gpu = sum(config.device(index) == "cuda" for index in range(config.shards))
+        self._gpus = config.gpus_per_shard or placement.gpu_share(found, max(on_gpu, 1), workers)
+        first = self._reserve(range(config.shards))
         head = next(node for node in found if node.head)  # it never moves, nor does the address
-        self.host = plan.host or str(ray.util.get_node_ip_address())
+        self.host = config.host or str(ray.util.get_node_ip_address())
         options = {"name": actors.COORDINATOR, "max_restarts": -1, "max_concurrency": 8}
-        on_head = Reservation(Slot("coordinator", head, {}), None)
-        self._coordinator = nodes.start_actor(actors.Coordinator, on_head, plan, **options)
-        for index, where in enumerate(first):
-            self._start(index, where, awaited=True)
+        on_head = Reservation(Allocation("coordinator", head, {}), None)
+        self._coordinator = nodes.start_actor(actors.Coordinator, on_head, config, **options)
+        for index, reservation in enumerate(first):
+            self._start(index, reservation, awaited=True)
         threading.Thread(target=self._provision, daemon=True).start()
-        if plan.ray_address is not None:
+        if config.ray_address is not None:
             threading.Thread(target=self._replace_lost_shards, daemon=True).start()
 
     def wait_for_address(self, deadline: float) -> str:
         """Returns once the coordinator listens, by when it holds the state folder."""
-        address: str = _ask("the coordinator", self._coordinator.address, deadline)
+        address: str = _call("the coordinator", self._coordinator.address, deadline)
         return address
 
     def wait_ready(self, deadline: float) -> None:
@@ -62,14 +62,14 @@ class ActorPool:
         with self._lock:  # or a resumed cluster might stop one of them meanwhile
             # One that cannot be made, say for want of Shardwell on its node, tells nobody else.
             for index, shard in self._shards.items():
-                _ask(f"shard {index}", shard.actor.started, deadline)
+                _call(f"shard {index}", shard.actor.started, deadline)
         left = max(deadline - time.monotonic(), 0.001)
-        _ask("the shards", self._coordinator.ready, deadline + 30, left)
+        _call("the shards", self._coordinator.ready, deadline + 30, left)
 
-    def keep_options(self, deadline: float) -> None:
+    def save_options(self, deadline: float) -> None:
         """The coordinator writes them, since this process may be another user's."""
-        if self._plan.to_keep is not None:
-            _ask("the coordinator", self._coordinator.keep_options, deadline + 30)
+        if self._config.options_to_save is not None:
+            _call("the coordinator", self._coordinator.save_options, deadline + 30)
 
     def status(self) -> dict[str, Any] | None:
         """None while the coordinator is down."""
@@ -94,68 +94,70 @@ class ActorPool:
             except RayError:  # restarting; it will ask for everything again
                 request = None
                 time.sleep(0.05)
-            outcome = None if request is None else self._serve(*request)
+            outcome = None if request is None else self._handle(*request)
 
-    def _serve(self, verb: str, index: int) -> Error | None:
+    def _handle(self, action: str, index: int) -> Error | None:
         try:
             with self._lock:
-                if verb == "stop" and index in self._shards:
+                if action == "stop" and index in self._shards:
                     shard = self._shards.pop(index)
                     _close([shard.actor], _CLOSE_SECONDS, False)
-                    shard.where.release()
-                elif verb == "start" and index not in self._shards and not self._closed:
+                    shard.reservation.release()
+                elif action == "start" and index not in self._shards and not self._closed:
                     self._start(index, *self._reserve([index]))
         except Error as error:
             return error
         except Exception as error:
-            return LaunchError(f"Ray cannot {verb} shard {index}: {error}")
+            return LaunchError(f"Ray cannot {action} shard {index}: {error}")
         return None
 
     def _replace_lost_shards(self) -> None:
         """Ray restarts a shard on its own node. Once the node is gone, this finds it another."""
         while not self._closed:
-            time.sleep(_WATCH_SECONDS)
+            time.sleep(_NODE_CHECK_SECONDS)
             try:
                 with self._lock:
                     alive = {node.id for node in nodes.alive()}
                     for index, shard in list(self._shards.items()):
-                        if shard.where.slot.node.id not in alive and not self._closed:
+                        if shard.reservation.allocation.node.id not in alive and not self._closed:
                             self._start(index, *self._reserve([index]))
                             ray.kill(shard.actor)
-                            shard.where.release()
+                            shard.reservation.release()
                             log.warning("shard %d lost its node, and starts on another", index)
             except Exception as error:
                 log.warning("cannot replace lost shards yet: %s", error)
 
-    def _start(self, index: int, where: Reservation, *, awaited: bool = False) -> None:
-        shards = max(self._plan.shards, index + 1)
+    def _start(self, index: int, reservation: Reservation, *, awaited: bool = False) -> None:
+        shards = max(self._config.shards, index + 1)
         hosts = len(placement.usable(nodes.alive()))
-        arguments = (self._plan, index, math.ceil(shards / hosts), index // hosts, awaited)
-        actor = nodes.start_actor(actors.Shard, where, *arguments, max_restarts=-1)
-        self._shards[index] = _Placed(actor, where)
+        arguments = (self._config, index, math.ceil(shards / hosts), index // hosts, awaited)
+        actor = nodes.start_actor(actors.Shard, reservation, *arguments, max_restarts=-1)
+        self._shards[index] = _PlacedShard(actor, reservation)
 
     def _reserve(self, indices: Sequence[int]) -> list[Reservation]:
-        held = [*self._workers, *(shard.where.slot for shard in self._shards.values())]
+        held = [*self._workers, *(shard.reservation.allocation for shard in self._shards.values())]
         return reserve(nodes.place("shard", [self._need(index) for index in indices], held))
 
     def _need(self, index: int) -> Resources:
         need = {
-            "CPU": self._plan.cpus_per_shard,
-            "GPU": self._gpus if self._plan.device(index) == "cuda" else 0,
-            "memory": self._plan.settings.memory_limit or 0,
+            "CPU": self._config.cpus_per_shard,
+            "GPU": self._gpus if self._config.device(index) == "cuda" else 0,
+            "memory": self._config.settings.memory_limit or 0,
         }
         return {name: amount for name, amount in need.items() if amount}
 
 
-def _ask(what: str, method: Any, deadline: float, *args: Any) -> Any:
+def _call(subject: str, method: Any, deadline: float, *args: Any) -> Any:
     """Actors return our errors, which Ray would wrap in its own if they were raised."""
     try:
         call = method.options(max_task_retries=-1).remote(*args)
         outcome = ray.get(call, timeout=max(deadline - time.monotonic(), 0.001))
     except GetTimeoutError:
-        raise LaunchError(f"{what} did not start in time; raise `timeout`") from None
+        raise LaunchError(f"{subject} did not start in time; raise `timeout`") from None
     except RayError as error:
-        raise LaunchError(f"{what} cannot start: {str(error).strip().splitlines()[-1]}") from None
+        raise LaunchError(
+            f"{subject} cannot start: {str(error).strip().splitlines()[-1]}"
+        ) from None
     if isinstance(outcome, Error):
         raise outcome
     return outcome

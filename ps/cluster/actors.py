@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from ps.cluster import kept, runtime
-from ps.cluster.plan import Plan
+from ps.cluster import runtime, saved_options
+from ps.cluster.launch_config import LaunchConfig
 from ps.errors import Error, LaunchError
 
 if TYPE_CHECKING:
@@ -22,20 +22,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Request = tuple[str, int]  # "start" or "stop", and a shard's index
+ProvisionRequest = tuple[str, int]  # "start" or "stop", and a shard's index
 COORDINATOR = "coordinator"  # its name, in a Ray namespace that only this driver has
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 _ANSWER_SECONDS = 120.0
 
 
-class Relay:
+class DriverProvisioner:
     """The coordinator's provisioner. The driver does the work: an actor ends with its maker."""
 
     def __init__(self) -> None:
-        self._requests: queue.SimpleQueue[tuple[Request, Future[Error | None]]] = (
+        self._requests: queue.SimpleQueue[tuple[ProvisionRequest, Future[Error | None]]] = (
             queue.SimpleQueue()
         )
-        self._taken: Future[Error | None] | None = None
+        self._pending: Future[Error | None] | None = None
 
     def start(self, index: int, coordinator_address: str) -> None:
         self._ask(("start", index))
@@ -43,18 +43,18 @@ class Relay:
     def stop(self, index: int) -> None:
         self._ask(("stop", index))
 
-    def exchange(self, outcome: Error | None) -> Request | None:
+    def exchange(self, outcome: Error | None) -> ProvisionRequest | None:
         """Answer the last request, and wait a while for the next."""
-        if self._taken is not None:
-            self._taken.set_result(outcome)
-            self._taken = None
+        if self._pending is not None:
+            self._pending.set_result(outcome)
+            self._pending = None
         try:
-            request, self._taken = self._requests.get(timeout=30)
+            request, self._pending = self._requests.get(timeout=30)
         except queue.Empty:
             return None
         return request
 
-    def _ask(self, request: Request) -> None:
+    def _ask(self, request: ProvisionRequest) -> None:
         answer: Future[Error | None] = Future()
         self._requests.put((request, answer))
         try:
@@ -68,25 +68,25 @@ class Relay:
 class Coordinator:
     """Most methods block, each on one of Ray's threads."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._relay = Relay()
+    def __init__(self, config: LaunchConfig) -> None:
+        self._config = config
+        self._provisioner = DriverProvisioner()
         self._node: CoordinatorNode | None = None
-        self._first: Future[str | Error] = Future()
+        self._first_attempt: Future[str | Error] = Future()
         # An exception in __init__ would be final.
         threading.Thread(target=self._open, daemon=True).start()
 
-    def exchange(self, outcome: Error | None) -> Request | None:
-        return self._relay.exchange(outcome)
+    def exchange(self, outcome: Error | None) -> ProvisionRequest | None:
+        return self._provisioner.exchange(outcome)
 
     def address(self) -> str | Error:
-        first = self._first.result()
+        first = self._first_attempt.result()
         return first if self._node is None else self._node.address
 
     def ready(self, seconds: float) -> Error | None:
         from ps.node.readiness import wait_ready
 
-        address, settings = self.address(), self._plan.settings
+        address, settings = self.address(), self._config.settings
         if isinstance(address, Error):
             return address
         try:
@@ -95,10 +95,10 @@ class Coordinator:
             return error
         return None
 
-    def keep_options(self) -> Error | None:
-        assert self._plan.to_keep is not None
+    def save_options(self) -> Error | None:
+        assert self._config.options_to_save is not None
         try:
-            kept.store(self._plan.settings.state_dir, self._plan.to_keep)
+            saved_options.store(self._config.settings.state_dir, self._config.options_to_save)
         except Error as error:
             return error
         return None
@@ -109,35 +109,37 @@ class Coordinator:
     def close(self) -> None:
         if self._node is not None:
             self._node.close()
-        _discard(self._plan)
+        _remove_temporary_state(self._config)
 
     def _open(self) -> None:
         """After a restart nobody hears of a failure, and the old port may not be free at once."""
         while self._node is None:
             try:
-                host = _settle(self._plan, "coordinator")
+                host = _set_up_process(self._config, "coordinator")
                 from ps.node.coordinator import CoordinatorNode
 
-                settings, shards = self._plan.settings, self._plan.shards
-                self._node = CoordinatorNode(settings, shards, self._relay, host=host)
+                settings, shards = self._config.settings, self._config.shards
+                self._node = CoordinatorNode(settings, shards, self._provisioner, host=host)
                 outcome: str | Error = self._node.address
             except Exception as error:
                 log.exception("the coordinator cannot start")
                 unknown = LaunchError(f"the coordinator cannot start: {error!r}")
                 outcome = error if isinstance(error, Error) else unknown
-            if not self._first.done():
-                self._first.set_result(outcome)
+            if not self._first_attempt.done():
+                self._first_attempt.set_result(outcome)
             time.sleep(1)
 
 
 class Shard:
     """Asks the coordinator for its address, so that both can load their code at once."""
 
-    def __init__(self, plan: Plan, index: int, neighbours: int, place: int, awaited: bool) -> None:
+    def __init__(
+        self, config: LaunchConfig, index: int, neighbours: int, place: int, awaited: bool
+    ) -> None:
         """`awaited` says that a launch waits for this, and will report an exception."""
-        self._plan = plan
+        self._config = config
         try:
-            host = _settle(plan, f"shard-{index}")
+            host = _set_up_process(config, f"shard-{index}")
             from ps.node.shard import ShardNode
 
             coordinator: Any = ray.get_actor(COORDINATOR)
@@ -145,11 +147,11 @@ class Shard:
             if isinstance(address, Error):
                 raise address
             self._node = ShardNode(
-                plan.settings,
+                config.settings,
                 index,
                 address,
                 host=host,
-                device=plan.device(index),
+                device=config.device(index),
                 neighbours=neighbours,
                 place=place,
                 on_replaced=_restart,
@@ -164,11 +166,11 @@ class Shard:
     def started(self) -> None:
         """Returns once `__init__` has."""
 
-    def close(self, last: bool) -> None:
+    def close(self, cluster_ends: bool) -> None:
         """`last` is for the end of the cluster; otherwise its rows have moved to other shards."""
-        self._node.close(save=last and not self._plan.temporary)
-        if last:
-            _discard(self._plan)
+        self._node.close(save=cluster_ends and not self._config.temporary)
+        if cluster_ends:
+            _remove_temporary_state(self._config)
 
 
 def _restart() -> None:
@@ -176,10 +178,10 @@ def _restart() -> None:
     os._exit(1)
 
 
-def _settle(plan: Plan, name: str) -> str:
+def _set_up_process(config: LaunchConfig, name: str) -> str:
     """Set up this process, and return the address for it to bind."""
     runtime.restore_home()
-    state_dir = Path(plan.settings.state_dir)
+    state_dir = Path(config.settings.state_dir)
     logger = logging.getLogger("ps")
     if not any(isinstance(handler, logging.FileHandler) for handler in logger.handlers):
         try:
@@ -194,12 +196,12 @@ def _settle(plan: Plan, name: str) -> str:
             file.setFormatter(logging.Formatter(LOG_FORMAT))
             logger.addHandler(file)
             logger.setLevel(logging.INFO)
-    host = plan.host or str(ray.util.get_node_ip_address())
+    host = config.host or str(ray.util.get_node_ip_address())
     gpus = "".join(f" with GPU {each}" for each in ray.get_gpu_ids())
     log.info("%s starts on %s as process %d%s", name, host, os.getpid(), gpus)
     return host
 
 
-def _discard(plan: Plan) -> None:
-    if plan.temporary:
-        shutil.rmtree(plan.settings.state_dir, ignore_errors=True)
+def _remove_temporary_state(config: LaunchConfig) -> None:
+    if config.temporary:
+        shutil.rmtree(config.settings.state_dir, ignore_errors=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from ps.cluster.plan import SCRATCH_NAME
+from ps.cluster.launch_config import SCRATCH_NAME
 from ps.errors import InvalidError, LaunchError
 from ps.transport.addresses import join_address, split_address
 

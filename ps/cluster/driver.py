@@ -9,56 +9,60 @@ from ps.cluster import nodes, runtime
 from ps.cluster.actor_pool import ActorPool
 from ps.cluster.actors import LOG_FORMAT
 from ps.cluster.channel import Channel
-from ps.cluster.job import Job
-from ps.cluster.plan import Plan
-from ps.cluster.worker_pool import WorkerPool
+from ps.cluster.launch_config import LaunchConfig
+from ps.cluster.messages import WorkerCommand
+from ps.cluster.runner_pool import RunnerPool
 from ps.errors import Error, LaunchError
 
 
-def drive(plan: Plan, supervisor: Channel, launcher: Channel | None) -> None:
-    deadline = time.monotonic() + plan.timeout
+def drive(config: LaunchConfig, supervisor: Channel, launcher: Channel | None) -> None:
+    deadline = time.monotonic() + config.timeout
     logging.basicConfig(format=LOG_FORMAT)  # standard error is the supervisor's log
-    runtime.connect(plan)
+    runtime.connect(config)
     supervisor.send({"connected": True})
     if supervisor.receive() is None:
         return
-    nodes.wait_for(plan.nodes, deadline)
-    crew = None if launcher is None else WorkerPool(plan, launcher)
+    nodes.wait_for(config.nodes, deadline)
+    runners = None if launcher is None else RunnerPool(config, launcher)
     workers = []
-    if crew is not None and plan.gpus_per_worker:  # Once shards spread, no whole card may be left.
-        workers = crew.reserve(plan.workers, plan.gpus_per_worker)
+    if (
+        runners is not None and config.gpus_per_worker
+    ):  # Once shards spread, no whole card may be left.
+        workers = runners.reserve(config.workers, config.gpus_per_worker)
     with contextlib.ExitStack() as cleanup:
-        fleet = ActorPool(plan, workers)
-        if plan.ray_address is not None or not plan.temporary:  # else nothing is worth closing
-            cleanup.callback(fleet.close)
-        metrics_address = _export(plan, fleet)
-        address = fleet.wait_for_address(deadline)
-        if not plan.resumes:  # The next launch may have to finish a restore that this one began.
-            fleet.keep_options(deadline)
-        fleet.wait_ready(deadline)
-        fleet.keep_options(deadline)  # A launch that fails leaves a used folder's as they were.
+        actor_pool = ActorPool(config, workers)
+        if config.ray_address is not None or not config.temporary:  # else nothing is worth closing
+            cleanup.callback(actor_pool.close)
+        metrics_address = _start_exporter(config, actor_pool)
+        address = actor_pool.wait_for_address(deadline)
+        if not config.resumes:  # The next launch may have to finish a restore that this one began.
+            actor_pool.save_options(deadline)
+        actor_pool.wait_ready(deadline)
+        actor_pool.save_options(
+            deadline
+        )  # A launch that fails leaves a used folder's as they were.
         supervisor.send({"address": address, "metrics_address": metrics_address})
-        if crew is not None and launcher is not None:
-            cleanup.callback(crew.stop)
-            threading.Thread(target=_run_job, args=(crew, launcher), daemon=True).start()
+        if runners is not None and launcher is not None:
+            cleanup.callback(runners.stop)
+            threading.Thread(target=_run_workers, args=(runners, launcher), daemon=True).start()
         supervisor.receive()
 
 
-def _export(plan: Plan, fleet: ActorPool) -> str | None:
-    if plan.metrics_port is None:
+def _start_exporter(config: LaunchConfig, actor_pool: ActorPool) -> str | None:
+    if config.metrics_port is None:
         return None
     from ps.cluster.exporter import Exporter
 
-    settings = plan.settings
+    settings = config.settings
     return Exporter(
-        fleet.status, fleet.host, plan.metrics_port, settings.token, settings.tls
+        actor_pool.status, actor_pool.host, config.metrics_port, settings.token, settings.tls
     ).address
 
 
-def _run_job(crew: WorkerPool, launcher: Channel) -> None:
+def _run_workers(runners: RunnerPool, launcher: Channel) -> None:
     try:
         if (order := launcher.receive()) is not None:
-            launcher.send({"exit": crew.run(Job(**order))})
+            launcher.send({"exit": runners.run(WorkerCommand(**order))})
     except Error as error:
         launcher.send_error(error)
     except Exception as error:

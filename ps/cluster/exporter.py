@@ -55,7 +55,7 @@ class Exporter:
         try:
             with contextlib.suppress(OSError, EOFError):  # the caller left, or ran out of time
                 async with asyncio.timeout(_REQUEST_SECONDS):
-                    code = await self._judge(reader)
+                    code = await self._check_request(reader)
                 async with asyncio.timeout(_REPLY_SECONDS):
                     writer.write(await self._reply(code))
                     writer.close()
@@ -64,7 +64,7 @@ class Exporter:
             self._callers -= 1
             writer.transport.abort()
 
-    async def _judge(self, reader: asyncio.StreamReader) -> HTTPStatus:
+    async def _check_request(self, reader: asyncio.StreamReader) -> HTTPStatus:
         if self._callers > limits.CONNECTIONS:
             return HTTPStatus.SERVICE_UNAVAILABLE
         try:
@@ -88,14 +88,14 @@ class Exporter:
             body = await asyncio.to_thread(lambda: exposition(self._status()))
         else:
             body = b"GET /metrics with the header 'Authorization: Bearer <the cluster's token>'\n"
-        head = [
+        header = [
             f"HTTP/1.1 {code.value} {code.phrase}",
             "Content-Type: text/plain; version=0.0.4; charset=utf-8",
             f"Content-Length: {len(body)}",
             "Connection: close",
             *(["WWW-Authenticate: Bearer"] if code is HTTPStatus.UNAUTHORIZED else []),
         ]
-        return "\r\n".join([*head, "", ""]).encode() + body
+        return "\r\n".join([*header, "", ""]).encode() + body
 
 
 def _context(tls: Tls) -> ssl.SSLContext:

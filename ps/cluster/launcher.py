@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 from ps import limits
-from ps.cluster import checks, kept
+from ps.cluster import checks, saved_options
 from ps.cluster.channel import Channel, Message
-from ps.cluster.plan import Plan, make_plan
+from ps.cluster.launch_config import LaunchConfig, make_config
 from ps.errors import InvalidError, LaunchError
 from ps.settings import Settings
 from ps.tls import Tls
@@ -30,12 +30,14 @@ Location = str | os.PathLike[str]
 STOP_SECONDS = 150.0  # what a supervisor takes at most, with shards that hang
 
 
-class Supervisor:
+class SupervisorProcess:
     """The process that runs a cluster. It stops when this one ends, unless `detached`."""
 
-    def __init__(self, plan: Plan, *, recorded: bool = False, detached: bool = False) -> None:
-        self.plan = plan
-        self._owner = os.getpid()
+    def __init__(
+        self, config: LaunchConfig, *, writes_up_files: bool = False, detached: bool = False
+    ) -> None:
+        self.config = config
+        self._owner_pid = os.getpid()
         self._stopped = False
         ours, theirs = socket.socketpair()
         with theirs:
@@ -51,7 +53,13 @@ class Supervisor:
         self.channel = Channel(ours)
         self.address = ""
         try:
-            self.channel.send({"plan": plan.to_json(), "owner": self._owner, "recorded": recorded})
+            self.channel.send(
+                {
+                    "config": config.to_json(),
+                    "owner": self._owner_pid,
+                    "writes_up_files": writes_up_files,
+                }
+            )
             ready = self.receive()
             if detached:  # only now, so that an interrupted command leaves nothing half started
                 self.channel.send({"detach": True})
@@ -69,7 +77,9 @@ class Supervisor:
         return message
 
     def stop(self) -> None:
-        if os.getpid() != self._owner or self._stopped:  # a forked child must not end the cluster
+        if (
+            os.getpid() != self._owner_pid or self._stopped
+        ):  # a forked child must not end the cluster
             return
         self.process.terminate()
         self.channel.close()
@@ -79,7 +89,7 @@ class Supervisor:
             self.process.kill()
             self.process.wait()
         if self.process.returncode < 0:  # it had no chance to clean up
-            for folder in self.plan.own_folders():
+            for folder in self.config.own_folders():
                 shutil.rmtree(folder, ignore_errors=True)
             if self.address:
                 tokens.withdraw(self.address)
@@ -89,7 +99,7 @@ class Supervisor:
 class Cluster:
     """A running cluster, from `ps.launch`. It ends at `shutdown()`, or with this process."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: SupervisorProcess) -> None:
         self._supervisor = supervisor
         atexit.register(supervisor.stop)
 
@@ -101,7 +111,7 @@ class Cluster:
     @property
     def token(self) -> str:
         """For workers of other users and on other machines; this user's find it by themselves."""
-        return self._supervisor.plan.settings.token
+        return self._supervisor.config.settings.token
 
     @property
     def metrics_address(self) -> str | None:
@@ -206,7 +216,7 @@ def launch(
         LaunchError: Ray cannot be reached, or has no room for the shards.
     """
     given = {name: value for name, value in locals().items() if not isinstance(value, _Default)}
-    return Cluster(Supervisor(plan_from(given)))
+    return Cluster(SupervisorProcess(resolve_config(given)))
 
 
 DEFAULTS = {
@@ -215,11 +225,11 @@ DEFAULTS = {
 } | {"shards": 1}
 
 
-def plan_from(
+def resolve_config(
     options: Mapping[str, Any],
     defaults: Mapping[str, Any] | None = None,
-    tell: Callable[[str], None] = log.warning,
-) -> Plan:
+    notify: Callable[[str], None] = log.warning,
+) -> LaunchConfig:
     """The plan of `launch(**options)`.
 
     What `options` lacks comes from the state folder, and then from a command's own `defaults`.
@@ -232,18 +242,24 @@ def plan_from(
     if (shards := given.pop("shards", None)) is not None:
         given["shards"] = checks.whole("shards", shards, 1, limits.SHARDS)
     if given.get("state_dir") is None:
-        return make_plan(defaults | given)
+        return make_config(defaults | given)
     if "tls" not in given and (tls := Tls.from_environment()):
         given["tls"] = tls
     state_dir = checks.folder("state_dir", given["state_dir"])
-    found = kept.inherit(state_dir, given)
-    news = [f"{name}={value!r}" for name, value in found.options.items() if value != defaults[name]]
-    if news:
-        tell(f"{state_dir} keeps from its last launch: {', '.join(news)}")
+    found = saved_options.inherit(state_dir, given)
+    changed = [
+        f"{name}={value!r}" for name, value in found.options.items() if value != defaults[name]
+    ]
+    if changed:
+        notify(f"{state_dir} keeps from its last launch: {', '.join(changed)}")
     if found.warning:
-        tell(found.warning)
-    plan = make_plan(defaults | found.options | given)
-    return replace(plan, resumes=found.used, to_keep=kept.to_store(plan, found.options | given))
+        notify(found.warning)
+    config = make_config(defaults | found.options | given)
+    return replace(
+        config,
+        resumes=found.used,
+        options_to_save=saved_options.to_save(config, found.options | given),
+    )
 
 
 def _environment() -> dict[str, str]:

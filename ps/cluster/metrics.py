@@ -67,10 +67,10 @@ Sample = tuple[dict[str, str], Data]  # labels, and the data that they describe
 
 def exposition(status: Data | None) -> bytes:
     """Prometheus's text format. `status` is None while the coordinator is down."""
-    return generate_latest(_Status(status))
+    return generate_latest(_StatusCollector(status))
 
 
-class _Status(Collector):
+class _StatusCollector(Collector):
     def __init__(self, status: Data | None) -> None:
         self._status = status
 

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import (
 )
 
 from ps.cluster import placement
-from ps.cluster.placement import Node, Resources, Slot
+from ps.cluster.placement import Allocation, Node, Resources
 from ps.cluster.reservations import Reservation
 from ps.errors import LaunchError
 
@@ -42,30 +42,30 @@ def wait_for(count: int, deadline: float) -> list[Node]:
     return nodes
 
 
-def place(what: str, needs: Sequence[Resources], held: Sequence[Slot]) -> list[Slot]:
+def place(role: str, needs: Sequence[Resources], held: Sequence[Allocation]) -> list[Allocation]:
     """`held` is what our shards and workers have already."""
     deadline = time.monotonic() + _LAG_SECONDS
     while True:
         try:
-            return placement.place(what, needs, alive(), held)
+            return placement.place(role, needs, alive(), held)
         except LaunchError:
             if time.monotonic() > deadline:
                 raise
         time.sleep(0.25)
 
 
-def start_actor(kind: type, where: Reservation, *args: Any, **options: Any) -> Any:
+def start_actor(kind: type, reservation: Reservation, *args: Any, **options: Any) -> Any:
     """It stays on that node. Given leave to move, Ray would pile lost actors onto the head."""
     actor: Any = ray.remote(kind)
-    need = where.slot.need
+    need = reservation.allocation.need
     return actor.options(
         num_cpus=need.get("CPU", 0),
         num_gpus=need.get("GPU", 0),
         memory=need.get("memory"),
         scheduling_strategy=(
-            NodeAffinitySchedulingStrategy(where.slot.node.id, soft=False)
-            if where.group is None
-            else PlacementGroupSchedulingStrategy(where.group, placement_group_bundle_index=0)
+            NodeAffinitySchedulingStrategy(reservation.allocation.node.id, soft=False)
+            if reservation.group is None
+            else PlacementGroupSchedulingStrategy(reservation.group, placement_group_bundle_index=0)
         ),
         **options,
     ).remote(*args)

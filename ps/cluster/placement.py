@@ -24,10 +24,10 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Slot:
+class Allocation:
     """Room on one node for one shard or worker."""
 
-    what: str  # "shard" or "worker"
+    role: str  # "shard" or "worker"
     node: Node
     need: Resources
     cards: tuple[int, ...] = ()  # The numbering is our own, and need not be Ray's.
@@ -35,24 +35,24 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Filler:
+class Placeholder:
     """Takes the rest of a card for a moment, so that Ray puts the next share on an emptier one."""
 
     node: Node
     need: Resources
 
 
-class _Room:
+class _NodeCapacity:
     """What is left on a node. `held` is ours, which Ray may not have counted yet."""
 
-    def __init__(self, node: Node, held: Sequence[Slot]) -> None:
+    def __init__(self, node: Node, held: Sequence[Allocation]) -> None:
         self.node = node
-        self.slots: list[Slot] = []
+        self.allocations: list[Allocation] = []
         self.free = dict(node.total)
         self.cards = [1.0] * int(node.total.get("GPU", 0))
-        for slot in held:
-            if slot.node.id == node.id:
-                self.take(slot)
+        for allocation in held:
+            if allocation.node.id == node.id:
+                self.take(allocation)
         self.free = {name: min(left, node.free.get(name, 0)) for name, left in self.free.items()}
         # Other jobs hold the rest. The best guess is that they fill as few cards as they can.
         others = sum(self.cards) - self.free.get("GPU", 0)
@@ -61,12 +61,12 @@ class _Room:
             self.cards[card], others = round(self.cards[card] - taken, 4), others - taken
         self.cards_before = tuple(self.cards)
 
-    def take(self, slot: Slot) -> None:
-        self.slots.append(slot)
-        for name, amount in slot.need.items():
+    def take(self, allocation: Allocation) -> None:
+        self.allocations.append(allocation)
+        for name, amount in allocation.need.items():
             self.free[name] = self.free.get(name, 0) - amount
-        for card in slot.cards:
-            self.cards[card] = round(self.cards[card] - min(slot.need["GPU"], 1), 4)
+        for card in allocation.cards:
+            self.cards[card] = round(self.cards[card] - min(allocation.need["GPU"], 1), 4)
 
     def left(self, name: str, wanted: float) -> float:
         """Of GPUs, what one request can have: whole cards, or a share of the emptiest."""
@@ -77,21 +77,21 @@ class _Room:
     def lacking(self, need: Resources) -> list[str]:
         return [name for name, amount in need.items() if amount > self.left(name, amount) + _SLACK]
 
-    def slot(self, what: str, need: Resources) -> Slot:
+    def allocate(self, role: str, need: Resources) -> Allocation:
         emptiest = sorted(range(len(self.cards)), key=lambda card: -self.cards[card])
         cards = tuple(emptiest[: math.ceil(need.get("GPU", 0))])
-        return Slot(what, self.node, need, cards, self.cards_before)
+        return Allocation(role, self.node, need, cards, self.cards_before)
 
-    def rank(self, what: str, need: Resources) -> tuple[float, int, bool, str, str]:
+    def rank(self, role: str, need: Resources) -> tuple[float, int, bool, str, str]:
         """The lowest is chosen."""
         card = max(self.cards) if need.get("GPU") else 0
-        load = sum(slot.what == what for slot in self.slots)
+        load = sum(allocation.role == role for allocation in self.allocations)
         return -card, load, self.node.head, self.node.address, self.node.id
 
 
-def gpu_share(nodes: Sequence[Node], shards: int, held: Sequence[Slot] = ()) -> float:
+def gpu_share(nodes: Sequence[Node], shards: int, held: Sequence[Allocation] = ()) -> float:
     """The largest share of one GPU with which that many shards fit."""
-    gpus = sum(_Room(node, held).cards.count(1) for node in usable(nodes))
+    gpus = sum(_NodeCapacity(node, held).cards.count(1) for node in usable(nodes))
     return math.floor(10_000 / math.ceil(shards / max(gpus, 1))) / 10_000  # Ray's resolution
 
 
@@ -101,44 +101,54 @@ def usable(nodes: Sequence[Node]) -> list[Node]:
 
 
 def place(
-    what: str, needs: Sequence[Resources], nodes: Sequence[Node], held: Sequence[Slot] = ()
-) -> list[Slot]:
+    role: str, needs: Sequence[Resources], nodes: Sequence[Node], held: Sequence[Allocation] = ()
+) -> list[Allocation]:
     """A slot for each need, spread evenly over the cards and then over the nodes."""
-    rooms = [_Room(node, held) for node in usable(nodes)]
-    chosen: dict[int, Slot] = {}
+    capacities = [_NodeCapacity(node, held) for node in usable(nodes)]
+    chosen: dict[int, Allocation] = {}
     for index in sorted(range(len(needs)), key=lambda i: not needs[i].get("GPU")):  # scarce first
         need = needs[index]
-        fitting = [room for room in rooms if not room.lacking(need)]
+        fitting = [capacity for capacity in capacities if not capacity.lacking(need)]
         if not fitting:
-            raise _shortage(what, need, len(chosen), len(needs), rooms)
-        room = min(fitting, key=lambda room: room.rank(what, need))
-        chosen[index] = room.slot(what, need)
-        room.take(chosen[index])
+            raise _shortage(role, need, len(chosen), len(needs), capacities)
+        capacity = min(fitting, key=lambda capacity: capacity.rank(role, need))
+        chosen[index] = capacity.allocate(role, need)
+        capacity.take(chosen[index])
     return [chosen[index] for index in range(len(needs))]
 
 
-def request_order(slots: Sequence[Slot]) -> Iterator[int | Filler]:
+def request_order(allocations: Sequence[Allocation]) -> Iterator[int | Placeholder]:
     """The indices of the slots that have GPUs, in the order that gets each its card from Ray.
 
     The slots are from one call of `place`, and need equal shares. A node's cards are visited
     from the fullest on, which is Ray's own order, and each is filled up before the next.
     """
-    on_gpu = {index: slot for index, slot in enumerate(slots) if slot.need.get("GPU")}
-    for first in {slot.node.id: slot for slot in on_gpu.values()}.values():
-        waiting = {index: slot for index, slot in on_gpu.items() if slot.node.id == first.node.id}
+    on_gpu = {
+        index: allocation
+        for index, allocation in enumerate(allocations)
+        if allocation.need.get("GPU")
+    }
+    for first in {allocation.node.id: allocation for allocation in on_gpu.values()}.values():
+        waiting = {
+            index: allocation
+            for index, allocation in on_gpu.items()
+            if allocation.node.id == first.node.id
+        }
         share = first.need["GPU"]
         if share >= 1:
             yield from waiting
             continue
-        used = {slot.cards[0] for slot in waiting.values()}
+        used = {allocation.cards[0] for allocation in waiting.values()}
         cards = sorted(enumerate(first.free_cards), key=lambda card: (card[1], card[0] not in used))
         for card, free in cards:
-            for index in [index for index, slot in waiting.items() if slot.cards == (card,)]:
+            for index in [
+                index for index, allocation in waiting.items() if allocation.cards == (card,)
+            ]:
                 del waiting[index]
                 free = round(free - share, 4)
                 yield index
             if waiting and free >= share:
-                yield Filler(first.node, {"GPU": free})
+                yield Placeholder(first.node, {"GPU": free})
 
 
 def describe(name: str, amount: float) -> str:
@@ -147,24 +157,24 @@ def describe(name: str, amount: float) -> str:
 
 
 def _shortage(
-    what: str, need: Resources, placed: int, wanted: int, rooms: Sequence[_Room]
+    role: str, need: Resources, placed: int, wanted: int, capacities: Sequence[_NodeCapacity]
 ) -> DeviceError | LaunchError:
-    if need.get("GPU") and not any(room.cards for room in rooms):
+    if need.get("GPU") and not any(capacity.cards for capacity in capacities):
         return DeviceError(
-            f"a {what} needs a GPU, but Ray finds none on any node: check the NVIDIA driver and "
+            f"a {role} needs a GPU, but Ray finds none on any node: check the NVIDIA driver and "
             "CUDA_VISIBLE_DEVICES, or run on the CPU"
         )
-    names = sorted({name for room in rooms for name in room.lacking(need)})
+    names = sorted({name for capacity in capacities for name in capacity.lacking(need)})
     needed = " and ".join(describe(name, need[name]) for name in names)
     left = "; ".join(
-        f"{room.node.address} has "
-        + " and ".join(describe(name, room.left(name, need[name])) for name in names)
-        for room in rooms[:8]
+        f"{capacity.node.address} has "
+        + " and ".join(describe(name, capacity.left(name, need[name])) for name in names)
+        for capacity in capacities[:8]
     )
     counted = ""
     if "GPU" in names:
         counted = " in whole cards" if need["GPU"] >= 1 else " on any one card"
     return LaunchError(
-        f"Ray has room for {placed} of {wanted} new {what}s: the next needs {needed}, but "
+        f"Ray has room for {placed} of {wanted} new {role}s: the next needs {needed}, but "
         f"{left} left{counted}. Add a node or ask for less"
     )

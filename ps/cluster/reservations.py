@@ -16,7 +16,7 @@ from ray.util.placement_group import (
 )
 
 from ps.cluster import placement
-from ps.cluster.placement import Filler, Slot
+from ps.cluster.placement import Allocation, Placeholder
 from ps.errors import LaunchError
 
 _REFUSED_SECONDS = 3.0  # What has just been given up may take a moment to become free.
@@ -25,7 +25,7 @@ _SILENT_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class Reservation:
-    slot: Slot
+    allocation: Allocation
     group: PlacementGroup | None  # A slot with no GPU needs none.
 
     def release(self) -> None:
@@ -33,38 +33,42 @@ class Reservation:
             remove_placement_group(self.group)
 
 
-def reserve(slots: Sequence[Slot]) -> list[Reservation]:
+def reserve(allocations: Sequence[Allocation]) -> list[Reservation]:
     """All of them or none. The slots are from one call of `placement.place`."""
-    order = list(placement.request_order(slots))
+    order = list(placement.request_order(allocations))
     try:
-        return _reserve(slots, order)
+        return _reserve(allocations, order)
     except LaunchError:
-        if not any(isinstance(step, Filler) for step in order):
+        if not any(isinstance(step, Placeholder) for step in order):
             raise
     # Other jobs use the cards otherwise than we guessed, so Ray chooses them by itself.
-    return _reserve(slots, [step for step in order if not isinstance(step, Filler)])
+    return _reserve(allocations, [step for step in order if not isinstance(step, Placeholder)])
 
 
-def _reserve(slots: Sequence[Slot], order: Iterable[int | Filler]) -> list[Reservation]:
+def _reserve(
+    allocations: Sequence[Allocation], order: Iterable[int | Placeholder]
+) -> list[Reservation]:
     groups: dict[int, PlacementGroup] = {}
-    fillers: list[PlacementGroup] = []
+    placeholders: list[PlacementGroup] = []
     try:
         for step in order:
-            if isinstance(step, Filler):
-                fillers.append(_request(step))
+            if isinstance(step, Placeholder):
+                placeholders.append(_request(step))
             else:
-                groups[step] = _request(slots[step])
+                groups[step] = _request(allocations[step])
     except BaseException:
         for group in groups.values():
             remove_placement_group(group)
         raise
     finally:
-        for group in fillers:
+        for group in placeholders:
             remove_placement_group(group)
-    return [Reservation(slot, groups.get(index)) for index, slot in enumerate(slots)]
+    return [
+        Reservation(allocation, groups.get(index)) for index, allocation in enumerate(allocations)
+    ]
 
 
-def _request(wanted: Slot | Filler) -> PlacementGroup:
+def _request(wanted: Allocation | Placeholder) -> PlacementGroup:
     on_node = [{"ray.io/node-id": wanted.node.id}]
     group: PlacementGroup = placement_group([dict(wanted.need)], bundle_label_selector=on_node)
     start = time.monotonic()

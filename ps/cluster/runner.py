@@ -16,7 +16,7 @@ import psutil
 
 from ps.cluster import runtime
 from ps.cluster.channel import Message
-from ps.cluster.job import Job
+from ps.cluster.messages import WorkerCommand
 
 _LINE_BYTES = 1 << 16  # a longer line is passed on in pieces
 _TERM_SECONDS = 5.0
@@ -25,9 +25,9 @@ _TERM_SECONDS = 5.0
 class Runner:
     """Workers stay in this actor's process group, which Ray ends when the actor dies."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, command: WorkerCommand) -> None:
         runtime.restore_home()
-        self._job = job
+        self._command = command
         self._events: queue.Queue[Message] = queue.Queue(1000)  # a slow reader slows the writers
 
     def free_port(self) -> int:
@@ -38,7 +38,7 @@ class Runner:
     def start(self, ranks: list[int], shared: dict[str, str]) -> None:
         for local_rank, rank in enumerate(ranks):
             own = {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(ranks)}
-            environment = self._environment(len(ranks)) | shared | self._job.variables
+            environment = self._environment(len(ranks)) | shared | self._command.variables
             environment |= {name: str(value) for name, value in own.items()}
             threading.Thread(target=self._run, args=(rank, environment), daemon=True).start()
 
@@ -51,40 +51,40 @@ class Runner:
         return events
 
     def stop(self) -> None:
-        family = psutil.Process().children(recursive=True)
+        descendants = psutil.Process().children(recursive=True)
         for end in (psutil.Process.terminate, psutil.Process.kill):
-            for process in family:
+            for process in descendants:
                 with contextlib.suppress(psutil.Error):
                     end(process)
             deadline = time.monotonic() + _TERM_SECONDS
-            while any(map(_running, family)) and time.monotonic() < deadline:
+            while any(map(_running, descendants)) and time.monotonic() < deadline:
                 time.sleep(0.02)
 
-    def _environment(self, neighbours: int) -> dict[str, str]:
-        if self._job.inherited is not None:
-            found = dict(self._job.inherited)
+    def _environment(self, local_workers: int) -> dict[str, str]:
+        if self._command.inherited is not None:
+            found = dict(self._command.inherited)
         else:  # Ray's variables would pass a worker off as this actor, with its one thread
             ray_sets = ("RAY_", "OMP_NUM_THREADS")
             found = {k: v for k, v in os.environ.items() if not k.startswith(ray_sets)}
             path = [os.path.dirname(sys.executable), *os.get_exec_path()]
             found["PATH"] = os.pathsep.join(path)  # so that `python` is one that has Shardwell
-        if self._job.gpus_per_worker:
+        if self._command.gpus_per_worker:
             found["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        threads = max(len(os.sched_getaffinity(0)) // neighbours, 1)
+        threads = max(len(os.sched_getaffinity(0)) // local_workers, 1)
         return {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(threads)} | found
 
     def _run(self, rank: int, environment: dict[str, str]) -> None:
         try:
             process = subprocess.Popen(
-                self._job.command,
-                cwd=self._job.folder,
+                self._command.argv,
+                cwd=self._command.folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
             )
         except OSError as error:
-            line = f"cannot run {self._job.command[0]} on {socket.gethostname()}: {error}"
+            line = f"cannot run {self._command.argv[0]} on {socket.gethostname()}: {error}"
             self._events.put({"rank": rank, "stream": "stderr", "line": line})
             self._events.put({"rank": rank, "code": 127 if error.errno == errno.ENOENT else 126})
             return

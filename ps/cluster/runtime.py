@@ -8,7 +8,7 @@ import socket
 from pathlib import Path
 
 from ps.cluster import discovery
-from ps.cluster.plan import Plan
+from ps.cluster.launch_config import LaunchConfig
 from ps.errors import AuthError, LaunchError
 from ps.transport.addresses import split_address
 
@@ -40,18 +40,18 @@ _PRIVATE = {
 }
 
 
-def prepare(plan: Plan) -> None:
+def prepare(config: LaunchConfig) -> None:
     """Set this process's environment, which a private Ray's processes inherit."""
-    if plan.ray_address is None:
+    if config.ray_address is None:
         for name in [name for name in os.environ if name.startswith("RAY_")]:
             del os.environ[name]  # they describe some other Ray
         os.environ.update({f"RAY_{name}": json.dumps(value) for name, value in _PRIVATE.items()})
         # A head asks cloud metadata services where it runs unless its home has this file.
-        Path(plan.scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        Path(config.scratch, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.setdefault("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
         os.environ.update(
             {REAL_HOME: os.path.expanduser("~"), "PYTHONUSERBASE": site.getuserbase()},
-            HOME=plan.scratch,
+            HOME=config.scratch,
             OPENBLAS_NUM_THREADS="1",
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=secrets.token_hex(32),
@@ -65,14 +65,14 @@ def restore_home() -> None:
         os.environ["HOME"] = home
 
 
-def connect(plan: Plan) -> None:
-    if plan.ray_address is None:
-        _start(plan)
+def connect(config: LaunchConfig) -> None:
+    if config.ray_address is None:
+        _start(config)
     else:
-        _join(plan.ray_address)
+        _join(config.ray_address)
 
 
-def _start(plan: Plan) -> None:
+def _start(config: LaunchConfig) -> None:
     import ray
     from ray._private.node import Node
 
@@ -85,7 +85,7 @@ def _start(plan: Plan) -> None:
         include_dashboard=False,
         log_to_driver=False,
         object_store_memory=80 << 20,  # the least; no tensor goes through it
-        _temp_dir=plan.scratch,
+        _temp_dir=config.scratch,
     )
     restore_home()
 

@@ -20,9 +20,9 @@ from typing import NoReturn
 
 import psutil
 
-from ps.cluster import discovery, record
+from ps.cluster import discovery, up_files
 from ps.cluster.channel import Channel, Message
-from ps.cluster.plan import Plan
+from ps.cluster.launch_config import LaunchConfig
 from ps.errors import Error, LaunchError
 from ps.transport.security import tokens
 
@@ -31,12 +31,12 @@ _POLL_SECONDS = 0.25
 _DRIVER_STOP_SECONDS = 140.0
 
 
-class Watch:
+class StopMonitor:
     """Waits for a message, or for one of the reasons to stop."""
 
-    def __init__(self, owner: int) -> None:
+    def __init__(self, owner_pid: int) -> None:
         # By parent id, not by a pipe's end, which the launcher's forked children would hold open.
-        self.owner: int | None = owner
+        self.owner_pid: int | None = owner_pid
         self.stop_file: Path | None = None
         self._signals, self._wakeup = socket.socketpair()
         self._wakeup.setblocking(False)
@@ -46,7 +46,7 @@ class Watch:
 
     def wait(self, *channels: Channel, until: float = math.inf) -> Channel | None:
         """One that can be read, or None if it is time to stop. Raises `TimeoutError`."""
-        while self.owner in (None, os.getppid()):
+        while self.owner_pid in (None, os.getppid()):
             if self.stop_file is not None and os.path.exists(self.stop_file):
                 break
             ends = [self._signals, *(channel.socket for channel in channels)]
@@ -76,58 +76,64 @@ def main() -> None:
 
 
 def _supervise(order: Message, launcher: Channel, cleanup: contextlib.ExitStack) -> None:
-    plan = Plan.from_json(order["plan"])
-    if plan.ray_address == "auto":
-        plan = dataclasses.replace(plan, ray_address=discovery.find_head())
-    state_dir = Path(plan.settings.state_dir)
-    watch = Watch(order["owner"])
-    log = Path(plan.scratch, "supervisor.log")
-    if order["recorded"]:
-        cleanup.enter_context(record.claim(state_dir))
-        cleanup.callback(record.remove, state_dir)
-        watch.stop_file = state_dir / record.STOP
+    config = LaunchConfig.from_json(order["config"])
+    if config.ray_address == "auto":
+        config = dataclasses.replace(config, ray_address=discovery.find_head())
+    state_dir = Path(config.settings.state_dir)
+    monitor = StopMonitor(order["owner"])
+    log = Path(config.scratch, "supervisor.log")
+    if order["writes_up_files"]:
+        cleanup.enter_context(up_files.claim(state_dir))
+        cleanup.callback(up_files.remove, state_dir)
+        monitor.stop_file = state_dir / up_files.STOP
         log = state_dir / "logs" / log.name
         log.parent.mkdir(exist_ok=True)
-    for folder in plan.own_folders():
+    for folder in config.own_folders():
         os.mkdir(folder, 0o700)
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     cleanup.callback(_end_descendants)
-    driver = _fork_driver(plan, None if order["recorded"] else launcher)
-    if (ready := _wait_ready(plan, watch, driver, log)) is None:
+    driver = _fork_driver(config, None if order["writes_up_files"] else launcher)
+    if (ready := _wait_ready(config, monitor, driver, log)) is None:
         return
-    tokens.publish(ready["address"], plan.settings.token)
+    tokens.publish(ready["address"], config.settings.token)
     cleanup.callback(tokens.withdraw, ready["address"])
     cleanup.callback(_stop_driver, driver)
-    if order["recorded"]:
-        record.write(state_dir, _record(plan, ready), plan.settings.token)
+    if order["writes_up_files"]:
+        up_files.write(state_dir, _cluster_info(config, ready), config.settings.token)
     launcher.send(ready)
-    if order["recorded"] and watch.wait(driver, launcher) is launcher and launcher.receive():
-        watch.owner = None
+    if (
+        order["writes_up_files"]
+        and monitor.wait(driver, launcher) is launcher
+        and launcher.receive()
+    ):
+        monitor.owner_pid = None
         launcher.send({"detached": True})
-    if watch.wait(driver) is driver:
+    if monitor.wait(driver) is driver:
         raise _ended("under the cluster", log)
 
 
-def _wait_ready(plan: Plan, watch: Watch, driver: Channel, log: Path) -> Message | None:
+def _wait_ready(
+    config: LaunchConfig, monitor: StopMonitor, driver: Channel, log: Path
+) -> Message | None:
     """None if it is time to stop. Calls to Ray can hang, so the driver cannot bound them itself."""
 
     def receive(until: float) -> Message | None:
         try:
-            if watch.wait(driver, until=until) is None:
+            if monitor.wait(driver, until=until) is None:
                 return None
         except TimeoutError:
-            ray = f"the Ray at {plan.ray_address}" if plan.ray_address else "the private Ray"
+            ray = f"the Ray at {config.ray_address}" if config.ray_address else "the private Ray"
             raise LaunchError(
-                f"{ray} did not answer within {plan.timeout:g} s: check it, or raise `timeout`"
+                f"{ray} did not answer within {config.timeout:g} s: check it, or raise `timeout`"
             ) from None
         if (message := driver.receive()) is None:
             raise _ended("while the cluster was starting", log)
         return message
 
-    deadline = time.monotonic() + plan.timeout
+    deadline = time.monotonic() + config.timeout
     if receive(deadline) is None:
         return None
     driver.send({"proceed": True})  # Two messages in one read would hide the second from `wait`.
@@ -140,9 +146,9 @@ def _ended(when: str, log: Path) -> LaunchError:
     return LaunchError("\n".join([f"Ray ended {when}. It last said:", *tail]))
 
 
-def _record(plan: Plan, ready: Message) -> record.Record:
-    settings = plan.settings
-    return record.Record(
+def _cluster_info(config: LaunchConfig, ready: Message) -> up_files.ClusterInfo:
+    settings = config.settings
+    return up_files.ClusterInfo(
         address=ready["address"],
         metrics_address=ready["metrics_address"],
         pid=os.getpid(),
@@ -151,26 +157,26 @@ def _record(plan: Plan, ready: Message) -> record.Record:
     )
 
 
-def _fork_driver(plan: Plan, launcher: Channel | None) -> Channel:
+def _fork_driver(config: LaunchConfig, launcher: Channel | None) -> Channel:
     """Once the cluster is up, the driver takes a job from `launcher`, if one comes."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     ours, theirs = socket.socketpair()
     if os.fork() == 0:
         ours.close()
-        _become_driver(plan, Channel(theirs), launcher)
+        _become_driver(config, Channel(theirs), launcher)
     theirs.close()
     return Channel(ours)
 
 
-def _become_driver(plan: Plan, supervisor: Channel, launcher: Channel | None) -> NoReturn:
+def _become_driver(config: LaunchConfig, supervisor: Channel, launcher: Channel | None) -> NoReturn:
     try:
         signal.set_wakeup_fd(-1)
         from ps.cluster import runtime
 
-        runtime.prepare(plan)  # before Ray is imported, which is when it reads its variables
+        runtime.prepare(config)  # before Ray is imported, which is when it reads its variables
         from ps.cluster.driver import drive
 
-        drive(plan, supervisor, launcher)
+        drive(config, supervisor, launcher)
     except Error as error:
         supervisor.send_error(error)
     except BaseException:

@@ -11,19 +11,19 @@ from ps.arrays import Floats, Ints
 from ps.optim.ema import Ema
 from ps.optim.fields import (
     FLOAT_MAX,
+    BadValue,
     Hyperparameters,
     NonNegative,
     Period,
-    Unfit,
     instance,
     optional,
-    single,
+    to_float32,
 )
 from ps.optim.lars import Lars
 from ps.optim.schedules import Schedule
 from ps.optim.step import Rule, Step
 
-_SQUARE_LIMIT = single(math.sqrt(FLOAT_MAX) * (1 - 2**-23))
+_SQUARE_LIMIT = to_float32(math.sqrt(FLOAT_MAX) * (1 - 2**-23))
 
 ScheduleOption: TypeAlias = Annotated[
     Schedule | None, optional(instance(Schedule, "one of ps.schedules"))
@@ -34,7 +34,7 @@ def _dedup(value: Any) -> str | None:
     if value is None:
         return None
     if not (isinstance(value, str) and value.lower() in ("sum", "mean")):
-        raise Unfit('"sum", "mean" or None')
+        raise BadValue('"sum", "mean" or None')
     return value.lower()
 
 
@@ -127,7 +127,7 @@ class Optimizer(Hyperparameters):
         return None
 
     def add_sum(self, total: float, gradient_square_sum: float) -> float:
-        return single(total + gradient_square_sum)
+        return to_float32(total + gradient_square_sum)
 
     def step(
         self,
@@ -144,12 +144,12 @@ class Optimizer(Hyperparameters):
         `lr` replaces the base rate, `norms` are the sums of w² and of g², and `total` is the
         running sum with this push in it.
         """
-        steady = self._steady_steps
-        if steady is None or norms is not None:
+        cache = self._step_cache
+        if cache is None or norms is not None:
             return self._new_step(t, sparse, ndim, lr, norms, total)
-        known = steady.get((sparse, ndim))
+        known = cache.get((sparse, ndim))
         if known is None or known[0] != lr:
-            known = steady[sparse, ndim] = lr, self._new_step(t, sparse, ndim, lr, None, None)
+            known = cache[sparse, ndim] = lr, self._new_step(t, sparse, ndim, lr, None, None)
         return known[1]
 
     def _new_step(
@@ -165,7 +165,7 @@ class Optimizer(Hyperparameters):
         if rounded.lr == 0:
             return None
         t += self.first_step - 1
-        rate = rounded.lr if lr is None else single(lr)
+        rate = rounded.lr if lr is None else to_float32(lr)
         if schedule is not None and rate:  # 0 rests, even where a schedule has an absolute rate
             rate = schedule.rate(rate, t)
         factor = lars.factor(*norms) if lars and norms and not sparse else 1.0
@@ -193,6 +193,6 @@ class Optimizer(Hyperparameters):
         return getattr(self, "schedule", None)
 
     @functools.cached_property
-    def _steady_steps(self) -> dict[tuple[bool, int], tuple[float | None, Step | None]] | None:
+    def _step_cache(self) -> dict[tuple[bool, int], tuple[float | None, Step | None]] | None:
         """The last rate and step for each kind of push, or None if no two steps are alike."""
         return None if self._varies or self._schedule else {}

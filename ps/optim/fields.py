@@ -20,11 +20,11 @@ _STEP_MAX = 2**62
 Check: TypeAlias = Callable[[Any], Any]
 
 
-class Unfit(Exception):
+class BadValue(Exception):
     """Its argument says what the value should have been."""
 
 
-def single(value: float) -> float:
+def to_float32(value: float) -> float:
     """The nearest finite float32."""
     return float(np.float32(max(-FLOAT_MAX, min(value, FLOAT_MAX))))
 
@@ -32,14 +32,14 @@ def single(value: float) -> float:
 def _real(wanted: str, fits: Callable[[float], bool]) -> Check:
     def check(value: Any) -> float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            raise Unfit(wanted)
+            raise BadValue(wanted)
         try:
             number = float(value) + 0.0  # drops the sign of a zero
         except OverflowError:
-            raise Unfit(wanted) from None
+            raise BadValue(wanted) from None
         # The slack lets in float32's largest value as it is usually printed.
-        if not (0 <= number <= FLOAT_MAX * (1 + 2**-25) and fits(single(number))):
-            raise Unfit(wanted)
+        if not (0 <= number <= FLOAT_MAX * (1 + 2**-25) and fits(to_float32(number))):
+            raise BadValue(wanted)
         return number
 
     return check
@@ -51,7 +51,7 @@ def _whole(low: int) -> Check:
             value = int(value)  # 1e6 is a natural way to write a number of steps
         integral = isinstance(value, int | np.integer) and not isinstance(value, bool)
         if not (integral and low <= value <= _STEP_MAX):
-            raise Unfit(f"a whole number from {low} to 2**62")
+            raise BadValue(f"a whole number from {low} to 2**62")
         return int(value)
 
     return check
@@ -59,7 +59,7 @@ def _whole(low: int) -> Check:
 
 def _flag(value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise Unfit("True or False")
+        raise BadValue("True or False")
     return bool(value)
 
 
@@ -67,8 +67,8 @@ def optional(check: Check) -> Check:
     def check_or_none(value: Any) -> Any:
         try:
             return None if value is None else check(value)
-        except Unfit as unfit:
-            raise Unfit(f"None or {unfit}") from None
+        except BadValue as expected:
+            raise BadValue(f"None or {expected}") from None
 
     return check_or_none
 
@@ -76,11 +76,11 @@ def optional(check: Check) -> Check:
 def each(check: Check) -> Check:
     def check_each(values: Any) -> tuple[Any, ...]:
         if not isinstance(values, list | tuple):
-            raise Unfit("a list")
+            raise BadValue("a list")
         try:
             return tuple(map(check, values))
-        except Unfit as unfit:
-            raise Unfit(f"a list in which each is {unfit}") from None
+        except BadValue as expected:
+            raise BadValue(f"a list in which each is {expected}") from None
 
     return check_each
 
@@ -88,7 +88,7 @@ def each(check: Check) -> Check:
 def instance(kind: type, wanted: str) -> Check:
     def check(value: Any) -> Any:
         if not isinstance(value, kind):
-            raise Unfit(wanted)
+            raise BadValue(wanted)
         return value
 
     return check
@@ -125,8 +125,10 @@ class Hyperparameters:
             value = getattr(self, name)
             try:
                 object.__setattr__(self, name, check(value))
-            except Unfit as unfit:
-                raise self._invalid(f"{name} must be {unfit}, not {reprlib.repr(value)}") from None
+            except BadValue as expected:
+                raise self._invalid(
+                    f"{name} must be {expected}, not {reprlib.repr(value)}"
+                ) from None
         self._check()
 
     def _check(self) -> None:
@@ -145,7 +147,7 @@ class Hyperparameters:
         rounded = copy.copy(self)
         for name, value in self.__getstate__().items():
             if isinstance(value, float):
-                object.__setattr__(rounded, name, single(value))
+                object.__setattr__(rounded, name, to_float32(value))
         return rounded
 
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from ps.optim.fields import (
     FLOAT_MAX,
+    BadValue,
     Flag,
     Hyperparameters,
     NonNegative,
     Positive,
-    Unfit,
     non_negative,
 )
 from ps.optim.step import Rule, Step, Value, finite, row_mean, rule
@@ -89,8 +89,8 @@ def _lars(value: Any) -> Lars | None:
         return value
     try:
         return Lars(non_negative(value))
-    except Unfit:
-        raise Unfit("None, a ps.Lars, or an offset of 0 or more") from None
+    except BadValue:
+        raise BadValue("None, a ps.Lars, or an offset of 0 or more") from None
 
 
 LarsOption: TypeAlias = Annotated[Lars | float | None, _lars]

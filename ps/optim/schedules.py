@@ -341,4 +341,4 @@ class Composite(Schedule):
 
     def _rate(self, base: float, t: int) -> float:
         stage = sum(t > end for end in itertools.accumulate(self.num_iters[:-1]))
-        return fields.single(self.lr_scales[stage]) * self.schedules[stage].rate(base, t)
+        return fields.to_float32(self.lr_scales[stage]) * self.schedules[stage].rate(base, t)

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ps.optim.fields import FLOAT_MAX, single
+from ps.optim.fields import FLOAT_MAX, to_float32
 
 Value: TypeAlias = Any  # a float32 array or scalar, or the trace of one
 Formula: TypeAlias = Callable[..., tuple[Value, ...]]
@@ -60,7 +60,7 @@ class Rule:
         try:
             return Step(self, self._layout.pack(*coefficients))
         except OverflowError:
-            return Step(self, self._layout.pack(*map(single, coefficients)))
+            return Step(self, self._layout.pack(*map(to_float32, coefficients)))
 
 
 class Step(NamedTuple):

@@ -12,13 +12,13 @@ from ps.arrays import Floats
 from ps.errors import ConflictError, InvalidError, NotFoundError
 from ps.protocol.spec import Spec
 from ps.torch.gradient import drop_gradient
-from ps.torch.link import Link, Source
-from ps.torch.table import Table
+from ps.torch.reader import ParameterProvider, RowReader
+from ps.torch.table import TableModule
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def bind(client: Source, model: Model, *, source: str = "weights") -> Model:
+def bind(client: ParameterProvider, model: Model, *, source: str = "weights") -> Model:
     """Makes `model` read a client's, or a `ps.load(path)`'s, values. It changes nothing there.
 
     The dense parameters are copied now, so call it again to refresh them; those that the servers
@@ -57,25 +57,27 @@ def bind(client: Source, model: Model, *, source: str = "weights") -> Model:
     return model
 
 
-def attach(client: Source, tables: list[Table], source: str = "weights") -> Link:
+def attach(
+    client: ParameterProvider, tables: list[TableModule], source: str = "weights"
+) -> RowReader:
     """Gives all the tables one link. Those already on it keep their optimizer."""
-    links = (table._link for table in tables if table._link is not None)
-    same = (link for link in links if link.client is client and link.source == source)
-    link = next(same, None) or Link(client, source)
+    readers = (table._reader for table in tables if table._reader is not None)
+    same = (reader for reader in readers if reader.client is client and reader.source == source)
+    reader = next(same, None) or RowReader(client, source)
     for table in tables:
-        if table._link is not link:
-            table._link = link
+        if table._reader is not reader:
+            table._reader = reader
             drop_gradient(table.handle)
-    return link
+    return reader
 
 
-def specs_of(client: Source) -> dict[str, Spec]:
+def specs_of(client: ParameterProvider) -> dict[str, Spec]:
     if not hasattr(client, "pull_many"):
         raise InvalidError(f"the first argument must be a client, not {type(client).__name__}")
     return {name: Spec.from_json(spec) for name, spec in client.parameters().items()}
 
 
-def check_table(table: Table, specs: Mapping[str, Spec]) -> None:
+def check_table(table: TableModule, specs: Mapping[str, Spec]) -> None:
     spec = specs.get(table.name)
     if spec is None:
         raise NotFoundError(
@@ -89,10 +91,10 @@ def check_table(table: Table, specs: Mapping[str, Spec]) -> None:
         )
 
 
-def tables_of(model: nn.Module) -> list[Table]:
+def tables_of(model: nn.Module) -> list[TableModule]:
     if not isinstance(model, nn.Module):
         raise InvalidError(f"give the model itself, an nn.Module, not {type(model).__name__}")
-    return [module for module in model.modules() if isinstance(module, Table)]
+    return [module for module in model.modules() if isinstance(module, TableModule)]
 
 
 def named_parameters(model: nn.Module, prefix: str = "") -> dict[str, nn.Parameter]:
@@ -118,10 +120,10 @@ def dense_of(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for parameter, name in first.items()}
 
 
-def load_dense(link: Link, dense: Mapping[str, Any], values: Mapping[str, Floats]) -> None:
+def load_dense(reader: RowReader, dense: Mapping[str, Any], values: Mapping[str, Floats]) -> None:
     with torch.no_grad():
         for name, parameter in dense.items():
             value = values[name]
             parameter.copy_(torch.from_numpy(value if value.flags.writeable else value.copy()))
             if not parameter.is_inference():  # which has no version, and cannot be trained
-                link.versions[name] = parameter._version
+                reader.versions[name] = parameter._version

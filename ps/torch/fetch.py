@@ -13,7 +13,7 @@ from ps.kernels.routing.grouping import distinct
 from ps.torch.memory import empty_rows
 
 
-class Need(NamedTuple):
+class RowRequest(NamedTuple):
     """The pooled rows of some bags of the table `name`, for a model on `device`."""
 
     name: str
@@ -23,7 +23,7 @@ class Need(NamedTuple):
     by_id: bool = False  # Each distinct id's own row is needed too.
     out: Floats | None = None  # Where the pooled rows must go, if anywhere in particular.
 
-    def place(self) -> Floats:
+    def destination(self) -> Floats:
         return empty_rows(len(self.bags), self.dim, self.device) if self.out is None else self.out
 
 
@@ -33,21 +33,21 @@ class Fetch:
     In that case `places` says which of them each of the bags' ids has.
     """
 
-    def __init__(self, need: Need) -> None:
-        self.need = need
-        if need.by_id:
-            ids, self.places = distinct(need.bags.ids)
-            self.feature = Feature(unchecked_bags(ids), aligned_floats(len(ids), need.dim))
+    def __init__(self, request: RowRequest) -> None:
+        self.request = request
+        if request.by_id:
+            ids, self.places = distinct(request.bags.ids)
+            self.feature = Feature(unchecked_bags(ids), aligned_floats(len(ids), request.dim))
         else:
-            self.feature = Feature(need.bags, need.place())
+            self.feature = Feature(request.bags, request.destination())
 
-    def serves(self, need: Need) -> bool:
+    def serves(self, request: RowRequest) -> bool:
         """Distinct rows serve any bags of the same ids, with any weights."""
-        ours, theirs = self.need.bags, need.bags
-        if need.name != self.need.name or not np.array_equal(ours.ids, theirs.ids):
+        ours, theirs = self.request.bags, request.bags
+        if request.name != self.request.name or not np.array_equal(ours.ids, theirs.ids):
             return False
-        if self.need.by_id or need.by_id:
-            return self.need.by_id
+        if self.request.by_id or request.by_id:
+            return self.request.by_id
         if (ours.mode, ours.pool) != (theirs.mode, theirs.pool):
             return False
         if ours.weights is None or theirs.weights is None:
@@ -55,14 +55,14 @@ class Fetch:
         same = np.array_equal(ours.weights, theirs.weights, equal_nan=True)
         return same and np.array_equal(ours.bounds, theirs.bounds)
 
-    def pooled(self, need: Need) -> Floats:
+    def pooled(self, request: RowRequest) -> Floats:
         """After the pull, for a need that this serves."""
         rows = self.feature.out
-        if self.need.by_id:
-            out = need.place()
-            sum_rows(rows, groups_of(need.bags, self.places), out)
+        if self.request.by_id:
+            out = request.destination()
+            sum_rows(rows, groups_of(request.bags, self.places), out)
             return out
-        if need.out is None or need.out is rows:
+        if request.out is None or request.out is rows:
             return rows
-        need.out[:] = rows
-        return need.out
+        request.out[:] = rows
+        return request.out

@@ -19,7 +19,7 @@ from ps.arrays import Floats
 from ps.bags import Bags, joined
 from ps.errors import InvalidError
 
-Part = tuple[Bags, Floats]  # Bags to be summed, and the gradient of each sum.
+GradientPart = tuple[Bags, Floats]  # Bags to be summed, and the gradient of each sum.
 
 _ATTRIBUTE = "table_gradient"
 _SCALINGS = ("mul", "div", "imul", "itruediv", "idiv", "multiply", "divide", "true_divide")
@@ -29,7 +29,7 @@ NO_SCALER = (
 )
 
 
-class _Mark(torch.Tensor):
+class _SentinelGrad(torch.Tensor):
     """A handle's `.grad`. It has no element to change, so it watches what is done to it."""
 
     zeroed = False
@@ -43,12 +43,12 @@ class _Mark(torch.Tensor):
             raise InvalidError(NO_SCALER)
         if name.endswith("_") and args:
             changed = args[0] if isinstance(args[0], list | tuple) else args[:1]
-            marks = [tensor for tensor in changed if isinstance(tensor, _Mark)]
+            sentinels = [tensor for tensor in changed if isinstance(tensor, _SentinelGrad)]
             operation = name.removeprefix("_foreach").strip("_")
             if operation == "zero":
-                for mark in marks:
-                    mark.zeroed = True
-            elif marks and operation in _SCALINGS + _CLAMPS:
+                for sentinel in sentinels:
+                    sentinel.zeroed = True
+            elif sentinels and operation in _SCALINGS + _CLAMPS:
                 warnings.warn(
                     "changing .grad does not reach a table's gradient: clip with"
                     " ps.torch.clip_grad_norm_, and for any other factor scale the loss",
@@ -65,11 +65,11 @@ class TableGradient:
     def __init__(self, name: str, handle: torch.Tensor) -> None:
         self.name = name
         self._handle = handle
-        self._parts: list[Part] = []
-        self._mark: _Mark | None = None
+        self._parts: list[GradientPart] = []
+        self._sentinel: _SentinelGrad | None = None
         self._pushed = False
         self.adds_duplicates = True  # Otherwise the optimizer has to see every occurrence of an id.
-        self.overtaken = False  # a stock optimizer has stepped, and ours has yet to
+        self.awaits_push = False  # a stock optimizer has stepped, and ours has yet to
         setattr(handle, _ATTRIBUTE, self)
         _watch_optimizers()
 
@@ -79,29 +79,33 @@ class TableGradient:
     def add(self, bags: Bags, values: Floats) -> None:
         self._parts = [*self.parts(), (bags, values)]
         self._pushed = False
-        self.show()
+        self.set_sentinel()
 
-    def show(self) -> None:
+    def set_sentinel(self) -> None:
         """Gives the handle a `.grad` that stands for the parts held now."""
-        self._mark = self._handle.new_empty(0).as_subclass(_Mark)
-        self._handle.grad = self._mark
+        self._sentinel = self._handle.new_empty(0).as_subclass(_SentinelGrad)
+        self._handle.grad = self._sentinel
 
-    def parts(self) -> list[Part]:
-        if self._mark is not None:
+    def parts(self) -> list[GradientPart]:
+        if self._sentinel is not None:
             # DDP may put a tensor of its own in the mark's place, even after a zero_grad().
             grad = self._handle.grad
-            if self._mark.zeroed or grad is None or (self._pushed and grad is not self._mark):
+            if (
+                self._sentinel.zeroed
+                or grad is None
+                or (self._pushed and grad is not self._sentinel)
+            ):
                 self.clear()
         return self._parts
 
     def clear(self) -> None:
-        self._parts, self._mark, self.overtaken = [], None, False
+        self._parts, self._sentinel, self.awaits_push = [], None, False
 
-    def mark_overtaken(self) -> None:
-        self.overtaken = bool(self.parts()) and not self._pushed
+    def mark_stock_step(self) -> None:
+        self.awaits_push = bool(self.parts()) and not self._pushed
 
     def mark_pushed(self) -> None:
-        self._pushed, self.overtaken = True, False
+        self._pushed, self.awaits_push = True, False
 
 
 def gradient_of(parameter: torch.Tensor) -> TableGradient | None:
@@ -113,15 +117,15 @@ def drop_gradient(handle: torch.Tensor) -> None:
     setattr(handle, _ATTRIBUTE, None)
 
 
-def by_table(gradients: Iterable[TableGradient]) -> dict[str, Part]:
+def by_table(gradients: Iterable[TableGradient]) -> dict[str, GradientPart]:
     """The bags and values of each table, over all the modules that read it."""
-    parts: dict[str, list[Part]] = {}
+    parts: dict[str, list[GradientPart]] = {}
     for gradient in gradients:
         parts.setdefault(gradient.name, []).extend(gradient.parts())
     return {name: _joined(found) for name, found in parts.items() if found}
 
 
-def _joined(parts: list[Part]) -> Part:
+def _joined(parts: list[GradientPart]) -> GradientPart:
     if len(parts) == 1:
         return parts[0]
     bags, values = zip(*parts, strict=True)
@@ -139,23 +143,23 @@ def _watch_optimizers() -> None:
             return
         gradients = _gradients_in(optimizer)
         for gradient in gradients:
-            gradient.mark_overtaken()
+            gradient.mark_stock_step()
         if gradients and optimizer not in wrapped:
             wrapped.add(optimizer)
-            sparing = functools.partial(_spare_tables, optimizer, optimizer.zero_grad)
+            sparing = functools.partial(_zero_grad_except_tables, optimizer, optimizer.zero_grad)
             vars(optimizer)["zero_grad"] = functools.update_wrapper(sparing, optimizer.zero_grad)
 
     register_optimizer_step_post_hook(after_step)
 
 
-def _spare_tables(
+def _zero_grad_except_tables(
     optimizer: torch.optim.Optimizer, zero_grad: Any, *args: Any, **kwargs: Any
 ) -> None:
     """Wraps a stock `zero_grad`, which the handle cannot tell from the model's."""
-    spared = [each for each in _gradients_in(optimizer) if each.parts() and each.overtaken]
+    spared = [each for each in _gradients_in(optimizer) if each.parts() and each.awaits_push]
     zero_grad(*args, **kwargs)
     for gradient in spared:
-        gradient.show()
+        gradient.set_sentinel()
 
 
 def _gradients_in(optimizer: torch.optim.Optimizer) -> list[TableGradient]:

@@ -17,25 +17,25 @@ from ps.bags import Bags, unchecked_bags
 from ps.errors import InvalidError
 from ps.kernels import copying
 from ps.kernels.routing.bags import weight_gradients
-from ps.torch.fetch import Fetch, Need
+from ps.torch.fetch import Fetch, RowRequest
 from ps.torch.gradient import TableGradient, gradient_of
-from ps.torch.link import Link
 from ps.torch.memory import empty_rows, to_device, to_host
-from ps.torch.table import Table
+from ps.torch.reader import RowReader
+from ps.torch.table import TableModule
 
 
 class Lookup(NamedTuple):
-    table: Table
+    table: TableModule
     bags: Bags
     weights: Tensor | None = None  # The bags' weights, if they need a gradient.
     finish: Callable[[Tensor], Tensor] | None = None  # From the pooled rows to the output.
 
-    def need(self, out: Floats | None = None) -> Need:
+    def request(self, out: Floats | None = None) -> RowRequest:
         table, by_id = self.table, self.weights is not None
-        return Need(table.name, table.dim, table.handle.device, self.bags, by_id, out)
+        return RowRequest(table.name, table.dim, table.handle.device, self.bags, by_id, out)
 
 
-class _Columns(NamedTuple):
+class _OutputColumns(NamedTuple):
     """One lookup's part of a node's output, and where its gradient goes."""
 
     span: slice
@@ -45,7 +45,7 @@ class _Columns(NamedTuple):
     weights: Tensor | None
 
     @classmethod
-    def of(cls, lookup: Lookup, start: int = 0) -> "_Columns":
+    def of(cls, lookup: Lookup, start: int = 0) -> "_OutputColumns":
         table, bags, weights, _ = lookup
         handle = table.handle
         gradient = gradient_of(handle) if handle.requires_grad else None
@@ -56,16 +56,18 @@ def run(lookups: Sequence[Lookup]) -> list[Tensor]:
     """The outputs of the lookups, whose rows come in one request per shard."""
     if not lookups:
         return []
-    needs = [lookup.need() for lookup in lookups]
+    requests = [lookup.request() for lookup in lookups]
     outputs = []
-    for lookup, need, fetch in zip(lookups, needs, _link_of(lookups).fetch(needs), strict=True):
-        part = _Columns.of(lookup)
-        output = _attached(fetch.pooled(need), [part], [fetch])
+    for lookup, request, fetch in zip(
+        lookups, requests, _reader_of(lookups).fetch(requests), strict=True
+    ):
+        part = _OutputColumns.of(lookup)
+        output = _to_graph(fetch.pooled(request), [part], [fetch])
         outputs.append(_cast(lookup.finish(output) if lookup.finish else output, part.handle))
     return outputs
 
 
-def run_joined(lookups: Sequence[Lookup], names: Sequence[str]) -> Tensor:
+def run_concatenated(lookups: Sequence[Lookup], names: Sequence[str]) -> Tensor:
     """Those outputs side by side. Where it can, it pools straight into that one tensor."""
     if not lookups:
         raise InvalidError("concat=True needs at least one feature")
@@ -79,35 +81,39 @@ def run_joined(lookups: Sequence[Lookup], names: Sequence[str]) -> Tensor:
     *starts, width = itertools.accumulate((lookup.table.dim for lookup in lookups), initial=0)
     rows = empty_rows(len(lookups[0].bags), width, handles[0].device)
     placed = list(zip(lookups, starts, strict=True))
-    needs = [lookup.need(rows[:, start : start + lookup.table.dim]) for lookup, start in placed]
-    fetches = _link_of(lookups).fetch(needs)
-    for need, fetch in zip(needs, fetches, strict=True):
-        fetch.pooled(need)
-    parts = [_Columns.of(lookup, start) for lookup, start in placed]
-    return _cast(_attached(rows, parts, fetches), handles[0])
+    requests = [
+        lookup.request(rows[:, start : start + lookup.table.dim]) for lookup, start in placed
+    ]
+    fetches = _reader_of(lookups).fetch(requests)
+    for request, fetch in zip(requests, fetches, strict=True):
+        fetch.pooled(request)
+    parts = [_OutputColumns.of(lookup, start) for lookup, start in placed]
+    return _cast(_to_graph(rows, parts, fetches), handles[0])
 
 
-def run_ahead(lookups: Sequence[Lookup], *, with_step: bool) -> None:
+def prefetch_rows(lookups: Sequence[Lookup], *, with_step: bool) -> None:
     if not lookups:
         return
-    needs = []
+    requests = []
     for lookup in lookups:
-        need = lookup.need()
-        needs.append(need._replace(by_id=True) if lookup.table._weights_may_follow else need)
-    _link_of(lookups).prefetch(needs, with_step=with_step)
+        request = lookup.request()
+        requests.append(
+            request._replace(by_id=True) if lookup.table._weights_may_follow else request
+        )
+    _reader_of(lookups).prefetch(requests, with_step=with_step)
 
 
-def _link_of(lookups: Sequence[Lookup]) -> Link:
-    link = lookups[0].table._link
+def _reader_of(lookups: Sequence[Lookup]) -> RowReader:
+    reader = lookups[0].table._reader
     for table, *_ in lookups:
-        if link is None or table._link is not link:
+        if reader is None or table._reader is not reader:
             raise InvalidError(
                 f"table {table.name!r} is not bound to its model's client: call"
                 " ps.torch.Optimizer(client, model, ...) to train, or"
                 " ps.torch.bind(client, model) to evaluate"
             )
-    assert link is not None
-    return link
+    assert reader is not None
+    return reader
 
 
 def _check_batch(names: Sequence[str], sizes: list[int]) -> None:
@@ -123,7 +129,7 @@ def _cast(output: Tensor, handle: Tensor) -> Tensor:
     return output if output.dtype == handle.dtype else output.to(handle.dtype)
 
 
-def _attached(rows: Floats, parts: list[_Columns], fetches: list[Fetch]) -> Tensor:
+def _to_graph(rows: Floats, parts: list[_OutputColumns], fetches: list[Fetch]) -> Tensor:
     """The rows on the model's device, in the autograd graph if anything learns from them."""
     inputs = [part.handle for part in parts if part.gradient is not None]
     inputs += [part.weights for part in parts if part.weights is not None]
@@ -150,37 +156,39 @@ class _Pooled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        parts: list[_Columns] = ctx.parts
+        parts: list[_OutputColumns] = ctx.parts
         # These are copies, because the caller may overwrite its gradient before the step.
         bounds = [0, *(part.span.stop for part in parts)]
         copies = functools.cache(lambda: copying.columns(to_host(grad), bounds))
-        trained = [(place, part.gradient) for place, part in enumerate(parts) if part.gradient]
+        trained = [
+            (position, part.gradient) for position, part in enumerate(parts) if part.gradient
+        ]
         leaves = [leaf for leaf, _ in ctx.next_functions[: len(trained)]]
         # Autograd runs separate lookups from last to first, and sums depend on their order.
-        for (place, gradient), leaf in zip(trained[::-1], leaves[::-1], strict=True):
+        for (position, gradient), leaf in zip(trained[::-1], leaves[::-1], strict=True):
             if _accumulates(leaf):
-                bags = parts[place].bags
-                gradient.add(bags.summed, bags.gradient_of_sums(copies()[place]))
-        weighted = [place for place, part in enumerate(parts) if part.weights is not None]
+                bags = parts[position].bags
+                gradient.add(bags.summed, bags.gradient_of_sums(copies()[position]))
+        weighted = [position for position, part in enumerate(parts) if part.weights is not None]
         saved, learned = iter(ctx.saved_tensors if weighted else ()), []
-        for place in weighted:
-            part, rows, places = parts[place], next(saved).numpy(), next(saved).numpy()
+        for position in weighted:
+            part, rows, places = parts[position], next(saved).numpy(), next(saved).numpy()
             if torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad):
                 found = _weight_gradients_in_torch(part, grad, rows[places])
             else:
-                dots = weight_gradients(rows, places, part.bags.bounds, copies()[place])
+                dots = weight_gradients(rows, places, part.bags.bounds, copies()[position])
                 found = torch.from_numpy(dots)
             learned.append(found.to(part.weights))
         return *[None] * len(trained), *learned, None, None, None
 
 
-def _weight_gradients_in_torch(part: _Columns, grad: Tensor, rows: Floats) -> Tensor:
+def _weight_gradients_in_torch(part: _OutputColumns, grad: Tensor, rows: Floats) -> Tensor:
     """From a row for each id. It can be differentiated again, and batched as Jacobians need."""
     bags = part.bags
     each = part._replace(span=slice(0, rows.shape[1]), bags=unchecked_bags(bags.ids), weights=None)
     owners = torch.from_numpy(np.repeat(np.arange(len(bags)), bags.sizes)).to(grad.device)
     own = grad.narrow(1, part.span.start, rows.shape[1]).index_select(0, owners)
-    return (own * _attached(rows, [each], [])).sum(1)
+    return (own * _to_graph(rows, [each], [])).sum(1)
 
 
 def _accumulates(leaf: Any) -> bool:

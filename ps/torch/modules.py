@@ -12,9 +12,9 @@ from ps.errors import InvalidError
 from ps.kernels.routing.grouping import distinct
 from ps.torch.gradient import gradient_of
 from ps.torch.inputs import MODES, has_tangent, integers, read_bags
-from ps.torch.lookup import Lookup, run, run_ahead, run_joined
+from ps.torch.lookup import Lookup, prefetch_rows, run, run_concatenated
 from ps.torch.memory import crosses_bus
-from ps.torch.table import Table, TableOptions
+from ps.torch.table import TableModule, TableOptions
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -24,13 +24,13 @@ def _eager(method: Method) -> Method:
     return cast(Method, torch.compiler.disable(method))  # type: ignore[no-untyped-call]
 
 
-def _sends_distinct(table: Table) -> bool:
+def _sends_distinct(table: TableModule) -> bool:
     """Whether to send each id's row to the device only once, and add up its gradients there."""
     gradient = gradient_of(table.handle)
     return crosses_bus(table.handle.device) and (gradient is None or gradient.adds_duplicates)
 
 
-class Embedding(Table):
+class Embedding(TableModule):
     """Like `nn.Embedding`, over the table `name`, which has a row for every int64 id.
 
     `padding_idx` is a literal id that reads as zeros and makes no row. `freeze=True` makes a table
@@ -47,7 +47,7 @@ class Embedding(Table):
         They are requested at once, and miss at most one of this worker's steps. With
         `with_step=True` they come back on the next step's own trip, and miss none.
         """
-        run_ahead([self._lookup(input)], with_step=with_step)
+        prefetch_rows([self._lookup(input)], with_step=with_step)
 
     def _lookup(self, input: object) -> Lookup:
         ids = integers(input, self.name)
@@ -67,7 +67,7 @@ class Embedding(Table):
         return Lookup(self, unchecked_bags(found, bounds), finish=spread)
 
 
-class EmbeddingBag(Table):
+class EmbeddingBag(TableModule):
     """Like `nn.EmbeddingBag`, over the table `name`. An empty bag gives zeros.
 
     `padding_idx` is a literal id that makes no row and does not count in a mean. With
@@ -113,7 +113,7 @@ class EmbeddingBag(Table):
         with_step: bool = False,
     ) -> None:
         """As `Embedding.prefetch`. Only `pool="shards"` needs the weights in advance."""
-        run_ahead([self._lookup(input, offsets, per_sample_weights)], with_step=with_step)
+        prefetch_rows([self._lookup(input, offsets, per_sample_weights)], with_step=with_step)
 
     def extra_repr(self) -> str:
         pool = "" if self.pool == "worker" else f", pool={self.pool!r}"
@@ -144,7 +144,7 @@ class EmbeddingBag(Table):
             padding_idx=self.padding_idx,
         )
         if learned is not None and has_tangent(learned):
-            return self._weighed_in_torch(bags, learned)
+            return self._weighted_in_torch(bags, learned)
         if self.mode != "max":
             return Lookup(self, bags, learned)
         ids, places = bags.ids, np.arange(len(bags.ids))
@@ -157,7 +157,7 @@ class EmbeddingBag(Table):
 
         return Lookup(self, unchecked_bags(ids), finish=largest)
 
-    def _weighed_in_torch(self, bags: Bags, weights: Tensor) -> Lookup:
+    def _weighted_in_torch(self, bags: Bags, weights: Tensor) -> Lookup:
         """From a row for each id, because the fused path has no forward-mode derivative."""
 
         def pooled(rows: Tensor) -> Tensor:
@@ -214,12 +214,12 @@ class EmbeddingBagCollection(nn.Module):
     @_eager
     def forward(self, features: Mapping[str, Any], *, concat: bool = False) -> Any:
         if concat:
-            return run_joined(self._lookups(features), list(features))
+            return run_concatenated(self._lookups(features), list(features))
         return dict(zip(features, run(self._lookups(features)), strict=True))
 
     def prefetch(self, features: Mapping[str, Any], *, with_step: bool = False) -> None:
         """As `Embedding.prefetch`."""
-        run_ahead(self._lookups(features), with_step=with_step)
+        prefetch_rows(self._lookups(features), with_step=with_step)
 
     def _lookups(self, features: Mapping[str, Any]) -> list[Lookup]:
         lookups = []

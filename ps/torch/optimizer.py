@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from ps.arrays import Floats
 from ps.bags import BagGradient
 from ps.errors import InvalidError
-from ps.optim import Optimizer as Rule
+from ps.optim import Optimizer as ServerOptimizer
 from ps.slices import GradientSlice
 from ps.torch.binding import attach, check_table, dense_of, load_dense, specs_of, tables_of
 from ps.torch.gradient import NO_SCALER, TableGradient, by_table, gradient_of
 from ps.torch.memory import host_floats
-from ps.torch.plan import Key, plan
-from ps.torch.table import Table
+from ps.torch.selection import Key, assign_optimizers
+from ps.torch.table import TableModule
 
 if TYPE_CHECKING:
     from ps.client.client import Client
@@ -51,8 +51,8 @@ class Optimizer(torch.optim.Optimizer):
         self,
         client: "Client",
         model: nn.Module,
-        optimizer: Rule,
-        overrides: Mapping[Any, Rule] | None = None,
+        optimizer: ServerOptimizer,
+        overrides: Mapping[Any, ServerOptimizer] | None = None,
         dense: bool = True,
         parameters: Iterable[Key] | None = None,
     ) -> None:
@@ -60,15 +60,15 @@ class Optimizer(torch.optim.Optimizer):
             raise InvalidError(
                 f"training needs a client from ps.connect, not {type(client).__name__}"
             )
-        rules = plan(model, optimizer, overrides or {}, dense, parameters)
+        rules = assign_optimizers(model, optimizer, overrides or {}, dense, parameters)
         tables = tables_of(model)
         self._client = client
         self._tables = [table for table in tables if table.handle in rules and not table.freeze]
         self._frozen = [table for table in tables if table.freeze]
         self._dense = {n: p for n, p in dense_of(model).items() if p in rules} if dense else {}
         missing = self._create(tables, rules)
-        self._link = attach(client, tables)
-        self._link.missing = missing
+        self._reader = attach(client, tables)
+        self._reader.missing = missing
         self._gradients = [
             gradient_of(table.handle) or TableGradient(table.name, table.handle)
             for table in self._tables
@@ -76,7 +76,7 @@ class Optimizer(torch.optim.Optimizer):
         for table, gradient in zip(self._tables, self._gradients, strict=True):
             gradient.adds_duplicates = rules[table.handle].slice_dedup == "sum"
         if self._dense:
-            load_dense(self._link, self._dense, client.pull_many(dict.fromkeys(self._dense)))
+            load_dense(self._reader, self._dense, client.pull_many(dict.fromkeys(self._dense)))
 
         used = [r for r in [optimizer, *(overrides or {}).values()] if r in rules.values()]
         self._rules = [rule for index, rule in enumerate(used) if rule not in used[:index]]
@@ -88,10 +88,10 @@ class Optimizer(torch.optim.Optimizer):
         ]
         super().__init__(groups, {"lr": optimizer.lr})
         self.register_load_state_dict_pre_hook(_warn_of_state)
-        self._name_taken: str | None = None
-        self._announce()
+        self._clashing_name: str | None = None
+        self._flag_name_clashes()
 
-    def _announce(self) -> None:
+    def _flag_name_clashes(self) -> None:
         """Tells older optimizers which of their names now stands for a second parameter.
 
         They warn only if they step again, because replacing a model with a new one is fine.
@@ -100,11 +100,11 @@ class Optimizer(torch.optim.Optimizer):
             for other in _live:
                 if other._client is self._client:
                     taken = (n for n, p in self._dense.items() if other._dense.get(n, p) is not p)
-                    other._name_taken = next(taken, other._name_taken)
+                    other._clashing_name = next(taken, other._clashing_name)
             _live.add(self)
 
     def _create(
-        self, tables: list[Table], rules: Mapping[Tensor, Rule]
+        self, tables: list[TableModule], rules: Mapping[Tensor, ServerOptimizer]
     ) -> dict[str, Callable[[], None]]:
         """Returns how to create the tables that another optimizer may yet claim."""
         for table in self._tables:
@@ -122,7 +122,7 @@ class Optimizer(torch.optim.Optimizer):
                 missing[table.name] = partial(self._create_table, table, None)
         return missing
 
-    def _create_table(self, table: Table, rule: Rule | None) -> None:
+    def _create_table(self, table: TableModule, rule: ServerOptimizer | None) -> None:
         options: Mapping[str, Any] = table._options
         self._client.create_table(table.name, table.dim, optimizer=rule, **options)
 
@@ -132,7 +132,7 @@ class Optimizer(torch.optim.Optimizer):
         With no gradient at all it still takes part in a synchronous round.
         """
         self._check_usable()
-        self._warn_of_surprises()
+        self._warn_of_misuse()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -143,16 +143,16 @@ class Optimizer(torch.optim.Optimizer):
         live = {n: p for n, p in self._dense.items() if p.requires_grad or p.grad is not None}
         for name, parameter in live.items():
             if (grad := parameter.grad) is not None:
-                gradients[name] = _outgoing(grad)
+                gradients[name] = _to_pushable(grad)
         rates = self._rates(gradients)
-        reply = self._link.step(
+        reply = self._reader.step(
             gradients,
             lambda rows: self._client.push_pull(gradients, rows | dict.fromkeys(live), lr=rates),
         )
         for gradient in self._gradients:
             gradient.mark_pushed()
-        changed = [name for name, p in live.items() if p._version != self._link.versions[name]]
-        load_dense(self._link, live, reply)
+        changed = [name for name, p in live.items() if p._version != self._reader.versions[name]]
+        load_dense(self._reader, live, reply)
         if changed:
             warnings.warn(
                 f"a change made to {changed[0]!r} in this process was replaced by the servers'"
@@ -198,15 +198,15 @@ class Optimizer(torch.optim.Optimizer):
                     " this optimizer was made: bind a copy.deepcopy of the model instead"
                 )
 
-    def _warn_of_surprises(self) -> None:
+    def _warn_of_misuse(self) -> None:
         problems = [
             f"table {table.name!r} was made with freeze=True, so requires_grad cannot thaw it:"
             " make it with freeze=False, and pause it with requires_grad_(False)"
             for table in self._frozen
             if table.handle.requires_grad
         ]
-        if name := self._name_taken:
-            self._name_taken = None
+        if name := self._clashing_name:
+            self._clashing_name = None
             problems.append(
                 f"two models on this client have a parameter {name!r}, so they train one value:"
                 " unless they are replicas, put both in one nn.ModuleDict and give that to each"
@@ -232,7 +232,7 @@ def _warn_of_state(_: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None
         )
 
 
-def _outgoing(grad: Tensor) -> Floats | GradientSlice:
+def _to_pushable(grad: Tensor) -> Floats | GradientSlice:
     if grad.is_sparse and grad.sparse_dim() == 1:
         grad = grad.coalesce()
         return GradientSlice(grad.indices()[0].cpu().numpy(), host_floats(grad.values()))

@@ -8,8 +8,8 @@ from torch import nn
 
 from ps.errors import InvalidError
 from ps.torch.inputs import integers
-from ps.torch.link import Link
 from ps.torch.memory import host_floats
+from ps.torch.reader import RowReader
 
 if TYPE_CHECKING:
     from ps.optim.initializers import Initializer
@@ -29,7 +29,10 @@ class TableOptions(TypedDict, total=False):
     counters: int
 
 
-class Table(nn.Module):
+class TableModule(nn.Module):
+    # The default is on the class so that modules pickled without this attribute load unbound.
+    _reader: RowReader | None = None
+
     def __init__(
         self,
         name: str,
@@ -58,7 +61,6 @@ class Table(nn.Module):
         self.freeze = freeze
         self.handle = nn.Parameter(torch.empty(0), requires_grad=not freeze)
         self._options = options
-        self._link: Link | None = None
 
     @property
     def embedding_dim(self) -> int:

@@ -10,7 +10,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from ps.errors import StorageError
-from ps.train.saved import Progress
+from ps.train.model_folder import Progress
 
 LOGS, PICTURE = "logs", "training.png"
 

@@ -11,22 +11,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ps.train.display import Display
-from ps.train.job import REPORT_STEPS, Job
-from ps.train.metrics import Quality, measure
-from ps.train.saved import Saved
+from ps.train.metrics import Evaluation, measure
+from ps.train.model_folder import RunState
+from ps.train.options import REPORT_STEPS, TrainOptions
 from ps.train.worker_pool import WorkerPool
 
 if TYPE_CHECKING:
     from ps.client.client import Client
     from ps.train.charts import Charts
 
-_LEG_STEPS = 1000
+_SEGMENT_STEPS = 1000
 _SAVE_SECONDS = 300.0  # without --save-every
 _CURVE_POINTS = 200
 
 
 @dataclass
-class _Sums:
+class _LossWindow:
     rows: int = 0
     loss: float = 0.0
     since: float = 0.0  # on the clock of `Progress.seconds`
@@ -37,27 +37,27 @@ class _Sums:
 
 
 @dataclass
-class Loop:
-    job: Job
-    saved: Saved
+class TrainingLoop:
+    options: TrainOptions
+    state: RunState
     client: "Client"
-    crew: WorkerPool
+    workers: WorkerPool
     display: Display
     folder: Path | None  # for checkpoints
     charts: "Charts | None"
     validates: bool
 
     def __post_init__(self) -> None:
-        self._progress = self.saved.progress
-        self._total = self.job.epochs * self._progress.train_rows
-        self._point = _Sums(since=self._progress.seconds)
-        self._epoch = _Sums()
+        self._progress = self.state.progress
+        self._total = self.options.epochs * self._progress.train_rows
+        self._point = _LossWindow(since=self._progress.seconds)
+        self._epoch = _LossWindow()
         self._saved_at = self._call_start = time.monotonic()
 
     @property
     def stopped_early(self) -> bool:
-        patience = self.job.patience
-        return patience is not None and self._progress.strikes >= patience
+        patience = self.options.patience
+        return patience is not None and self._progress.validations_since_best >= patience
 
     @property
     def earlier_best(self) -> str | None:
@@ -71,42 +71,44 @@ class Loop:
             self._revalidate()
         done = progress.epoch * progress.train_rows + progress.row
         with self.display.bar(done, self._total):
-            while progress.epoch < self.job.epochs and not self.stopped_early:
+            while progress.epoch < self.options.epochs and not self.stopped_early:
                 self._run_epoch()
 
-    def evaluate(self, name: str, checkpoint: str | None = None) -> Quality:
-        shares = self.crew.call("score", name, checkpoint)
+    def evaluate(self, name: str, checkpoint: str | None = None) -> Evaluation:
+        shares = self.workers.call("score", name, checkpoint)
         return measure([part for share in shares for part in share])
 
     def _run_epoch(self) -> None:
-        progress, job = self._progress, self.job
-        self._epoch = _Sums(since=progress.seconds)
+        progress, options = self._progress, self.options
+        self._epoch = _LossWindow(since=progress.seconds)
         self._timed("seek", progress.epoch, progress.row)
         ended = False
         while not (ended or self.stopped_early):
-            self._run_leg()
+            self._run_segment()
             if ended := progress.row == progress.train_rows:
                 self.display.say(f"{self._label}: {self._figures(self._epoch, progress.seconds)}")
                 progress.epoch, progress.row = progress.epoch + 1, 0
-            best = self.validates and (ended or self._due(job.valid_every)) and self._validate()
+            best = self.validates and (ended or self._due(options.valid_every)) and self._validate()
             if self.stopped_early and self._point.rows:
                 self._plot(progress.seconds)
-            overdue = job.save_every is None and time.monotonic() > self._saved_at + _SAVE_SECONDS
-            regular = ended or overdue or self.stopped_early or self._due(job.save_every)
-            if best or (regular and job.out is not None):
+            overdue = (
+                options.save_every is None and time.monotonic() > self._saved_at + _SAVE_SECONDS
+            )
+            regular = ended or overdue or self.stopped_early or self._due(options.save_every)
+            if best or (regular and options.out is not None):
                 self._save(best)
 
-    def _run_leg(self) -> None:
-        progress, job = self._progress, self.job
-        left = -(-(progress.train_rows - progress.row) // job.pace.step_rows)
-        periods = filter(None, (_LEG_STEPS, job.valid_every, job.save_every))
+    def _run_segment(self) -> None:
+        progress, options = self._progress, self.options
+        left = -(-(progress.train_rows - progress.row) // options.parallelism.step_rows)
+        periods = filter(None, (_SEGMENT_STEPS, options.valid_every, options.save_every))
         steps = min(left, *(period - progress.steps % period for period in periods))
         self._timed("train", steps)
         progress.steps += steps
 
     def _timed(self, method: str, *arguments: int) -> None:
         self._call_start = time.monotonic()
-        self.crew.call(method, *arguments, report=self._count)
+        self.workers.call(method, *arguments, report=self._count)
         self._progress.seconds += time.monotonic() - self._call_start
 
     def _count(self, rows: int, loss: float) -> None:
@@ -122,14 +124,14 @@ class Loop:
         done = progress.epoch * progress.train_rows + progress.row
         self.display.advance(done, self._label, self._figures(self._epoch, now))
         # Workers report at about the same moments, so a point needs a report of each.
-        least = max(self._total // _CURVE_POINTS, REPORT_STEPS * self.job.pace.step_rows)
+        least = max(self._total // _CURVE_POINTS, REPORT_STEPS * self.options.parallelism.step_rows)
         if self._point.rows >= least or not (progress.curve or progress.row < progress.train_rows):
             self._plot(now)
 
     def _plot(self, now: float) -> None:
         rows, (mean, speed) = self._progress.rows, self._point.means(now)
         self._progress.curve.append((rows, round(mean, 6), round(speed, 1)))
-        self._point = _Sums(since=now)
+        self._point = _LossWindow(since=now)
         if self.charts is not None:
             self.charts.log(rows, "train", logloss=mean, examples_per_second=speed)
 
@@ -138,42 +140,44 @@ class Loop:
 
         They may have been on other files, and without --patience their best model is gone.
         """
-        progress, stopping = self._progress, self.job.patience is not None
+        progress, stopping = self._progress, self.options.patience is not None
         begun = progress.validations or not progress.row  # or else no validation was due yet
-        if not (progress.epoch >= self.job.epochs or (stopping and begun)):
+        if not (progress.epoch >= self.options.epochs or (stopping and begun)):
             return
         assert self.folder is not None
         rows, earlier = progress.kept_rows, progress.kept_validation
-        quality = self.evaluate("valid", self.earlier_best)
-        same = earlier is not None and math.isclose(earlier[1], quality.logloss, rel_tol=1e-6)
+        evaluation = self.evaluate("valid", self.earlier_best)
+        same = earlier is not None and math.isclose(earlier[1], evaluation.logloss, rel_tol=1e-6)
         if same and (progress.best or not stopping):
             return
-        self.display.say(f"Validation starts anew, from the model after {rows:,} rows: {quality}")
-        progress.validations = [(rows, quality.logloss, quality.auc)]
+        self.display.say(
+            f"Validation starts anew, from the model after {rows:,} rows: {evaluation}"
+        )
+        progress.validations = [(rows, evaluation.logloss, evaluation.auc)]
         if stopping:
-            progress.best = self.saved.checkpoint
-        self.saved.write(self.folder)
+            progress.best = self.state.checkpoint
+        self.state.write(self.folder)
 
     def _validate(self) -> bool:
         """Returns whether early stopping must keep this model."""
-        progress, quality = self._progress, self.evaluate("valid")
-        progress.validations.append((progress.rows, quality.logloss, quality.auc))
-        self.display.say(f"Validation after {progress.rows:,} rows: {quality}")
+        progress, evaluation = self._progress, self.evaluate("valid")
+        progress.validations.append((progress.rows, evaluation.logloss, evaluation.auc))
+        self.display.say(f"Validation after {progress.rows:,} rows: {evaluation}")
         if self.charts is not None:
-            self.charts.log(progress.rows, "valid", logloss=quality.logloss, auc=quality.auc)
-        return self.job.patience is not None and progress.strikes == 0
+            self.charts.log(progress.rows, "valid", logloss=evaluation.logloss, auc=evaluation.auc)
+        return self.options.patience is not None and progress.validations_since_best == 0
 
     def _save(self, best: bool) -> None:
         assert self.folder is not None
         progress = self._progress
         self.client.save(self.folder / progress.next_checkpoint)
         progress.checkpoint = progress.next_checkpoint
-        progress.updates = updates_of(self.client, self.job)
-        if best or self.job.patience is None:
+        progress.updates = updates_of(self.client, self.options)
+        if best or self.options.patience is None:
             progress.best = progress.checkpoint if best else None
         if self.charts is not None:
             self.charts.flush()
-        self.saved.write(self.folder)
+        self.state.write(self.folder)
         self._saved_at = time.monotonic()
 
     def _due(self, period: int | None) -> bool:
@@ -181,15 +185,15 @@ class Loop:
 
     @property
     def _label(self) -> str:
-        return f"Epoch {self._progress.epoch + 1}/{self.job.epochs}"
+        return f"Epoch {self._progress.epoch + 1}/{self.options.epochs}"
 
     @staticmethod
-    def _figures(sums: _Sums, now: float) -> str:
+    def _figures(sums: _LossWindow, now: float) -> str:
         loss, speed = sums.means(now)
         return f"loss {loss:.4f}, {speed:,.0f} examples/s"
 
 
-def updates_of(client: "Client", job: Job) -> int:
+def updates_of(client: "Client", options: TrainOptions) -> int:
     """How many updates the cluster has applied to this model."""
-    table = client.status()["parameters"].get(job.recipe.tables[0])
+    table = client.status()["parameters"].get(options.model_config.tables[0])
     return 0 if table is None else int(table["step"])

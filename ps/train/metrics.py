@@ -14,7 +14,7 @@ SCORING_ROWS = 4096  # in one batch
 
 
 @dataclass(frozen=True)
-class Quality:
+class Evaluation:
     auc: float | None  # None if all labels are the same
     logloss: float
 
@@ -23,7 +23,7 @@ class Quality:
         return f"AUC {auc}, log loss {self.logloss:.4f}"
 
 
-def measure(parts: Sequence[Scored]) -> Quality:
+def measure(parts: Sequence[Scored]) -> Evaluation:
     from sklearn.metrics import roc_auc_score  # slow to load, and workers never need it
 
     labels = np.concatenate([labels for labels, _ in parts])
@@ -32,7 +32,7 @@ def measure(parts: Sequence[Scored]) -> Quality:
         raise Error("the model's scores are not finite: train it with a lower --lr")
     logloss = np.logaddexp(0, np.where(labels, -odds, odds), dtype=np.float64).mean()
     mixed = labels.any() and not labels.all()
-    return Quality(float(roc_auc_score(labels, odds)) if mixed else None, float(logloss))
+    return Evaluation(float(roc_auc_score(labels, odds)) if mixed else None, float(logloss))
 
 
 def probabilities(odds: Floats) -> Doubles:

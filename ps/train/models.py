@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ps.optim.initializers import Normal, Zeros
 from ps.torch import EmbeddingBag, EmbeddingBagCollection
 from ps.train.data import Batch, Schema
-from ps.train.recipe import EMBEDDING, LINEAR, Recipe
+from ps.train.model_config import EMBEDDING, LINEAR, ModelConfig
 
 _HIDDEN = (64, 32)
 
@@ -67,18 +67,20 @@ class ClickModel(nn.Module):
     A cell reads as the mean of its ids' rows or, in a libSVM file, as their weighted sum.
     """
 
-    def __init__(self, recipe: Recipe, schema: Schema, pool: str) -> None:
+    def __init__(self, model_config: ModelConfig, schema: Schema, pool: str) -> None:
         super().__init__()
-        options = recipe.table_options
+        options = model_config.table_options
         options["mode"] = "sum" if schema.weighted else "mean"
         tables = {
             LINEAR: EmbeddingBag(LINEAR, 1, init=Zeros(), **options),
             EMBEDDING: EmbeddingBag(
-                EMBEDDING, recipe.dim, init=Normal(std=recipe.first_std), **options
+                EMBEDDING, model_config.dim, init=Normal(std=model_config.initial_std), **options
             ),
         }
-        self.tables = EmbeddingBagCollection((tables[name] for name in recipe.tables), pool=pool)
-        self._names = recipe.tables
+        self.tables = EmbeddingBagCollection(
+            (tables[name] for name in model_config.tables), pool=pool
+        )
+        self._names = model_config.tables
         self._columns = len(schema.categorical)
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -99,8 +101,8 @@ class ClickModel(nn.Module):
 
 
 class Logistic(ClickModel):
-    def __init__(self, recipe: Recipe, schema: Schema, pool: str) -> None:
-        super().__init__(recipe, schema, pool)
+    def __init__(self, model_config: ModelConfig, schema: Schema, pool: str) -> None:
+        super().__init__(model_config, schema, pool)
         self.bias = nn.Parameter(torch.zeros(()))
         self.slopes = nn.Parameter(torch.zeros(len(schema.numeric))) if schema.numeric else None
 
@@ -112,9 +114,9 @@ class Logistic(ClickModel):
 class DeepFM(Logistic):
     """Guo et al., 2017. Numeric columns enter the linear part and the MLP."""
 
-    def __init__(self, recipe: Recipe, schema: Schema, pool: str) -> None:
-        super().__init__(recipe, schema, pool)
-        self.mlp = _mlp(self._columns * recipe.dim + len(schema.numeric), *_HIDDEN, 1)
+    def __init__(self, model_config: ModelConfig, schema: Schema, pool: str) -> None:
+        super().__init__(model_config, schema, pool)
+        self.mlp = _mlp(self._columns * model_config.dim + len(schema.numeric), *_HIDDEN, 1)
         self._weighted = schema.weighted
 
     def _features(self, inputs: Inputs) -> dict[str, tuple[Tensor | None, ...]]:
@@ -138,14 +140,16 @@ class DeepFM(Logistic):
 class DLRM(ClickModel):
     """Naumov et al., 2019: an MLP on the dot products of all columns' vectors."""
 
-    def __init__(self, recipe: Recipe, schema: Schema, pool: str) -> None:
-        super().__init__(recipe, schema, pool)
+    def __init__(self, model_config: ModelConfig, schema: Schema, pool: str) -> None:
+        super().__init__(model_config, schema, pool)
         numeric = len(schema.numeric)
-        self.bottom = _mlp(numeric, _HIDDEN[0], recipe.dim).append(nn.ReLU()) if numeric else None
+        self.bottom = (
+            _mlp(numeric, _HIDDEN[0], model_config.dim).append(nn.ReLU()) if numeric else None
+        )
         vectors = self._columns + bool(numeric)
         first, second = torch.tril_indices(vectors, vectors, -1)
         self._pairs = first * vectors + second
-        self.top = _mlp(len(self._pairs) + (recipe.dim if numeric else 0), *_HIDDEN, 1)
+        self.top = _mlp(len(self._pairs) + (model_config.dim if numeric else 0), *_HIDDEN, 1)
 
     def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
         vectors = self._by_column(rows[EMBEDDING], inputs).transpose(0, 1)
@@ -158,10 +162,12 @@ class DLRM(ClickModel):
         return score.squeeze(1)
 
 
-def build(recipe: Recipe, schema: Schema, pool: str = "worker") -> ClickModel:
+def build(model_config: ModelConfig, schema: Schema, pool: str = "worker") -> ClickModel:
     """The same first values in every process."""
-    torch.manual_seed(recipe.seed)
-    return {"lr": Logistic, "deepfm": DeepFM, "dlrm": DLRM}[recipe.model](recipe, schema, pool)
+    torch.manual_seed(model_config.seed)
+    return {"lr": Logistic, "deepfm": DeepFM, "dlrm": DLRM}[model_config.model](
+        model_config, schema, pool
+    )
 
 
 def _mlp(*widths: int) -> nn.Sequential:

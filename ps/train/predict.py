@@ -18,8 +18,8 @@ from ps.errors import InvalidError, StorageError
 from ps.train.data import Dataset, ReadOptions
 from ps.train.display import Display
 from ps.train.metrics import SCORING_ROWS, Scored, measure, probabilities
+from ps.train.model_folder import RunState
 from ps.train.models import Inputs, build
-from ps.train.saved import Saved
 from ps.train.spreadsheet import as_text, quoted
 
 SCORE = "probability"
@@ -36,15 +36,17 @@ def predict(
     raw: bool,
 ) -> dict[str, Any]:
     """Writes one line for each row, in order, and returns the figures of `--json`."""
-    saved = Saved.read(folder)
-    data = Dataset.open(patterns, reading, saved.schema, need_label=False)
+    state = RunState.read(folder)
+    data = Dataset.open(patterns, reading, state.schema, need_label=False)
     keep = list(dict.fromkeys(keep))
     if SCORE in keep:
         raise InvalidError(f"--keep {SCORE} would give two columns that name: leave it out")
     if out and out.exists() and any(out.samefile(file.path) for file in data.files):
         raise InvalidError(f"--out {out} is one of the files to score: give another")
     batches = data.batches(SCORING_ROWS, keep=keep)
-    model = ps.torch.bind(ps.load(folder / saved.checkpoint), build(saved.recipe, saved.schema))
+    model = ps.torch.bind(
+        ps.load(folder / state.checkpoint), build(state.model_config, state.schema)
+    )
     rows = data.count()
     for note in data.notes:
         display.say(f"Note: {note}")
@@ -61,9 +63,9 @@ def predict(
             if batch.labels is not None:
                 scored.append((np.asarray(batch.labels, bool), odds))
             display.advance(number * SCORING_ROWS + len(batch), "Scoring", "")
-    quality = measure(scored) if scored else None
-    display.say(f"Scored {rows:,} rows" + (f": {quality}" if quality else ""))
-    figures = asdict(quality) if quality else {"auc": None, "logloss": None}
+    evaluation = measure(scored) if scored else None
+    display.say(f"Scored {rows:,} rows" + (f": {evaluation}" if evaluation else ""))
+    figures = asdict(evaluation) if evaluation else {"auc": None, "logloss": None}
     return {**figures, "rows": rows, "out": out and str(out)}
 
 

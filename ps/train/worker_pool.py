@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Self
 
 from ps.errors import Error, LaunchError
-from ps.train.job import Assignment
+from ps.train.options import WorkerConfig
 
 Report = Callable[[int, float], None]  # rows trained on, and the sum of their losses
 
@@ -44,8 +44,8 @@ class WorkerPool:
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
 
-    def assign(self, assignment: Assignment) -> None:
-        self._ask(assignment, None)
+    def configure(self, config: WorkerConfig) -> None:
+        self._ask(config, None)
 
     def call(self, method: str, *arguments: object, report: Report | None = None) -> list[Any]:
         """Runs a method of every `Worker`, and returns the results by rank."""

@@ -23,10 +23,10 @@ def check_sizes(head: int, payload: int) -> None:
             f"a message with {payload:,} bytes of tensors exceeds the limit of"
             f" {limits.MESSAGE_BYTES:,} per shard; split the call or use more shards"
         )
-    if head + _FRAMING_BYTES > limits.HEAD_BYTES:
+    if head + _FRAMING_BYTES > limits.HEADER_BYTES:
         raise LimitError(
             f"a message with {head + _FRAMING_BYTES:,} bytes besides its tensors exceeds the limit"
-            f" of {limits.HEAD_BYTES:,}; name fewer parameters in one call"
+            f" of {limits.HEADER_BYTES:,}; name fewer parameters in one call"
         )
 
 

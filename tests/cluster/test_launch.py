@@ -17,7 +17,7 @@ import pytest
 
 import ps
 from ps.cluster import discovery, runtime
-from ps.cluster.launcher import plan_from
+from ps.cluster.launcher import resolve_config
 from ps.errors import DeviceError, Error, LaunchError
 from ps.transport.security.tokens import find_token
 from tests.cluster.support import (
@@ -46,7 +46,7 @@ ps.connect(cluster.address).status()
 if (child := os.fork()) == 0:
     sys.stdin.read()  # like a DataLoader's worker, it holds the parent's descriptors
     os._exit(0)
-print(cluster.address, child, *cluster._supervisor.plan.own_folders(), flush=True)
+print(cluster.address, child, *cluster._supervisor.config.own_folders(), flush=True)
 time.sleep(200)
 """
 
@@ -86,7 +86,7 @@ def test_more_shards_than_cores_on_loopback_only(leaves_nothing, monkeypatch):
         assert re.search(r"--gcs-address=(\S+)", raylet)[1] not in discovery.local_heads()
         sockets = [each for process in processes for each in process.net_connections()]
         assert sockets and all(is_loopback(each.laddr.ip) for each in sockets)
-        folders = [Path(folder) for folder in cluster._supervisor.plan.own_folders()]
+        folders = [Path(folder) for folder in cluster._supervisor.config.own_folders()]
         logs = [file for folder in folders for file in folder.glob("**/logs/*") if file.is_file()]
         public = [repr(cluster), *(" ".join(each.cmdline()) for each in processes)]
         public += [file.read_text(errors="replace") for file in logs]
@@ -165,7 +165,7 @@ def test_a_killed_supervisor_takes_along_even_a_ray_that_lacks_a_setting(tmp_pat
         assert raylet.environ()["RAY_dropped_by_a_later_ray"] == "1"
         cluster._supervisor.process.kill()
         wait_until(lambda: not alive(processes), 30)
-    assert not any(map(os.path.exists, cluster._supervisor.plan.own_folders()))
+    assert not any(map(os.path.exists, cluster._supervisor.config.own_folders()))
     assert find_token(cluster.address) is None
 
 
@@ -196,8 +196,8 @@ def test_a_restore_that_fails_keeps_its_options_for_the_next_try(tmp_path):
         chunk.write_bytes(bytes(chunk.stat().st_size))
     with pytest.raises(Error, match="chunk-"):
         ps.launch(2, state_dir=tmp_path / "state", restore=saved, durability="fsync")
-    plan = plan_from({"state_dir": tmp_path / "state"})
-    assert (plan.shards, plan.settings.durability) == (2, "fsync")
+    config = resolve_config({"state_dir": tmp_path / "state"})
+    assert (config.shards, config.settings.durability) == (2, "fsync")
 
 
 def test_the_installed_ray_reads_every_variable_that_we_set():

@@ -12,7 +12,7 @@ import pytest
 
 import ps
 from ps.cli import options
-from ps.cluster import record
+from ps.cluster import up_files
 from tests.cluster.support import (
     SHARDWELL,
     Adam,
@@ -41,7 +41,7 @@ with ps.connect(mode="sync") as client:
 def state(tmp_path):
     folder = tmp_path / "state"
     yield folder
-    if record.is_up(folder):
+    if up_files.is_up(folder):
         shardwell("down", "--state-dir", folder, "--no-save")
 
 
@@ -69,7 +69,7 @@ def test_from_up_to_down(state, tmp_path):
     call(*torchrun, *rendezvous, "--nproc-per-node", 2, tmp_path / "worker.py", env=variables)
 
     failed = shardwell("down", "--state-dir", state, "--path", tmp_path / "worker.py/x", code=1)
-    assert "still up" in failed.stderr and record.is_up(state)
+    assert "still up" in failed.stderr and up_files.is_up(state)
     processes = [psutil.Process(up["pid"]), *family(up["pid"])]
     down = last_json(shardwell("down", "--address", up["address"], "--json"))
     wait_until(lambda: not alive(processes), 5)
@@ -91,13 +91,13 @@ def test_in_the_foreground_with_mutual_tls_a_signal_keeps_even_unlogged_pushes(s
             run = Adam(client)
             run.step()
         assert "1 of 1 shards serving" in shardwell("status", "--state-dir", state).stdout
-        assert scrape(up["metrics_address"], record.read_token(state), tls)[0] == 200
+        assert scrape(up["metrics_address"], up_files.read_token(state), tls)[0] == 200
         processes = family(process.pid)
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0
         assert not alive(processes)
-    kept = options.plan({"config": None, "state_dir": state}).settings
-    assert (kept.durability, kept.tls) == ("checkpoint", tls)
+    settings = options.launch_config({"config": None, "state_dir": state}).settings
+    assert (settings.durability, settings.tls) == ("checkpoint", tls)
     with LocalCluster(1, state_dir=str(state)) as resumed, resumed.connect() as run.client:
         assert run.bits() == undisturbed(1)
 

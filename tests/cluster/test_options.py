@@ -11,8 +11,8 @@ import pytest
 
 import ps
 from ps.cli import options
-from ps.cluster.launcher import plan_from
-from ps.cluster.plan import Plan
+from ps.cluster.launch_config import LaunchConfig
+from ps.cluster.launcher import resolve_config
 from ps.errors import DeviceError, InvalidError
 
 JOINED = {"ray_address": "127.0.0.1:6379"}
@@ -81,10 +81,10 @@ def test_a_missing_cupy_is_named(monkeypatch):
     [(5000, 5000), (2e9, 2 * 10**9), ("1.5 GiB", 3 << 29), ("8gb", 8 * 10**9), ("8Gi", 8 << 30)],
 )
 def test_sizes(given, size):
-    assert plan_from({"memory_limit": given}).settings.memory_limit == size
+    assert resolve_config({"memory_limit": given}).settings.memory_limit == size
 
 
-def test_a_plan_has_absolute_paths_and_survives_json(tmp_path, monkeypatch):
+def test_a_launch_config_has_absolute_paths_and_survives_json(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     given = {
         "shards": np.int64(2),
@@ -92,25 +92,25 @@ def test_a_plan_has_absolute_paths_and_survives_json(tmp_path, monkeypatch):
         "restore": "memory://b",
         "checkpoint_every": 5,
     }
-    plan = plan_from(given)
-    assert (plan.settings.state_dir, plan.settings.restore) == (f"{tmp_path}/a", "memory://b")
-    assert plan.settings.checkpoint_dir == f"{tmp_path}/a/checkpoints"
-    assert Plan.from_json(json.loads(json.dumps(plan.to_json()))) == plan
-    assert plan.settings.token not in repr(plan)
+    config = resolve_config(given)
+    assert (config.settings.state_dir, config.settings.restore) == (f"{tmp_path}/a", "memory://b")
+    assert config.settings.checkpoint_dir == f"{tmp_path}/a/checkpoints"
+    assert LaunchConfig.from_json(json.loads(json.dumps(config.to_json()))) == config
+    assert config.settings.token not in repr(config)
     assert list(tmp_path.iterdir()) == []
 
 
 def test_only_a_private_cluster_may_save_anywhere(tmp_path):
-    assert plan_from({"state_dir": tmp_path}).settings.checkpoint_root is None
-    joined = plan_from({"state_dir": tmp_path, **JOINED})
+    assert resolve_config({"state_dir": tmp_path}).settings.checkpoint_root is None
+    joined = resolve_config({"state_dir": tmp_path, **JOINED})
     assert joined.settings.checkpoint_root == f"{tmp_path}/checkpoints"
 
 
 def test_the_token_is_the_one_that_clients_will_present(monkeypatch):
     monkeypatch.delenv("SHARDWELL_TOKEN", raising=False)
-    assert plan_from({}).settings.token != plan_from({}).settings.token
+    assert resolve_config({}).settings.token != resolve_config({}).settings.token
     monkeypatch.setenv("SHARDWELL_TOKEN", "from-the-environment")
-    assert plan_from({}).settings.token == "from-the-environment"
+    assert resolve_config({}).settings.token == "from-the-environment"
 
 
 def test_every_option_is_documented():
@@ -120,13 +120,13 @@ def test_every_option_is_documented():
 
 def test_a_config_file_yields_to_flags_and_anchors_its_paths(tmp_path):
     (tmp_path / "secret").write_text("hunter2\n")
-    config = tmp_path / "cluster.yaml"
-    config.write_text("\ufeffshards: 3\r\nstate_dir: state\r\ntoken_file: secret\r\nport: 7400\r\n")
-    flags = {"config": config, "shards": 2, "device": "cpu, numpy", "port": None}
-    plan = options.plan(flags, port=1, metrics_port=2)
-    assert (plan.shards, plan.devices, plan.metrics_port) == (2, ["cpu", "numpy"], 2)
-    assert (plan.settings.state_dir, plan.settings.port) == (f"{tmp_path}/state", 7400)
-    assert plan.settings.token == "hunter2"
+    file = tmp_path / "cluster.yaml"
+    file.write_text("\ufeffshards: 3\r\nstate_dir: state\r\ntoken_file: secret\r\nport: 7400\r\n")
+    flags = {"config": file, "shards": 2, "device": "cpu, numpy", "port": None}
+    config = options.launch_config(flags, port=1, metrics_port=2)
+    assert (config.shards, config.devices, config.metrics_port) == (2, ["cpu", "numpy"], 2)
+    assert (config.settings.state_dir, config.settings.port) == (f"{tmp_path}/state", 7400)
+    assert config.settings.token == "hunter2"
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_a_config_file_yields_to_flags_and_anchors_its_paths(tmp_path):
 def test_a_bad_config_file_is_refused_without_quoting_a_token(tmp_path, text, words):
     (tmp_path / "cluster.yaml").write_text(text, errors="surrogateescape")
     with pytest.raises(InvalidError, match=words) as refusal:
-        options.plan({"config": tmp_path / "cluster.yaml"})
+        options.launch_config({"config": tmp_path / "cluster.yaml"})
     assert "hunter2" not in str(refusal.value)
 
 
@@ -182,13 +182,13 @@ def test_a_bad_config_file_is_refused_without_quoting_a_token(tmp_path, text, wo
 def test_a_value_in_a_config_file_has_its_option_s_type(tmp_path, text, name, value):
     (tmp_path / "marked").write_text("\ufeffhunter2\r\n")
     (tmp_path / "cluster.yaml").write_text(text)
-    plan = options.plan({"config": tmp_path / "cluster.yaml"})
+    config = options.launch_config({"config": tmp_path / "cluster.yaml"})
     expected = value.format(tmp_path) if isinstance(value, str) else value
-    assert (vars(plan) | vars(plan.settings))[name] == expected
+    assert (vars(config) | vars(config.settings))[name] == expected
 
 
 @pytest.mark.parametrize(("text", "mutual"), [("true", True), ("Yes", True), ("'false'", False)])
 def test_mutual_in_a_config_file(tmp_path, tls, text, mutual):
-    config = tmp_path / "cluster.yaml"
-    config.write_text(f"tls: {{ca: {tls.ca}, cert: {tls.cert}, key: {tls.key}, mutual: {text}}}")
-    assert options.plan({"config": config}).settings.tls.mutual is mutual
+    file = tmp_path / "cluster.yaml"
+    file.write_text(f"tls: {{ca: {tls.ca}, cert: {tls.cert}, key: {tls.key}, mutual: {text}}}")
+    assert options.launch_config({"config": file}).settings.tls.mutual is mutual

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ps.cluster.placement import Filler, Node, gpu_share, place, request_order
+from ps.cluster.placement import Node, Placeholder, gpu_share, place, request_order
 from ps.errors import DeviceError, LaunchError
 
 
@@ -13,23 +13,23 @@ def nodes(*resources):
 
 
 def ids(chosen):
-    return [slot.node.id for slot in chosen]
+    return [allocation.node.id for allocation in chosen]
 
 
-def grant(cards, slots):
+def grant(cards, allocations):
     """Ray's rule (`TryAllocate` in its source): a share goes to the fullest card on which it fits.
 
     `cards` has the free ten-thousandths of each node's cards, and is changed.
     """
-    fillers = []
-    for step in request_order(slots):
-        wanted = step if isinstance(step, Filler) else slots[step]
+    placeholders = []
+    for step in request_order(allocations):
+        wanted = step if isinstance(step, Placeholder) else allocations[step]
         free, share = cards[wanted.node.id], round(wanted.need["GPU"] * 10_000)
         _, card = min((left, card) for card, left in enumerate(free) if left >= share)
         free[card] -= share
         if wanted is step:
-            fillers.append((free, card, share))
-    for free, card, share in fillers:
+            placeholders.append((free, card, share))
+    for free, card, share in placeholders:
         free[card] += share
 
 
@@ -77,9 +77,9 @@ def test_shares_spread_over_ray_s_cards_until_none_fits(gpus, share, batches):
             with pytest.raises(LaunchError, match=f"room for {room - len(held)} of {count} new"):
                 place("shard", [{"GPU": share}] * count, cluster, held)
             continue
-        slots = place("shard", [{"GPU": share}] * count, cluster, held)
-        grant(cards, slots)
-        held += slots
+        allocations = place("shard", [{"GPU": share}] * count, cluster, held)
+        grant(cards, allocations)
+        held += allocations
         loads = [round((1 - left / 10_000) / share) for each in cards.values() for left in each]
         assert sum(loads) == len(held) and max(loads) - min(loads) <= 1
 
@@ -99,7 +99,11 @@ def test_a_worker_needs_whole_cards_and_shards_share_the_rest():
     workers = place("worker", [{"GPU": 2}], cluster)
     assert gpu_share(cluster, 4, workers) == 0.5
     shards = place("shard", [{"GPU": 0.25}] * 4, cluster, workers)
-    assert Counter(slot.cards for slot in shards + workers) == {(0, 1): 1, (2,): 2, (3,): 2}
+    assert Counter(allocation.cards for allocation in shards + workers) == {
+        (0, 1): 1,
+        (2,): 2,
+        (3,): 2,
+    }
 
 
 def test_the_default_gpu_share_ignores_the_cards_of_a_head_without_cpus():

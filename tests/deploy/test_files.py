@@ -76,8 +76,8 @@ def test_the_config_files_hold_valid_options(tmp_path):
     kubernetes = documents("kuberay/raycluster.yaml")["ConfigMap"]["data"]["cluster.yaml"]
     for text in (compose, kubernetes):
         (tmp_path / "cluster.yaml").write_text(text)
-        plan = options.plan({"config": tmp_path / "cluster.yaml", "ray_address": "auto"})
-        assert (plan.settings.port, plan.metrics_port) == (7400, 7401)
+        config = options.launch_config({"config": tmp_path / "cluster.yaml", "ray_address": "auto"})
+        assert (config.settings.port, config.metrics_port) == (7400, 7401)
 
 
 def test_promtool_accepts_its_files():

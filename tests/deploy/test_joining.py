@@ -16,8 +16,8 @@ pytestmark = pytest.mark.ray
 WITHOUT_CUDA = """
 import sys
 if any(word.endswith("default_worker.py") for word in sys.orig_argv[:3]):
-    from ps.cluster.plan import Plan
-    Plan.device = lambda *_: "numpy"
+    from ps.cluster.launch_config import LaunchConfig
+    LaunchConfig.device = lambda *_: "numpy"
 """
 
 OTHER_JOB = """

@@ -9,8 +9,8 @@ import torch
 import ps
 from ps.train.data import Dataset, ReadOptions
 from ps.train.metrics import measure, probabilities
+from ps.train.model_config import MODELS, ModelConfig
 from ps.train.models import Inputs, build
-from ps.train.recipe import MODELS, Recipe
 from tests.local import LocalCluster
 
 FILES = {
@@ -59,8 +59,8 @@ def test_scores(tmp_path, kind, name):
     text, numeric = FILES[name]
     (tmp_path / name).write_text(text)
     data = Dataset.open([tmp_path / name], ReadOptions(numeric=numeric))
-    (batch,), recipe = data.batches(8), Recipe(model=kind, dim=3)
-    model = build(recipe, data.schema)
+    (batch,), model_config = data.batches(8), ModelConfig(model=kind, dim=3)
+    model = build(model_config, data.schema)
     for parameter in model.parameters():
         parameter.normal_(std=0.3)
     with LocalCluster(1) as cluster, cluster.connect() as client:
@@ -74,9 +74,9 @@ def test_scores(tmp_path, kind, name):
 
 def test_metrics():
     labels, odds = np.array([0, 0, 1, 1], bool), np.array([-1, 2, 2, 200], np.float32)
-    quality = measure([(labels[:1], odds[:1]), (labels[1:], odds[1:])])
+    evaluation = measure([(labels[:1], odds[:1]), (labels[1:], odds[1:])])
     reference = torch.nn.BCEWithLogitsLoss()(torch.tensor(odds), torch.tensor(labels).float())
-    assert quality.auc == 3.5 / 4 and quality.logloss == pytest.approx(reference.item())
+    assert evaluation.auc == 3.5 / 4 and evaluation.logloss == pytest.approx(reference.item())
     assert measure([(labels[:2], odds[:2])]).auc is None
     assert probabilities(np.array([-1000, 0, 1000], np.float32)).tolist() == [0, 0.5, 1]
     with pytest.raises(ps.Error, match="not finite"):

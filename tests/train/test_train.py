@@ -12,9 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import ps
 from ps.train import loop
 from ps.train.data import Dataset
+from ps.train.model_config import ModelConfig
+from ps.train.model_folder import lock_folder
 from ps.train.models import Inputs, build
-from ps.train.recipe import Recipe
-from ps.train.saved import claimed
 from tests.local import LocalCluster
 from tests.shared import shared
 from tests.train.support import progress_of, shardwell
@@ -67,7 +67,7 @@ def test_the_trainer_equals_a_plain_loop_over_its_batches(finished, logs, tmp_pa
     data = Dataset.open([logs / "train.csv"])
     torch.set_num_threads(1)
     with LocalCluster(1) as cluster, cluster.connect() as client:
-        model = build(Recipe(), data.schema)
+        model = build(ModelConfig(), data.schema)
         optimizer = ps.torch.Optimizer(client, model, ps.Adagrad(0.05))
         for epoch in range(2):
             for inputs in map(Inputs.of, data.batches(64, seed=epoch)):
@@ -80,14 +80,14 @@ def test_the_trainer_equals_a_plain_loop_over_its_batches(finished, logs, tmp_pa
 
 def test_resuming_within_an_epoch_gives_the_same_bits(finished, logs, tmp_path):
     words = "train", logs / "train.csv", *RUN, "--out", tmp_path, "--save-every", 30, "--resume"
-    original = loop.Loop._save
+    original = loop.TrainingLoop._save
 
     def interrupt_later(self, best):
-        if self.saved.progress.steps > 130:
+        if self.state.progress.steps > 130:
             raise KeyboardInterrupt
         original(self, best)
 
-    with mock.patch.object(loop.Loop, "_save", interrupt_later):
+    with mock.patch.object(loop.TrainingLoop, "_save", interrupt_later):
         first = shardwell(*words)
     assert first.code == 130 and "from the beginning" in first.err and "--resume" in first.err
     for other, message in [
@@ -241,7 +241,7 @@ def test_bad_input_is_refused_before_any_cluster_starts(
 def test_a_model_is_never_overwritten_or_shared(finished, logs):
     words = "train", logs / "train.csv", "--out", finished[0]
     assert "already holds a model" in shardwell(*words).err
-    with claimed(finished[0]):
+    with lock_folder(finished[0]):
         assert "another run" in shardwell(*words, "--resume").err
 
 

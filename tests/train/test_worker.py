@@ -2,7 +2,7 @@ import weakref
 
 import numpy as np
 
-from ps.train.worker import primed
+from ps.train.worker import preload_first
 
 
 def test_the_first_batch_is_read_at_once_and_not_kept():
@@ -12,7 +12,7 @@ def test_the_first_batch_is_read_at_once_and_not_kept():
         made.append(weakref.ref(array := np.array([number])))
         return array
 
-    batches = primed(map(batch, range(3)))
+    batches = preload_first(map(batch, range(3)))
     assert len(made) == 1
     assert [next(batches).item() for _ in range(2)] == [0, 1]
     assert made[0]() is None

@@ -65,7 +65,7 @@ def test_a_stock_client_exchanges_messages(serve, channel_to):
 
 
 def test_the_largest_head_fits_a_stock_client():
-    pieces = frames.split(frames.REPLY, bytes(limits.HEAD_BYTES - 32), noise(5 << 20))
+    pieces = frames.split(frames.REPLY, bytes(limits.HEADER_BYTES - 32), noise(5 << 20))
     assert max(len(opening) + len(data) for opening, data in pieces) < 4 << 20
 
 

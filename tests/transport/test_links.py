@@ -29,7 +29,7 @@ def test_messages_of_any_size_come_back_whole(serve, connect, kind):
 
     @given(SIZES, SIZES, st.booleans(), st.sampled_from([None, 0, 1]))
     def check(length, size, in_scratch, spare):
-        head, sent = noise(min(length, limits.HEAD_BYTES - 32), 1).tobytes(), noise(size, size)
+        head, sent = noise(min(length, limits.HEADER_BYTES - 32), 1).tobytes(), noise(size, size)
         payload = sent
         if in_scratch:
             payload = link.scratch(size)
@@ -203,7 +203,7 @@ def test_oversized_requests_are_refused_before_they_are_sent(serve, connect, kin
     with pytest.raises(LimitError, match="split the call"):
         link.send(b"", np.broadcast_to(np.uint8(0), limits.MESSAGE_BYTES + 1), 20)
     with pytest.raises(LimitError, match="fewer parameters"):
-        link.send(bytes(limits.HEAD_BYTES), noise(0), 20)
+        link.send(bytes(limits.HEADER_BYTES), noise(0), 20)
 
 
 def test_an_oversized_reply_is_refused(serve, connect, kind):

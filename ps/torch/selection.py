@@ -7,23 +7,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from ps.errors import InvalidError
-from ps.optim import Optimizer as Rule
+from ps.optim import Optimizer as ServerOptimizer
 from ps.torch.binding import dense_of, named_parameters, tables_of
 
 Key = str | nn.Module | Tensor
 _STOCK_TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
-def plan(
+def assign_optimizers(
     model: nn.Module,
-    rule: Rule,
-    overrides: Mapping[Any, Rule],
+    rule: ServerOptimizer,
+    overrides: Mapping[Any, ServerOptimizer],
     dense: bool,
     parameters: Iterable[Key] | None,
-) -> dict[Tensor, Rule]:
+) -> dict[Tensor, ServerOptimizer]:
     """The rule of every dense parameter and table handle that is to be trained."""
     for given in (rule, *overrides.values()):
-        if not isinstance(given, Rule):
+        if not isinstance(given, ServerOptimizer):
             raise InvalidError(
                 f"give an optimizer that the servers run, such as ps.Adagrad(lr=0.05),"
                 f" not {type(given).__name__}"
@@ -44,14 +44,14 @@ def plan(
     for selection, key in sorted(selections, key=lambda pair: -len(pair[0])):  # narrowest last
         if not selection:
             raise InvalidError(
-                f"overrides: {_shown(key)} is left out by dense=False or parameters=; remove it"
+                f"overrides: {_describe(key)} is left out by dense=False or parameters=; remove it"
             )
         rules.update(dict.fromkeys(selection, overrides[key]))
     _check_kinds(model, rules)
     return rules
 
 
-def _check_kinds(model: nn.Module, rules: Mapping[Tensor, Rule]) -> None:
+def _check_kinds(model: nn.Module, rules: Mapping[Tensor, ServerOptimizer]) -> None:
     """Refuses now what the first step would, before the wrong rule is stored on the servers."""
     sliced = {m.weight for m in model.modules() if isinstance(m, _STOCK_TABLES) and m.sparse}
     kinds = [(table.name, table.handle, True) for table in tables_of(model)]
@@ -77,11 +77,11 @@ def _selected(model: nn.Module, key: object, argument: str) -> set[Tensor]:
         found = {*(key.parameters() if isinstance(key, nn.Module) else [key])} & {*named.values()}
     if not found:
         known = ", ".join(dict.fromkeys([*(table.name for table in tables), *dense_of(model)]))
-        raise InvalidError(f"{argument}: {_shown(key)} matches nothing in the model: {known}")
+        raise InvalidError(f"{argument}: {_describe(key)} matches nothing in the model: {known}")
     # Modules that share a table cannot be trained apart.
     shared = {table.name for table in tables if table.handle in found}
     return found | {table.handle for table in tables if table.name in shared}
 
 
-def _shown(key: object) -> str:
+def _describe(key: object) -> str:
     return repr(key) if isinstance(key, str) else f"a {type(key).__name__}"

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
-    command: list[str]
+class WorkerCommand:
+    argv: list[str]
     workers: int
     gpus_per_worker: int
     keep_going: bool  # let the others finish when one fails

@@ -18,14 +18,14 @@ from ps.errors import LaunchError, NotFoundError, StorageError
 from ps.tls import Tls
 
 VERSION = 1
-RECORD = "up.json"
+INFO = "up.json"
 TOKEN = "up.token"
 LOCK = "up.lock"
 STOP = "up.stop"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class ClusterInfo:
     address: str
     metrics_address: str | None
     pid: int  # the supervisor's, for an operator to look at
@@ -67,13 +67,13 @@ def require_up(state_dir: Path) -> None:
         raise NotFoundError(f"no cluster is up in {state_dir}; start one with `shardwell up`")
 
 
-def write(state_dir: Path, record: Record, token: str) -> None:
+def write(state_dir: Path, info: ClusterInfo, token: str) -> None:
     _replace(state_dir / TOKEN, token)
-    _replace(state_dir / RECORD, json.dumps({"version": VERSION, **dataclasses.asdict(record)}))
+    _replace(state_dir / INFO, json.dumps({"version": VERSION, **dataclasses.asdict(info)}))
 
 
-def read(state_dir: Path) -> Record:
-    path = state_dir / RECORD
+def read(state_dir: Path) -> ClusterInfo:
+    path = state_dir / INFO
     require_up(state_dir)
     try:
         data = json.loads(path.read_bytes())
@@ -81,7 +81,7 @@ def read(state_dir: Path) -> Record:
         if version > VERSION:
             raise StorageError(f"{path} has format version {version}; upgrade Shardwell to read it")
         tls = data.pop("tls")
-        return Record(**data, tls=None if tls is None else Tls(**tls))
+        return ClusterInfo(**data, tls=None if tls is None else Tls(**tls))
     except FileNotFoundError:
         raise LaunchError(f"the cluster in {state_dir} is still starting; try again") from None
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
@@ -96,7 +96,7 @@ def read_token(state_dir: Path) -> str | None:
 
 
 def remove(state_dir: Path) -> None:
-    for name in (RECORD, TOKEN, STOP):
+    for name in (INFO, TOKEN, STOP):
         (state_dir / name).unlink(missing_ok=True)
 
 

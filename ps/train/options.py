@@ -7,13 +7,13 @@ from ps.bags import POOLS
 from ps.errors import InvalidError
 from ps.slices import as_choice
 from ps.train.data import Dataset, ReadOptions
-from ps.train.recipe import Recipe
+from ps.train.model_config import ModelConfig
 
 REPORT_STEPS = 20  # a worker tells its progress at least this often
 
 
 @dataclass(frozen=True)
-class Pace:
+class Parallelism:
     """How the work is divided."""
 
     workers: int = 1
@@ -30,24 +30,24 @@ class Pace:
             raise InvalidError("--max-staleness bounds asynchronous workers: drop --mode sync")
 
     @property
-    def share(self) -> int:
+    def worker_batch_size(self) -> int:
         """Rows in one worker's batch."""
         return -(-self.batch_size // self.workers) if self.mode == "sync" else self.batch_size
 
     @property
     def step_rows(self) -> int:
         """Rows consumed when every worker has taken one step."""
-        return self.share * self.workers
+        return self.worker_batch_size * self.workers
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class TrainOptions:
     train: tuple[str, ...] = ()  # none: a generated log
     valid: tuple[str, ...] = ()
     test: tuple[str, ...] = ()
     reading: ReadOptions
-    recipe: Recipe
-    pace: Pace
+    model_config: ModelConfig
+    parallelism: Parallelism
     epochs: int = 1
     valid_every: int | None = None
     patience: int | None = None
@@ -84,12 +84,12 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerConfig:
     """What a worker needs to start."""
 
     address: str
     token: str | None
-    recipe: Recipe
-    pace: Pace
+    model_config: ModelConfig
+    parallelism: Parallelism
     datasets: dict[str, Dataset]  # "train", and perhaps "valid" and "test"
     threads: int

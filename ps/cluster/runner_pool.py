@@ -9,38 +9,38 @@ from ray.exceptions import RayError
 
 from ps.cluster import nodes
 from ps.cluster.channel import Channel, Message
-from ps.cluster.job import Job
-from ps.cluster.placement import Slot
-from ps.cluster.plan import Plan
+from ps.cluster.launch_config import LaunchConfig
+from ps.cluster.messages import WorkerCommand
+from ps.cluster.placement import Allocation
 from ps.cluster.reservations import Reservation, reserve
 from ps.cluster.runner import Runner
 
 _GRACE_SECONDS = 2.0  # for the others to fail in their own words before they are stopped
 
 
-class WorkerPool:
-    def __init__(self, plan: Plan, launcher: Channel) -> None:
-        self._plan = plan
+class RunnerPool:
+    def __init__(self, config: LaunchConfig, launcher: Channel) -> None:
+        self._config = config
         self._launcher = launcher
         self._runners: dict[Any, list[int]] = {}  # with the ranks that each still runs
         self._reserved: list[tuple[Reservation, int]] = []  # with its number of workers
 
-    def reserve(self, workers: int, gpus_per_worker: int) -> list[Slot]:
+    def reserve(self, workers: int, gpus_per_worker: int) -> list[Allocation]:
         """Chooses the workers' nodes, and holds their GPUs."""
         need = {"GPU": gpus_per_worker} if gpus_per_worker else {}
-        slots = nodes.place("worker", [need] * workers, [])
-        counts = Counter(slot.node.id for slot in slots)
-        chosen = {slot.node.id: slot.node for slot in slots}
+        allocations = nodes.place("worker", [need] * workers, [])
+        counts = Counter(allocation.node.id for allocation in allocations)
+        chosen = {allocation.node.id: allocation.node for allocation in allocations}
         runners = [
-            Slot("worker", chosen[node], {"GPU": gpus_per_worker * count})
+            Allocation("worker", chosen[node], {"GPU": gpus_per_worker * count})
             for node, count in counts.items()
         ]
         self._reserved = list(zip(reserve(runners), counts.values(), strict=True))
-        return slots
+        return allocations
 
-    def run(self, job: Job) -> int:
+    def run(self, command: WorkerCommand) -> int:
         """Passes the workers' output on, and returns the first exit code that is not 0."""
-        self._start(job)
+        self._start(command)
         reads = {runner.read.remote(): runner for runner in self._runners}
         code, stop_at = 0, None
         while reads:
@@ -52,7 +52,7 @@ class WorkerPool:
                 self._runners[runner].remove(event["rank"])
                 if event["code"] and not code:
                     code = event["code"]
-                    stop_at = None if job.keep_going else time.monotonic() + _GRACE_SECONDS
+                    stop_at = None if command.keep_going else time.monotonic() + _GRACE_SECONDS
             if self._runners[runner]:
                 reads[runner.read.remote()] = runner
             if stop_at is not None and time.monotonic() > stop_at:
@@ -65,22 +65,22 @@ class WorkerPool:
         if calls := [runner.stop.remote() for runner in list(self._runners)]:
             ray.wait(calls, num_returns=len(calls), timeout=15)
 
-    def _start(self, job: Job) -> None:
+    def _start(self, command: WorkerCommand) -> None:
         if not self._reserved:
-            self.reserve(job.workers, job.gpus_per_worker)
+            self.reserve(command.workers, command.gpus_per_worker)
         first = 0
-        for where, count in self._reserved:
-            runner = nodes.start_actor(Runner, where, job, max_concurrency=4)
+        for reservation, count in self._reserved:
+            runner = nodes.start_actor(Runner, reservation, command, max_concurrency=4)
             self._runners[runner] = list(range(first, first + count))
             first += count
-        port = ray.get(next(iter(self._runners)).free_port.remote(), timeout=self._plan.timeout)
+        port = ray.get(next(iter(self._runners)).free_port.remote(), timeout=self._config.timeout)
         shared = {
-            "WORLD_SIZE": str(job.workers),
-            "MASTER_ADDR": self._reserved[0][0].slot.node.address,
+            "WORLD_SIZE": str(command.workers),
+            "MASTER_ADDR": self._reserved[0][0].allocation.node.address,
             "MASTER_PORT": str(port),
         }
         calls = [runner.start.remote(ranks, shared) for runner, ranks in self._runners.items()]
-        ray.get(calls, timeout=self._plan.timeout)
+        ray.get(calls, timeout=self._config.timeout)
 
     def _events(self, runner: Any, read: Any) -> list[Message]:
         try:

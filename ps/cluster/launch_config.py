@@ -29,7 +29,7 @@ _LONGEST_TEMP = 20  # Ray's socket paths add 85 bytes to the temporary folder's,
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class LaunchConfig:
     settings: Settings
     shards: int
     devices: list[str]  # repeats for the shards that scaling adds
@@ -43,7 +43,7 @@ class Plan:
     scratch: str  # a private Ray's files; the supervisor makes it and removes it
     temporary: bool  # the same goes for state_dir
     resumes: bool = False  # state_dir already holds a cluster
-    to_keep: dict[str, Any] | None = None  # what `ps.cluster.kept` stores there
+    options_to_save: dict[str, Any] | None = None  # what `ps.cluster.saved_options` stores there
     workers: int = 0  # of `shardwell run`, whose GPUs are set aside before the shards spread
     gpus_per_worker: int = 0
 
@@ -57,13 +57,13 @@ class Plan:
         return dataclasses.asdict(self)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Plan":
+    def from_json(cls, data: dict[str, Any]) -> "LaunchConfig":
         tls = data["settings"]["tls"]
         settings = Settings(**data["settings"] | {"tls": tls and Tls(**tls)})
         return dataclasses.replace(cls(**data), settings=settings)
 
 
-def make_plan(options: Mapping[str, Any]) -> Plan:
+def make_config(options: Mapping[str, Any]) -> LaunchConfig:
     """`options` has every argument of `ps.launch`. Starts nothing and writes nothing."""
     shards = checks.whole("shards", options["shards"], 1, limits.SHARDS)
     ray_address = _optional(options, "ray_address", _ray_address)
@@ -80,7 +80,7 @@ def make_plan(options: Mapping[str, Any]) -> Plan:
         raise InvalidError(f"port and metrics_port must differ, but both are {metrics_port}")
     temp = tempfile.gettempdir()
     temp = temp if len(os.fsencode(temp)) <= _LONGEST_TEMP else "/tmp"
-    return Plan(
+    return LaunchConfig(
         settings=settings,
         shards=shards,
         devices=_devices(options["device"], shards, private),

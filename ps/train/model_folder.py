@@ -14,7 +14,7 @@ from ps.errors import ConflictError, InvalidError, NotFoundError, StorageError
 from ps.storage.fs.failures import damaged, too_new
 from ps.storage.fs.opener import open_folder
 from ps.train.data import Schema
-from ps.train.recipe import Recipe
+from ps.train.model_config import ModelConfig
 
 MODEL_FILE = "model.json"
 VERSION = 1  # also of the models' layers and their names
@@ -40,7 +40,7 @@ class Progress:
     validations: list[tuple[int, float, float | None]] = field(default_factory=list)  # loss, AUC
 
     @property
-    def strikes(self) -> int:
+    def validations_since_best(self) -> int:
         """Validations since the best one."""
         losses = [loss for _, loss, _ in self.validations]
         return len(losses) - 1 - losses.index(min(losses)) if losses else 0
@@ -60,8 +60,8 @@ class Progress:
 
 
 @dataclass
-class Saved:
-    recipe: Recipe
+class RunState:
+    model_config: ModelConfig
     schema: Schema
     shuffle_rows: int
     progress: Progress
@@ -79,7 +79,7 @@ class Saved:
             "format": _FORMAT,
             "version": VERSION,
             "checkpoint": self.checkpoint,
-            "recipe": asdict(self.recipe),
+            "recipe": asdict(self.model_config),
             "schema": self.schema.to_json(),
             "shuffle_rows": self.shuffle_rows,
             "progress": asdict(self.progress),
@@ -98,7 +98,7 @@ class Saved:
                 shutil.rmtree(path, ignore_errors=True)
 
     @classmethod
-    def read(cls, folder: Path) -> "Saved":
+    def read(cls, folder: Path) -> "RunState":
         path = folder / MODEL_FILE
         try:
             return cls._from_json(json.loads(path.read_bytes()), str(path))
@@ -112,7 +112,7 @@ class Saved:
             raise damaged(str(path), f"{type(error).__name__}: {error}") from None
 
     @classmethod
-    def _from_json(cls, data: Any, path: str) -> "Saved":
+    def _from_json(cls, data: Any, path: str) -> "RunState":
         if data["format"] != _FORMAT:
             raise damaged(path, "it is not a Shardwell model's")
         if data["version"] > VERSION:
@@ -122,11 +122,11 @@ class Saved:
             if checkpoint is None or not checkpoint.removeprefix(_CHECKPOINT).isdigit():
                 raise damaged(path, f"{checkpoint!r} is not one of this folder's checkpoints")
         schema = Schema.from_json(data["schema"])
-        return cls(Recipe(**data["recipe"]), schema, data["shuffle_rows"], progress)
+        return cls(ModelConfig(**data["recipe"]), schema, data["shuffle_rows"], progress)
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Creates the folder and keeps other runs out of it. The lock goes with this process."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -16,14 +16,14 @@ from ps.storage.fs.opener import open_folder
 from ps.tls import Tls
 
 if TYPE_CHECKING:
-    from ps.cluster.plan import Plan
+    from ps.cluster.launch_config import LaunchConfig
     from ps.coordinator.state import State
 
 FILE = "options.json"
 _KIND = "options"
 
 # The number of shards is not among these, since scaling changes it: the coordinator records it.
-KEPT = (
+SAVED_NAMES = (
     "device",
     "durability",
     "tls",
@@ -41,14 +41,14 @@ KEPT = (
     "gpus_per_shard",
 )
 # These name machines, and a folder must open on any. The next launch says that it lacks them.
-_MACHINES = ("ray_address", "host")
+_MACHINE_SPECIFIC = ("ray_address", "host")
 _LOCATIONS = ("checkpoint_root", "checkpoint_dir")
 _CREDENTIALS = re.compile(r"[@?]")  # as in sftp://user:password@host, or a signed query
 _PERIODIC = "periodic-"
 
 
 @dataclass(frozen=True)
-class Inheritance:
+class InheritedOptions:
     """What a launch takes from its state folder, and what it should tell the user."""
 
     used: bool = False
@@ -56,21 +56,23 @@ class Inheritance:
     warning: str | None = None
 
 
-def inherit(state_dir: str, given: Mapping[str, Any]) -> Inheritance:
+def inherit(state_dir: str, given: Mapping[str, Any]) -> InheritedOptions:
     """The options of the folder's last launch, other than those that are `given` now."""
     if not os.path.isdir(state_dir):
-        return Inheritance()
+        return InheritedOptions()
     if not os.access(state_dir, os.R_OK | os.X_OK):  # A joined Ray may run as another user.
-        return Inheritance(warning=f"this user cannot read {state_dir}, so it keeps no options")
+        return InheritedOptions(
+            warning=f"this user cannot read {state_dir}, so it keeps no options"
+        )
     from ps.coordinator.state import read_state  # It is slow to load, and most launches need none.
 
     state = read_state(open_folder(state_dir))
     if state is None or not (state.restored or any(seat.has_state for seat in state.seats)):
-        return Inheritance()  # A first launch that failed may have failed by its options.
+        return InheritedOptions()  # A first launch that failed may have failed by its options.
     shards = state.move["target"]["shards"] if state.move else state.layout.shards
     options: dict[str, Any] = {}
     if (stored := _read(state_dir)) is None:
-        warning = _unrecorded(state_dir, state, given)
+        warning = _missing_file_warning(state_dir, state, given)
     else:
         options, left_out = stored
         names = " and ".join(name for name in left_out if name not in given)
@@ -86,22 +88,22 @@ def inherit(state_dir: str, given: Mapping[str, Any]) -> Inheritance:
     if isinstance(devices := options.get("device"), list):
         count = given.get("shards", shards)  # The list repeats, as it does in scaling.
         options["device"] = [devices[index % len(devices)] for index in range(count)]
-    return Inheritance(True, options, warning or None)
+    return InheritedOptions(True, options, warning or None)
 
 
-def to_store(plan: "Plan", chosen: Mapping[str, Any]) -> dict[str, Any]:
+def to_save(config: "LaunchConfig", chosen: Mapping[str, Any]) -> dict[str, Any]:
     """The file's data. `chosen` has the options that were given or kept, and no defaults."""
-    state_dir, tls = plan.settings.state_dir, plan.settings.tls
-    devices = plan.devices[0] if len(set(plan.devices)) == 1 else plan.devices
-    checked = vars(plan) | vars(plan.settings) | {"device": devices}
+    state_dir, tls = config.settings.state_dir, config.settings.tls
+    devices = config.devices[0] if len(set(config.devices)) == 1 else config.devices
+    checked = vars(config) | vars(config.settings) | {"device": devices}
     options: dict[str, Any] = {
         name: None if chosen[name] is None else checked[name]
-        for name in KEPT
+        for name in SAVED_NAMES
         if name in chosen and name != "tls"
     }
     if tls is not None:  # It holds the paths of the files, and may come from the environment.
         options["tls"] = dataclasses.asdict(tls)
-    left_out = [name for name in _MACHINES if chosen.get(name) is not None]
+    left_out = [name for name in _MACHINE_SPECIFIC if chosen.get(name) is not None]
     for name in _LOCATIONS:
         if (location := options.get(name)) is None:
             continue
@@ -132,10 +134,10 @@ def _read(state_dir: str) -> tuple[dict[str, Any], list[str]] | None:
             return None
         with parsing(f"{state_dir}/{FILE}"):
             stored = checked_field(data, "options", dict)
-            options = {name: stored[name] for name in KEPT if name in stored}
+            options = {name: stored[name] for name in SAVED_NAMES if name in stored}
             left_out = list(checked_field(data, "left_out", list))
             if checked_field(data, "state_dir", str) != state_dir:
-                left_out += _leave_to_original(options)
+                left_out += _drop_exclusive_options(options)
             for name in _LOCATIONS:
                 if options.get(name) is not None:
                     options[name] = paths.join(state_dir, options[name])
@@ -146,7 +148,7 @@ def _read(state_dir: str) -> tuple[dict[str, Any], list[str]] | None:
     return options, left_out
 
 
-def _leave_to_original(options: dict[str, Any]) -> list[str]:
+def _drop_exclusive_options(options: dict[str, Any]) -> list[str]:
     """A copy of a folder must not take the original's ports, or prune its checkpoints."""
     names = [name for name in ("port", "metrics_port") if options.get(name)]
     periodic = options.get("checkpoint_dir")
@@ -167,7 +169,7 @@ def _tls(state_dir: str, fields: dict[str, Any]) -> Tls:
         ) from None
 
 
-def _unrecorded(state_dir: str, state: "State", given: Mapping[str, Any]) -> str | None:
+def _missing_file_warning(state_dir: str, state: "State", given: Mapping[str, Any]) -> str | None:
     """Release 0.1.0 stored no options. A guess at them could prune checkpoints, so this asks."""
     unknown = [] if "durability" in given else ['this launch has durability="log"']
     parent, _, name = (state.checkpoint or {}).get("path", "").rpartition("/")

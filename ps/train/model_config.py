@@ -31,7 +31,7 @@ def flag(option: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class ModelConfig:
     model: str = "deepfm"
     dim: int = 16
     optimizer: str = ""  # by default Ftrl for "lr", and Adagrad for the others
@@ -57,8 +57,14 @@ class Recipe:
         for option, value in (("model", model), ("optimizer", name), ("lr", lr)):
             object.__setattr__(self, option, value)
         # Refuses now what the servers would, before any process is started.
-        rule = self.rule(EMBEDDING)
-        Spec(name=EMBEDDING, is_table=True, shape=(self.dim,), optimizer=rule, **self.table_options)
+        optimizer = self.make_optimizer(EMBEDDING)
+        Spec(
+            name=EMBEDDING,
+            is_table=True,
+            shape=(self.dim,),
+            optimizer=optimizer,
+            **self.table_options,
+        )
 
     @property
     def tables(self) -> tuple[str, ...]:
@@ -70,11 +76,11 @@ class Recipe:
         return {name: getattr(self, name) for name in names}
 
     @property
-    def first_std(self) -> float:
+    def initial_std(self) -> float:
         """Of the embeddings. DLRM sees only their products, which must not start near zero."""
         return 0.1 if self.model == "dlrm" else 0.01
 
-    def rule(self, table: str | None = None) -> Optimizer:
+    def make_optimizer(self, table: str | None = None) -> Optimizer:
         """For that table, or for the dense layers.
 
         Few rows of a batch name any one id, so its share of the mean loss's gradient is tiny.
@@ -111,7 +117,7 @@ class Recipe:
                 "DLRM learns from pairs of columns, and there is only one: use --model deepfm"
             )
 
-    def differences(self, other: "Recipe") -> list[str]:
+    def differences(self, other: "ModelConfig") -> list[str]:
         theirs = asdict(other)
         return [
             f"{flag(option)} {'unset' if value is None else value}"

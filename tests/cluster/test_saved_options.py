@@ -10,7 +10,7 @@ import pytest
 
 import ps
 from ps.cli import options
-from ps.cluster import kept, launcher
+from ps.cluster import launcher, saved_options
 from ps.coordinator.state import Records, read_state
 from ps.errors import InvalidError, StorageError
 from ps.storage.fs.opener import open_folder
@@ -18,7 +18,7 @@ from tests.cluster.support import wait_until
 from tests.local import LocalCluster
 from tests.shared import ROOT
 
-FIXTURE = Path(__file__).parent / "fixtures/options-v1" / kept.FILE
+FIXTURE = Path(__file__).parent / "fixtures/options-v1" / saved_options.FILE
 CHANGED = {
     "device": ["numpy", "cpu"],
     "durability": "fsync",
@@ -59,28 +59,34 @@ def state(scaled, tmp_path):
 def launch(state, monkeypatch, caplog):
     """`ps.launch`, which here only stores the options as the driver does, and returns its plan."""
 
-    def supervisor(plan):
-        kept.store(plan.settings.state_dir, json.loads(json.dumps(plan.to_keep)))
-        return plan
+    def supervisor(config):
+        saved_options.store(
+            config.settings.state_dir, json.loads(json.dumps(config.options_to_save))
+        )
+        return config
 
     def launch(*shards, state_dir=state, **given):
         caplog.clear()
-        plan = ps.launch(*shards, state_dir=state_dir, **given)
-        facts = vars(plan) | vars(plan.settings) | {"device": plan.devices}
+        config = ps.launch(*shards, state_dir=state_dir, **given)
+        facts = vars(config) | vars(config.settings) | {"device": config.devices}
         return SimpleNamespace(**facts, said="\n".join(caplog.messages))
 
-    monkeypatch.setattr(launcher, "Supervisor", supervisor)
-    monkeypatch.setattr(launcher, "Cluster", lambda plan: plan)
+    monkeypatch.setattr(launcher, "SupervisorProcess", supervisor)
+    monkeypatch.setattr(launcher, "Cluster", lambda config: config)
     return launch
 
 
-def values(plan):
-    return {name: getattr(plan, name) for name in ("shards", *kept.KEPT)}
+def values(config):
+    return {name: getattr(config, name) for name in ("shards", *saved_options.SAVED_NAMES)}
 
 
 def test_every_option_is_either_kept_or_for_one_launch():
     once = {"state_dir", "ray_address", "nodes", "host", "restore", "token", "timeout"}
-    assert {"shards", "tls", *CHANGED} == {"shards", *kept.KEPT} == set(launcher.DEFAULTS) - once
+    assert (
+        {"shards", "tls", *CHANGED}
+        == {"shards", *saved_options.SAVED_NAMES}
+        == set(launcher.DEFAULTS) - once
+    )
 
 
 def test_the_options_last_through_any_number_of_launches_and_are_named(launch, tls):
@@ -91,7 +97,7 @@ def test_the_options_last_through_any_number_of_launches_and_are_named(launch, t
         assert all(f" {name}=" in again.said for name in values(first))
 
 
-@pytest.mark.parametrize("name", kept.KEPT)
+@pytest.mark.parametrize("name", saved_options.SAVED_NAMES)
 def test_an_option_that_is_given_wins_even_with_its_default_value(launch, tls, name):
     before = values(launch(2, tls=tls, **CHANGED))
     changed = values(launch(**{name: launcher.DEFAULTS[name]}))
@@ -103,13 +109,13 @@ def test_a_command_ranks_flags_then_its_file_then_the_folder_then_its_defaults(
     launch, state, capsys
 ):
     launch(durability="fsync", threads=3, checkpoint_keep=9, checkpoint_every=60, metrics_port=7401)
-    config = state.with_name("cluster.yaml")
-    config.write_text("durability: checkpoint\nthreads: 2\ncheckpoint_every: null")
-    flags = {"config": config, "state_dir": state, "durability": "log", "shards": None}
-    plan = options.plan(flags, metrics_port=0, port=7400)
-    settings = plan.settings
+    file = state.with_name("cluster.yaml")
+    file.write_text("durability: checkpoint\nthreads: 2\ncheckpoint_every: null")
+    flags = {"config": file, "state_dir": state, "durability": "log", "shards": None}
+    config = options.launch_config(flags, metrics_port=0, port=7400)
+    settings = config.settings
     assert (settings.durability, settings.threads, settings.checkpoint_every) == ("log", 2, None)
-    assert (plan.shards, plan.metrics_port, settings.port) == (2, 7401, 7400)
+    assert (config.shards, config.metrics_port, settings.port) == (2, 7401, 7400)
     assert capsys.readouterr().err == (
         f"shardwell: {state} keeps from its last launch: "
         "shards=2, metrics_port=7401, checkpoint_keep=9\n"
@@ -136,20 +142,25 @@ def test_a_first_launch_that_failed_leaves_no_options_unless_it_began_a_restore(
     records.update(seats=(), restored={"path": "/saved/tuesday", "id": "1"})
     assert (launch().shards, launch().threads) == (2, 3)
     records.update(restored=None)
-    plan = launch()
-    assert (plan.shards, plan.threads, plan.said) == (1, None, "")
+    config = launch()
+    assert (config.shards, config.threads, config.said) == (1, None, "")
 
 
 @pytest.mark.parametrize("url", ["sftp://me:hunter2@store/a", "https://store/a?sig=hunter2"])
 def test_no_secret_is_stored_and_what_is_not_kept_is_named(launch, state, tls, url):
     once = {"ray_address": "127.0.0.1:6379", "nodes": 3, "restore": url, "timeout": 5}
     launch(token="hunter2", tls=tls, checkpoint_dir=url, checkpoint_root=url, **once)
-    text = (state / kept.FILE).read_text()
+    text = (state / saved_options.FILE).read_text()
     assert "hunter2" not in text and "PRIVATE KEY" not in text
-    plan = launch(checkpoint_root=None)
-    assert (plan.ray_address, plan.nodes, plan.restore, plan.timeout) == (None, 1, None, 600)
-    assert plan.token != "hunter2" and plan.checkpoint_dir is None
-    assert "with ray_address and checkpoint_dir, which it does not keep" in plan.said
+    config = launch(checkpoint_root=None)
+    assert (config.ray_address, config.nodes, config.restore, config.timeout) == (
+        None,
+        1,
+        None,
+        600,
+    )
+    assert config.token != "hunter2" and config.checkpoint_dir is None
+    assert "with ray_address and checkpoint_dir, which it does not keep" in config.said
 
 
 def test_tls_from_the_environment_is_kept_and_a_lost_key_does_not_turn_it_off(
@@ -171,35 +182,35 @@ def test_tls_from_the_environment_is_kept_and_a_lost_key_does_not_turn_it_off(
 def test_a_copy_of_a_folder_leaves_the_original_its_checkpoints_and_ports(launch, state, place):
     launch(checkpoint_every=60, checkpoint_dir=state.parent / place, port=7400)
     copy = shutil.copytree(state, state.with_name("copy"))
-    plan = launch(state_dir=copy)
+    config = launch(state_dir=copy)
     own = copy / ("checkpoints" if place == "outside" else "hourly")
-    assert (plan.checkpoint_every, plan.checkpoint_dir, plan.port) == (60, str(own), 0)
-    assert "with port" in plan.said
+    assert (config.checkpoint_every, config.checkpoint_dir, config.port) == (60, str(own), 0)
+    assert "with port" in config.said
     assert launch().checkpoint_dir == str(state.parent / place)
 
 
 def test_a_folder_of_the_release_keeps_its_shards_and_says_what_is_unknown(launch, state, tmp_path):
-    plan = launch()
-    assert (plan.shards, plan.durability, plan.checkpoint_every) == (2, "log", None)
-    assert 'no record of its earlier options, so this launch has durability="log"' in plan.said
-    assert "stop without checkpoint_every" in plan.said
+    config = launch()
+    assert (config.shards, config.durability, config.checkpoint_every) == (2, "log", None)
+    assert 'no record of its earlier options, so this launch has durability="log"' in config.said
+    assert "stop without checkpoint_every" in config.said
     assert "no record" not in launch().said
     released = shutil.copytree(ROOT / "tests/fixtures/v1/state", tmp_path / "released")
-    plan = launch(state_dir=released, durability="fsync")
-    assert plan.shards == len(list(released.glob("shard-*"))) and "no record" not in plan.said
+    config = launch(state_dir=released, durability="fsync")
+    assert config.shards == len(list(released.glob("shard-*"))) and "no record" not in config.said
 
 
 def test_a_folder_that_only_ray_s_user_can_read_is_no_error(launch, state, monkeypatch):
     launch(threads=3)
     monkeypatch.setattr(os, "access", lambda *_: False)  # Root would be let in whatever the mode.
-    plan = launch()
-    assert plan.threads is None and f"cannot read {state}, so it keeps no options" in plan.said
+    config = launch()
+    assert config.threads is None and f"cannot read {state}, so it keeps no options" in config.said
 
 
 def test_version_1_is_read_and_written(launch, state):
-    given = launcher.plan_from({"shards": 2, "state_dir": "/absent/state", **CHANGED})
-    kept.store(str(state), given.to_keep)
-    assert (state / kept.FILE).read_text() == FIXTURE.read_text()
+    given = launcher.resolve_config({"shards": 2, "state_dir": "/absent/state", **CHANGED})
+    saved_options.store(str(state), given.options_to_save)
+    assert (state / saved_options.FILE).read_text() == FIXTURE.read_text()
     shutil.copy(FIXTURE, state)
     read = launch(port=7400, metrics_port=7401, checkpoint_dir="/saved/hourly")  # It has moved.
     assert values(read) == values(launch(**CHANGED))
@@ -214,6 +225,6 @@ def test_version_1_is_read_and_written(launch, state):
     ],
 )
 def test_a_newer_or_damaged_file_is_refused_by_name(launch, state, old, new, words):
-    (state / kept.FILE).write_text(FIXTURE.read_text().replace(old, new))
+    (state / saved_options.FILE).write_text(FIXTURE.read_text().replace(old, new))
     with pytest.raises(StorageError, match=rf"options\.json.*{words}"):
         launch()
