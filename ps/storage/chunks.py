@@ -1,6 +1,5 @@
 """Rows on disk: one safetensors file per chunk, with its checksum kept by whoever lists it."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,19 +13,21 @@ from numpy.typing import NDArray
 from ps.errors import Error
 from ps.protocol.catalog import ChunkEntry
 from ps.storage import tensors
-from ps.storage.fs.documents import VERSION, field
+from ps.storage.fs.documents import VERSION, parse_record
 from ps.storage.fs.failures import NoAnswerError, damaged, missing
 from ps.storage.fs.folder import Folder
 
 _FILE = re.compile(r"chunk-(?P<prefix>[\w.-]+)-\d{4}-\d{6,}\.safetensors", re.ASCII)
-WORTH_A_THREAD = 1 << 20  # bytes of a chunk
+WORTH_A_THREAD = 1 << 20  # A chunk of at least this many bytes is worth handing to a thread.
 _SYNCED_AT_ONCE = 8  # So many files are synced between two signs of progress.
 
 
 @dataclass(frozen=True)
 class Chunk:
-    name: str  # the parameter's
-    kind: str  # "rows", "range", "deleted", or one that only the server understands
+    """Part of the parameter `name`, as the tensors of one file."""
+
+    name: str
+    kind: str  # It is "rows", "range", "deleted", or a kind that only the shard understands.
     tensors: dict[str, NDArray[Any]]
 
     @property
@@ -37,21 +38,23 @@ class Chunk:
 
 def parse_entry(data: dict[str, Any]) -> ChunkEntry:
     """Reads one entry of a manifest's list of chunks."""
-    kinds: dict[str, Any] = {item.name: item.type for item in dataclasses.fields(ChunkEntry)}
-    entry = ChunkEntry(**{key: field(data, key, kind) for key, kind in kinds.items()})
+    entry = parse_record(data, ChunkEntry)
     if prefix_of(entry.file) is None:  # This also keeps the file inside its folder.
         raise ValueError(f"{entry.file!r:.80} is not the name of a chunk")
     return entry
 
 
 def prefix_of(file: str) -> str | None:
-    """The prefix that a chunk's file was written with, or None for any other file."""
+    """Returns the prefix that a chunk's file was written with, or None for any other file."""
     match = _FILE.fullmatch(file)
     return match["prefix"] if match else None
 
 
 class ChunkWriter:
-    """Writes one shard's chunks. `recycle(name, size)` may move an old file to that name."""
+    """Writes one shard's chunks of a snapshot or checkpoint, and lists them for its manifest.
+
+    `recycle(name, size)` is called before a file is written, and may move an old file to that name.
+    """
 
     def __init__(
         self,
@@ -81,7 +84,7 @@ class ChunkWriter:
         if self._recycle and file != self._recycled:  # A second attempt keeps the first's file.
             self._recycle(file, size)
             self._recycled = file
-        self._folder.write(file, parts, flush=self._sync)
+        self._folder.write(file, parts, will_sync=self._sync)
         self._entries.append(
             ChunkEntry(
                 file, chunk.name, chunk.kind, self._shard, chunk.rows, size, digest.hexdigest()
@@ -89,6 +92,7 @@ class ChunkWriter:
         )
 
     def finish(self, progress: Callable[[], None] = lambda: None) -> list[ChunkEntry]:
+        """Syncs the files if that was asked for, calling `progress` as it goes, and lists them."""
         files = [entry.file for entry in self._entries] if self._sync else []
         for start in range(0, len(files), _SYNCED_AT_ONCE):
             self._folder.sync(files[start : start + _SYNCED_AT_ONCE])
@@ -105,7 +109,7 @@ class ChunkWriter:
 
 
 def remove_files(folder: Folder, files: Sequence[str]) -> None:
-    """Skips a file that resists, and gives up on a store that does not answer. Never raises."""
+    """Removes the files that it can, and stops if the store does not answer. Never raises."""
     for file in files:
         try:
             folder.remove(file)
@@ -116,7 +120,7 @@ def remove_files(folder: Folder, files: Sequence[str]) -> None:
 
 
 def read_chunks(folder: Folder, entries: Sequence[ChunkEntry]) -> Iterator[Chunk]:
-    """In order. A large one is read and verified while the caller deals with the one before."""
+    """Yields the chunks in order. A large one is read while the caller uses the one before."""
     with ThreadPoolExecutor(1, "shardwell-read") as reader:
         ahead: Future[Chunk] | None = None
         for entry, following in zip_longest(entries, entries[1:]):
@@ -127,6 +131,7 @@ def read_chunks(folder: Folder, entries: Sequence[ChunkEntry]) -> Iterator[Chunk
 
 
 def read_chunk(folder: Folder, entry: ChunkEntry) -> Chunk:
+    """Reads a chunk, and raises `StorageError` unless it matches its entry."""
     path = f"{folder.path}/{entry.file}"
     data = folder.read_once(entry.file)
     if data is None:

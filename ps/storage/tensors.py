@@ -1,6 +1,7 @@
 """The safetensors format, written from and read into the tensors' own memory.
 
-The library copies them all either way, which slows saving and restoring.
+The safetensors library copies every tensor both when it writes and when it reads, which slows
+saving and restoring.
 """
 
 import json
@@ -25,7 +26,7 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
 def header(layout: Layout, metadata: dict[str, str]) -> bytes:
-    """For tensors of these types and shapes, which must follow in the same order."""
+    """Returns the header for tensors of these types and shapes, which must follow in that order."""
     fields: dict[str, object] = {"__metadata__": metadata}
     offset = 0
     for name, (dtype, shape) in layout.items():
@@ -38,7 +39,7 @@ def header(layout: Layout, metadata: dict[str, str]) -> bytes:
 
 
 def raw(array: NDArray[Any]) -> Bytes:
-    """The array's bytes in C order. Only a strided array is copied."""
+    """Returns the array's bytes in C order. Only a strided array is copied."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
@@ -57,7 +58,10 @@ def serialize(tensors: Mapping[str, NDArray[Any]]) -> Bytes:
 
 
 def views(data: Bytes) -> dict[str, NDArray[Any]]:
-    """A whole file's tensors, read-only. Each keeps all of `data` alive. Raises `ValueError`."""
+    """Returns a whole file's tensors, read-only. Each keeps all of `data` alive.
+
+    Raises `ValueError` if the file is malformed.
+    """
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     found, offset, body = {}, 0, data[start:]
     try:

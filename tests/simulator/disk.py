@@ -8,10 +8,12 @@ import numpy as np
 
 from ps.errors import LimitError, StorageError
 
-SECTOR = 64  # small, so that the small files of a test can tear
+SECTOR = 64  # It is small, so that the small files of a test can tear.
 
 
 class Inode:
+    """A file's contents as its readers see them, and as they were at the last sync."""
+
     def __init__(self):
         self.data = bytearray()
         self.durable = b""
@@ -30,10 +32,13 @@ class Inode:
 
 
 class Directory:
+    """A folder's names as its readers see them, and as they were at the last sync."""
+
     def __init__(self):
         self.files = {}
         self.durable = {}
-        self.changes = []  # since the last sync; each is atomic: {name: inode or None}
+        # Each change since the last sync is atomic, and maps names to an inode or to None.
+        self.changes = []
 
     def change(self, change):
         self.changes.append(change)
@@ -57,13 +62,15 @@ def _apply(files, change):
 
 
 class Disk:
+    """A whole file system, which can fill up and lose power."""
+
     def __init__(self, capacity=None):
         self.directories = defaultdict(Directory)
         self.capacity = capacity
-        self.is_full = lambda path: False  # whatever the capacity
+        self.is_full = lambda path: False  # This can refuse growth whatever the capacity.
 
     def folder(self, path, step=lambda verb, path: None):
-        """`step` is called between the steps of every operation, and may raise or stall."""
+        """Returns a folder. It calls `step`, which may raise or stall, within every operation."""
         return MemoryFolder(self, posixpath.normpath(path), step)
 
     def lose_power(self, below, random):
@@ -83,6 +90,8 @@ class Disk:
 
 
 class MemoryFile:
+    """A `File` on a `Disk`. Each write takes two steps, so that a fault can tear it."""
+
     def __init__(self, disk, inode, path, step):
         self.disk, self.inode, self.path, self.step = disk, inode, path, step
 
@@ -123,6 +132,8 @@ class MemoryFile:
 
 
 class MemoryFolder:
+    """A `Folder` on a `Disk`."""
+
     def __init__(self, disk, path, step):
         self.disk, self.path, self.step = disk, path, step
 
@@ -158,7 +169,7 @@ class MemoryFolder:
         data = self.read(name)
         return None if data is None else np.frombuffer(data, np.uint8)
 
-    def write(self, name, parts, *, flush=False):
+    def write(self, name, parts, *, will_sync=False):
         self.step("create", f"{self.path}/{name}")
         if name not in self.directory.files:
             self.directory.change({name: Inode()})

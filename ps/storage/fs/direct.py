@@ -1,6 +1,6 @@
 """Reads and writes whole chunk files past the page cache.
 
-They are touched once, and caching them would take as much memory again as the shard has, at a
+Such files are touched once, and caching them would take as much memory again as the shard has, at a
 cost in fresh pages that can exceed the disk's own.
 """
 
@@ -21,11 +21,14 @@ _SIZES = range(128 << 10, 32 << 20)
 _BLOCK = 4096
 _DIRECT = getattr(os, "O_DIRECT", 0)
 
-_local = threading.local()
+_local = threading.local()  # It holds each thread's aligned buffer for writes.
 
 
 def write(descriptor: int, parts: Parts) -> int | None:
-    """The size written from the file's start, before padding; None to write it the usual way."""
+    """Writes a whole file and returns its size, or None if it must be written the usual way.
+
+    The file is padded to whole blocks, so the caller must truncate it to that size.
+    """
     size = sum(map(len, parts))
     with _uncached(descriptor, size) as padded:
         if padded:
@@ -40,7 +43,7 @@ def write(descriptor: int, parts: Parts) -> int | None:
 
 
 def read(descriptor: int, size: int) -> Bytes | None:
-    """None to read it the usual way."""
+    """Returns a whole file of `size` bytes, or None if it must be read the usual way."""
     with _uncached(descriptor, size) as padded:
         if padded:
             buffer = aligned_bytes(padded, _BLOCK)
@@ -51,7 +54,10 @@ def read(descriptor: int, size: int) -> Bytes | None:
 
 @contextmanager
 def _uncached(descriptor: int, size: int) -> Iterator[int | None]:
-    """The size in whole blocks, unless it or the file system is unsuitable."""
+    """Bypasses the cache for a while, and gives `size` rounded up to whole blocks.
+
+    It gives None, and changes nothing, if the size or the file system is unsuitable.
+    """
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     if not (_DIRECT and size in _SIZES and _set_flags(descriptor, flags | _DIRECT)):
         yield None
@@ -59,7 +65,7 @@ def _uncached(descriptor: int, size: int) -> Iterator[int | None]:
     try:
         yield size + -size % _BLOCK
     except OSError as error:
-        if error.errno != errno.EINVAL:  # which says that it wants other blocks
+        if error.errno != errno.EINVAL:  # EINVAL says that the device has another block size.
             raise
     finally:
         _set_flags(descriptor, flags)

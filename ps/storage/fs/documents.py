@@ -1,9 +1,10 @@
 """Small JSON files that are replaced atomically and carry a checksum and a format version."""
 
+import dataclasses
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import xxhash
 
@@ -12,12 +13,18 @@ from ps.storage.fs.failures import damaged, too_new
 from ps.storage.fs.folder import Folder
 from ps.storage.fs.reserve import Reserve
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+_Record = TypeVar("_Record", bound="DataclassInstance")
+
 VERSION = 1
 # Version 2 of the cluster's file names the pages of the catalog, and has counts in its cuts. That
 # of a snapshot has the shard's rollbacks and the clients that push for each rank.
 _VERSIONS = {"cluster": 2, "snapshot": 2}
-DRAFT = ".tmp"  # ends the name of a document that is not in place yet
-_RESERVE_STEP = 32 << 10  # A reserve is not resized for less, which its least size covers.
+DRAFT = ".tmp"  # This ends the name of a document that is not in place yet.
+# A reserve is resized only in steps of this size. Its least size covers the remainder.
+_RESERVE_STEP = 32 << 10
 
 
 def write_document(
@@ -29,9 +36,9 @@ def write_document(
     sync: bool = True,
     guard: Callable[[], None] | None = None,
 ) -> int:
-    """`guard` runs between writing the draft and moving it into place, and may raise.
+    """Replaces a document atomically, and returns the size of the encoded `data`.
 
-    Returns the size of the encoded `data`.
+    `guard` runs between writing the draft and moving it into place, and may raise.
     """
     body = _encode(data)
     start = json.dumps(
@@ -61,7 +68,7 @@ def write_document(
 def write_vital_document(
     folder: Folder, name: str, kind: str, data: dict[str, Any], reserve: Reserve
 ) -> None:
-    """`write_document` on a disk that may be full. `reserve` keeps room for the next version."""
+    """Writes a document even on a full disk, and has `reserve` keep room for the next version."""
     size = 0
 
     def write() -> None:
@@ -73,7 +80,7 @@ def write_vital_document(
 
 
 def read_document(folder: Folder, name: str, kind: str) -> dict[str, Any] | None:
-    """None if there is no such file."""
+    """Returns a document's verified data, or None if there is no such file."""
     raw = folder.read(name)
     if raw is None:
         return None
@@ -96,11 +103,20 @@ def read_document(folder: Folder, name: str, kind: str) -> dict[str, Any] | None
 
 
 def field(data: dict[str, Any], key: str, kind: type) -> Any:
-    """`data[key]`, which must be a `kind`, and not negative. For use under `parsing`."""
+    """Returns `data[key]`, which must be a `kind` and not negative. Use it under `parsing`."""
     value = data[key]
     if type(value) is not kind or (isinstance(value, int) and value < 0):
         raise ValueError(f"{key!r} cannot be {value!r:.40}")
     return value
+
+
+def parse_record(data: dict[str, Any], kind: type[_Record]) -> _Record:
+    """Builds a dataclass of plain values, checking each as `field` does.
+
+    `codec.from_data` would convert a value of the wrong type, which in a file is damage.
+    """
+    types: dict[str, Any] = {item.name: item.type for item in dataclasses.fields(kind)}
+    return kind(**{key: field(data, key, wanted) for key, wanted in types.items()})
 
 
 def _encode(data: dict[str, Any]) -> bytes:

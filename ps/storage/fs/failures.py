@@ -14,6 +14,7 @@ class NoAnswerError(StorageError):
 
 
 def failure(error: BaseException, verb: str, path: str) -> Error:
+    """Returns a `LimitError` for a full disk or quota, and otherwise a `StorageError`."""
     reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
     if getattr(error, "errno", None) in _FULL:
         return LimitError(f"cannot {verb} {path}: {reason}; free some disk space and try again")
@@ -22,6 +23,7 @@ def failure(error: BaseException, verb: str, path: str) -> Error:
 
 @contextmanager
 def reporting(verb: str, path: str, kind: type[Exception] = OSError) -> Iterator[None]:
+    """Turns exceptions of `kind` into errors which say that `path` could not be dealt with."""
     try:
         yield
     except Error:
@@ -47,7 +49,7 @@ def too_new(path: str, version: int, known: int) -> StorageError:
 
 @contextmanager
 def parsing(path: str) -> Iterator[None]:
-    """Around code that takes apart data from `path`: any surprise in its shape is damage."""
+    """Wraps code that takes apart data from `path`, and reports any surprise as damage."""
     try:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:

@@ -13,7 +13,7 @@ Parts: TypeAlias = Sequence[bytes | Bytes]
 
 
 class File(Protocol):
-    """An open file. It outlives the removal of its name."""
+    """An open file. It stays usable after it is renamed or removed."""
 
     def size(self) -> int: ...
 
@@ -43,31 +43,31 @@ class Folder(Protocol):
         """Returns the folder at the relative path `name`, in the same store."""
 
     def names(self) -> list[str]:
-        """Files and subfolders, sorted."""
+        """Returns the names of its files and subfolders, sorted."""
 
     def exists(self, name: str) -> bool:
-        """Never answered from a cache: fencing depends on it."""
+        """Whether the file exists. Fencing depends on this, so no cache may answer it."""
 
     def free_bytes(self) -> int:
-        """The room that is left on its disk; `sys.maxsize` if that is unknown."""
+        """Returns the room that is left on its disk, or `sys.maxsize` if that is unknown."""
 
     def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """Returns a file's contents, or None if there is no such file."""
 
     def read_once(self, name: str) -> Bytes | None:
-        """`read`, for a file that is not worth caching."""
+        """Does as `read`, for a file that is not worth caching."""
 
-    def write(self, name: str, parts: Parts, *, flush: bool = False) -> None:
-        """Not atomic. `flush` hints that `sync` will follow."""
+    def write(self, name: str, parts: Parts, *, will_sync: bool = False) -> None:
+        """Writes a whole file, not atomically. `will_sync` hints that `sync` will follow."""
 
     def open(self, name: str) -> File:
         """Opens an existing file for reading and writing."""
 
     def rename(self, old: str, new: str) -> None:
-        """Atomic, and replaces `new`."""
+        """Renames a file atomically, replacing any file called `new`."""
 
     def remove(self, name: str) -> None:
-        """Does nothing if there is no such file."""
+        """Removes a file, and does nothing if there is no such file."""
 
     def sync(self, names: Sequence[str] = ()) -> None:
         """Makes the contents of these files durable, and then the folder's list of names."""
@@ -76,5 +76,5 @@ class Folder(Protocol):
         """Removes the folder itself with everything in it."""
 
 
-# Opens the folder at a path or URL. `open_folder` is the real one.
+# An opener returns the folder at a path or URL. Outside simulations it is `open_folder`.
 Opener: TypeAlias = Callable[[str], Folder]

@@ -16,12 +16,15 @@ from ps.storage.fs.folder import Folder, Parts
 from ps.storage.fs.paths import absolute, join
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
-# Not blocking, or a named pipe in a file's place would hang us; never writing through a link.
+# Reads do not block, because a named pipe in a file's place would hang them. Writes never follow a
+# symbolic link.
 _READ = os.O_RDONLY | os.O_NONBLOCK
 _WRITE = os.O_RDWR | os.O_NOFOLLOW
 
 
 class LocalFile:
+    """A `File` on a file descriptor."""
+
     def __init__(self, path: str, descriptor: int) -> None:
         self._path = path
         self._descriptor = descriptor
@@ -55,7 +58,7 @@ class LocalFile:
                 try:
                     os.posix_fallocate(self._descriptor, start, size - start)
                 except OSError:
-                    os.ftruncate(self._descriptor, start)  # a failed call keeps what it got
+                    os.ftruncate(self._descriptor, start)  # A failed call keeps what it got.
                     raise
 
     def truncate(self, size: int) -> None:
@@ -73,6 +76,8 @@ class LocalFile:
 
 
 class LocalFolder:
+    """A `Folder` at an absolute path."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
@@ -92,7 +97,8 @@ class LocalFolder:
         except OSError as error:
             if error.errno in _ABSENT:
                 return False
-            if error.errno in (errno.EMFILE, errno.ENFILE):  # too many connections is no takeover
+            # Running out of descriptors must not look as if a successor had taken over.
+            if error.errno in (errno.EMFILE, errno.ENFILE):
                 return os.path.exists(path)
             raise failure(error, "open", path) from error
         return True
@@ -117,15 +123,15 @@ class LocalFolder:
             return np.frombuffer(_read_all(descriptor), np.uint8) if data is None else data
         return None
 
-    def write(self, name: str, parts: Parts, *, flush: bool = False) -> None:
+    def write(self, name: str, parts: Parts, *, will_sync: bool = False) -> None:
         path = f"{self.path}/{name}"
         with reporting("write", path):
             _make_folder(self.path)
             with _opened(path, _WRITE | os.O_CREAT) as descriptor:
-                # Cut afterwards, so that a recycled file keeps its disk space.
+                # It is truncated only afterwards, so that a recycled file keeps its disk space.
                 size = direct.write(descriptor, parts) or _write_all(descriptor, 0, parts)
                 os.ftruncate(descriptor, size)
-                if flush:  # Linux starts writing the pages out, and does not wait
+                if will_sync:  # Linux starts writing the pages out, and does not wait.
                     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def open(self, name: str) -> LocalFile:
@@ -149,7 +155,7 @@ class LocalFolder:
     def remove_all(self) -> None:
         with reporting("remove", self.path):
             while os.path.isdir(self.path):
-                with _unless_absent():  # someone else may be removing files too
+                with _unless_absent():  # Someone else may be removing files too.
                     shutil.rmtree(self.path)
 
 
@@ -188,7 +194,7 @@ def _make_folder(path: str) -> None:
     _make_folder(parent)
     with suppress(FileExistsError):
         os.mkdir(path)
-    with suppress(PermissionError):  # a parent that may be entered but not listed
+    with suppress(PermissionError):  # We may be allowed to enter the parent but not to open it.
         _sync(parent)
 
 
@@ -198,7 +204,10 @@ def _read_all(descriptor: int) -> bytes:
 
 
 def _write_all(descriptor: int, offset: int, parts: Parts) -> int:
-    """Returns the offset after the last byte. One call is enough but for 2 GB or a full disk."""
+    """Writes the parts at `offset`, and returns the offset after the last byte.
+
+    One system call is enough, except beyond 2 GB or on a full disk.
+    """
     left = [
         memoryview(part if isinstance(part, bytes) else part.data) for part in parts if len(part)
     ]

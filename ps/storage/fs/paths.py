@@ -14,7 +14,7 @@ def is_url(path: str) -> bool:
 
 
 def as_path(value: object, name: str = "path") -> str:
-    """A user's argument as text that a message can carry."""
+    """Checks a user's argument, and returns it as text that a message can carry."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text or "\0" in text:
         raise InvalidError(f"{name} must be a path, as a string or a pathlib.Path, not {value!r}")
@@ -26,7 +26,7 @@ def as_path(value: object, name: str = "path") -> str:
 
 
 def absolute(path: str) -> str:
-    """The one spelling of `path`: no `..`, no symbolic link, no trailing slash."""
+    """Returns the one spelling of `path` that has no `..`, symbolic link or trailing slash."""
     if not path or "\0" in path:
         raise InvalidError(f"{path!r} is not a path; give a folder or an fsspec URL")
     if is_url(path):
@@ -41,19 +41,19 @@ def absolute(path: str) -> str:
 
 
 def join(folder: str, path: str) -> str:
-    """`path` as seen from `folder`. An absolute path or a URL stands for itself."""
+    """Returns `path` as seen from `folder`. An absolute path or a URL stands for itself."""
     return path if "://" in path else posixpath.join(folder, path)
 
 
 def relative(path: str, folder: str) -> str:
-    """The inverse of `join`, for absolute paths. Across stores, `path` stays as it is."""
+    """Undoes `join` for absolute paths. Across stores, `path` stays as it is."""
     if _store(path) != _store(folder):
         return path
     return posixpath.relpath("/" + path.rpartition("://")[2], "/" + folder.rpartition("://")[2])
 
 
 def resolve(path: str, root: str | None) -> str:
-    """The absolute form of a client's `path`, which must lie in `root` unless that is None."""
+    """Makes a client's `path` absolute. It must lie in `root`, unless that is None."""
     if root is None or not path:
         return absolute(path)
     root = absolute(root)
@@ -69,7 +69,7 @@ def resolve(path: str, root: str | None) -> str:
 
 
 def _store(path: str) -> tuple[str, str] | None:
-    """A URL's scheme and its host or bucket."""
+    """Returns a URL's scheme and its host or bucket, or None for a local path."""
     if not is_url(path):
         return None
     scheme, _, rest = path.rpartition("://")

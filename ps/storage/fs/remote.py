@@ -17,18 +17,22 @@ from ps.storage.fs.failures import NoAnswerError, reporting
 from ps.storage.fs.folder import File, Folder, Parts
 from ps.storage.fs.paths import absolute, join
 
-# Drivers retry for minutes, so each call gets a deadline. A chunk's is enough for a slow link.
+# Drivers retry for minutes, so each call gets a deadline. The longer one lets a chunk cross a slow
+# link.
 ANSWER_SECONDS = 20.0
 _TRANSFER_SECONDS = 120.0
 
 
 class RemoteFolder:
-    """It avoids fsspec's `copy`, `rm` and generic `mv`, which take paths for glob patterns."""
+    """A `Folder` in an object store, or behind any other driver of fsspec.
+
+    It avoids fsspec's `copy`, `rm` and generic `mv`, which take paths for glob patterns.
+    """
 
     def __init__(self, url: str) -> None:
         self.path = url
-        # A driver's event loop and connections do not survive a fork. The parent's stays in here,
-        # because its finalizer would close connections that the parent is using.
+        # Each process id has its own driver, whose event loop and connections do not survive a
+        # fork. A child keeps its parent's, whose finalizer would close the parent's connections.
         self._systems: dict[int, Any] = {}
         self._root = self._connect()
 
@@ -56,11 +60,11 @@ class RemoteFolder:
         data = self._read(name, _TRANSFER_SECONDS)
         return None if data is None else np.frombuffer(data, np.uint8)
 
-    def write(self, name: str, parts: Parts, *, flush: bool = False) -> None:
+    def write(self, name: str, parts: Parts, *, will_sync: bool = False) -> None:
         data = b"".join(map(bytes, parts))
         seconds = _TRANSFER_SECONDS if len(data) > 1 << 20 else ANSWER_SECONDS
         # Only a root that starts with a slash is sure to lie in real folders. Any other starts
-        # with a bucket, which `makedirs` would create, and needs rights over the whole of.
+        # with a bucket. There `makedirs` would create the bucket, and need rights over all of it.
         bucket = self._root.partition("/")[0]
         with self._reporting("write", name):
             if not bucket:
@@ -95,7 +99,7 @@ class RemoteFolder:
             self._call("rm_file", self._at(name))
 
     def sync(self, names: Sequence[str] = ()) -> None:
-        """fsspec has no such call: a file is as durable as the store makes it on closing."""
+        """Does nothing, as fsspec has no such call. A file is as durable as the store makes it."""
 
     def remove_all(self) -> None:
         def remove(folder: str) -> None:
@@ -127,7 +131,10 @@ class RemoteFolder:
         return str(root)
 
     def _call(self, method: str, *arguments: Any, seconds: float = 0, **options: Any) -> Any:
-        """Only an asynchronous driver, as those of S3, GCS and Azure are, can be interrupted."""
+        """Calls a method of the driver, with a deadline if the driver can be interrupted.
+
+        Only an asynchronous one can be, as those of S3, GCS and Azure are.
+        """
         system, seconds = self._system, seconds or ANSWER_SECONDS
         coroutine = getattr(system, f"_{method}", None)
         if not (isinstance(system, fsspec.asyn.AsyncFileSystem) and coroutine):
@@ -146,7 +153,7 @@ class RemoteFolder:
         return None
 
     def _look_up(self, method: str, name: str, seconds: float) -> Any:
-        """None if the store refuses a file that its listing does not have either."""
+        """Calls `method` on a file. Returns None if access is denied to one that is not listed."""
         self._system.invalidate_cache()
         try:
             return self._call(method, self._at(name), seconds=seconds)

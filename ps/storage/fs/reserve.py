@@ -22,10 +22,10 @@ class Reserve:
     def __init__(self, folder: Folder, least: int = 128 << 10) -> None:
         """`least` bytes of it are for small writes, and are not lent to large ones."""
         self._folder, self._least = folder, least
-        self._lock = threading.RLock()
-        self._size: int | None = None  # The file has not been looked at yet.
+        self._lock = threading.RLock()  # It guards the fields below and the file.
+        self._size: int | None = None  # It is None until the file has been measured.
         self._wanted = least
-        self._most = least  # The largest size that the disk has granted.
+        self._most = least  # This is the largest size that the disk has granted.
 
     @property
     def lacking(self) -> int:
@@ -70,6 +70,7 @@ class Reserve:
         raise refusal
 
     def _release(self, size: int, floor: int) -> bool:
+        """Shrinks the file by `size`, but not below `floor`. Returns whether it freed anything."""
         with suppress(Error):
             if (held := self._measure()) > floor:
                 self._resize(max(held - size, floor))
@@ -77,6 +78,7 @@ class Reserve:
         return False
 
     def _adjust(self) -> None:
+        """Brings the file to the wanted size, as far as the disk allows."""
         with suppress(Error):
             held = self._measure()
             if held < self._least:  # A failed attempt at the whole must not cost this part.

@@ -73,8 +73,9 @@ class Follower:
         flushed, owner = self._flushed, self._files.owner
         if flushed.position <= self.position and owner.held:
             flushed.wait_beyond(self.position, timeout)
+        held = owner.held  # It is read first, so that a flush just before the close is not missed.
         if flushed.position <= self.position:
-            if not owner.held:
+            if not held:
                 raise owner.give_up()
             return None
         try:

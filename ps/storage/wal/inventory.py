@@ -1,9 +1,10 @@
 """The files of one shard: which are in use, which are spare, and which can go.
 
-The head with the highest epoch is the truth. Files are written before a head names them, and
-removed or reused only after a head has stopped naming them. An epoch writes only to files that it
-made, so a replaced shard that is still alive cannot touch what its successor relies on. The one
-exception is that it may cut off what follows the last record of a predecessor's segment.
+The manifest (`head-<epoch>.json`) with the highest epoch is the truth. Files are written before a
+manifest names them, and removed or reused only after a manifest has stopped naming them. An epoch
+writes only to files that it made, so a replaced shard that is still alive cannot touch what its
+successor relies on. The one exception is that an epoch may cut off what follows the last record of
+a predecessor's segment.
 """
 
 import bisect
@@ -17,7 +18,6 @@ from itertools import count
 
 from ps.errors import Error, LimitError, StorageError
 from ps.storage.chunks import remove_files
-from ps.storage.fs.documents import write_document
 from ps.storage.fs.folder import Folder
 from ps.storage.fs.reserve import Reserve
 from ps.storage.wal.manifest import LogManifest, StoredSnapshot
@@ -26,42 +26,50 @@ from ps.storage.wal.segments import Segment, SegmentWriter
 
 
 class Inventory:
-    """Safe to use from the appending thread and a snapshot's thread at once."""
+    """Creates, recycles and removes a log's files, and keeps the manifest that names them.
+
+    The log's writer and a snapshot's thread may use it at once.
+    """
 
     def __init__(self, folder: Folder, epoch: int, sync: bool, reserve: Reserve) -> None:
         self.folder = folder
         self.sync = sync
         self.reserve = reserve
         self.log_budget = sys.maxsize  # The log's files grow beyond this only for a record.
-        self.manifest = LogManifest()
-        self.in_doubt = False  # the head on disk may differ from `head`
         self.owner = Ownership(folder, epoch)
         self._epoch = epoch
         self._serials = count(1)
+        # `_lock` guards all fields below. `manifest` and `in_doubt` may be read without it.
         self._lock = threading.Lock()
-        # Overwriting cached pages is several times cheaper than filling new ones.
+        self.manifest = LogManifest()
+        self.in_doubt = False  # After a failed write, the manifest on disk may not be `manifest`.
+        # Retired files are kept for reuse, because overwriting cached pages is several times
+        # cheaper than filling new ones. The spare chunks are sorted by size.
         self._spare: dict[str, list[str]] = {"log": [], "chunk": []}
-        self._sizes: dict[str, int] = {}  # Of the spare chunks, which are sorted by it.
-        self._log_sizes: dict[str, int] = {}  # Of all segments, the spare ones too.
-        self._log_ends: dict[str, int] = {}  # Where the records end, in segments with room left.
-        self._unfinished: set[str] = set()  # the prefixes of snapshots being written
-        heads = {e: file for file, e in epochs(folder, "head").items() if file.endswith(".json")}
-        if max(heads, default=-1) >= epoch:
+        self._spare_chunk_sizes: dict[str, int] = {}
+        self._segment_sizes: dict[str, int] = {}  # It includes the spare segments.
+        # For each ended segment that has room left, this is the byte at which its records end.
+        self._segment_ends: dict[str, int] = {}
+        self._unfinished: set[str] = set()  # These are the prefixes of snapshots being written.
+        found = epochs(folder, "head")
+        manifests = {other: file for file, other in found.items() if file.endswith(".json")}
+        if max(manifests, default=-1) >= epoch:
             raise self.owner.give_up()
-        self._manifest_file = heads[max(heads)] if heads else None
+        self._manifest_file = manifests[max(manifests)] if manifests else None
 
     @property
     def log_footprint(self) -> int:
+        """The disk space that the segments take, with their unused room and the spare ones."""
         with self._lock:
-            return sum(self._log_sizes.values())
+            return sum(self._segment_sizes.values())
 
     @property
     def spare_chunk_bytes(self) -> int:
         with self._lock:
-            return sum(self._sizes[file] for file in self._spare["chunk"])
+            return sum(self._spare_chunk_sizes[file] for file in self._spare["chunk"])
 
     def load(self) -> None:
-        """Takes over the predecessor's head."""
+        """Takes over the predecessor's manifest."""
         with self.blaming_successor():
             if self._manifest_file is None:
                 raise StorageError(
@@ -69,13 +77,13 @@ class Inventory:
                     "it back (every node must see the same state_dir), or restore a checkpoint"
                 )
             self.manifest = LogManifest.read(self.folder, self._manifest_file)
-            if self.sync:  # the predecessor may have died before its last rename was durable
+            if self.sync:  # The predecessor may have died before its last rename was durable.
                 self.folder.sync()
-        self.sweep()  # a half-written snapshot may be what has filled the disk
+        self.sweep()  # A half-written snapshot may be what has filled the disk.
 
     @contextmanager
     def blaming_successor(self) -> Iterator[None]:
-        """Files that vanish because a successor has tidied up are not damage."""
+        """Turns a `StorageError` into `FencedError` if a successor may have removed the file."""
         try:
             yield
         except StorageError:
@@ -83,7 +91,7 @@ class Inventory:
             raise
 
     def start_segment(self, first: int, needed: int, wanted: int) -> SegmentWriter:
-        """Ends the log's last segment before record `first`, and adds one that has room."""
+        """Ends the last segment before position `first`, and adds one with room as in `extend`."""
         segment = Segment(f"log-{self._next_prefix()}", secrets.randbits(63), first)
         writer = None
         with self._lock, self.blaming_successor():
@@ -105,13 +113,14 @@ class Inventory:
         return writer
 
     def end_segment(self, file: str, used: int) -> None:
-        """Notes that a head has ended a segment, so the room after `used` bytes is free to take."""
+        """Notes that the manifest has ended a segment, which frees its room after `used` bytes."""
         with self._lock, suppress(Error):
-            if file not in self._log_sizes and file in self.manifest.files():  # a predecessor's
+            # A predecessor's segment has not been measured yet.
+            if file not in self._segment_sizes and file in self.manifest.files():
                 with closing(self.folder.open(file)) as opened:
-                    self._log_sizes[file] = opened.size()
-            if self._log_sizes.get(file, 0) > used:
-                self._log_ends[file] = used
+                    self._segment_sizes[file] = opened.size()
+            if self._segment_sizes.get(file, 0) > used:
+                self._segment_ends[file] = used
 
     def extend(self, writer: SegmentWriter, needed: int, wanted: int) -> None:
         """Makes room for `needed` bytes, and for `wanted` if the disk and the budget allow."""
@@ -124,12 +133,12 @@ class Inventory:
             self._trim(self._excess(0), spares=True)
 
     def seal(self, end: int) -> None:
-        """Ends the log before record `end`, until the next segment starts."""
+        """Ends the log before position `end`, until the next segment starts."""
         with self._lock, self.blaming_successor():
             self._write(replace(self.manifest, end=end))
 
     def begin_snapshot(self) -> str:
-        """The prefix for its files, which are left alone until `end_snapshot`."""
+        """Returns a prefix for a snapshot's files, which no sweep removes until `end_snapshot`."""
         prefix = self._next_prefix()
         with self._lock:
             self._unfinished.add(prefix)
@@ -140,12 +149,15 @@ class Inventory:
             self._unfinished.discard(prefix)
 
     def recycle_chunk(self, file: str, size: int) -> None:
-        """Takes the smallest spare that is large enough, because resizing a file is slow."""
+        """Renames a spare chunk to `file`, and frees from the reserve what that lacks of `size`.
+
+        It takes the smallest spare that is large enough, because resizing a file is slow.
+        """
         with self._lock:
             spare = self._spare["chunk"]
-            place = bisect.bisect_left(spare, size, key=self._sizes.__getitem__)
+            place = bisect.bisect_left(spare, size, key=self._spare_chunk_sizes.__getitem__)
             place = min(place, len(spare) - 1)
-            recycled = self._sizes[spare[place]] if spare else 0
+            recycled = self._spare_chunk_sizes[spare[place]] if spare else 0
             self._reuse("chunk", file, place)
         if recycled < size:
             self.reserve.hand_over(size - recycled)
@@ -162,12 +174,12 @@ class Inventory:
             for kind, spare in self._spare.items():
                 own = [file for file in retired if file.startswith(f"{kind}-{self._epoch}-")]
                 spare[:] = spare[:1] + own
-            unused = self._log_sizes.keys() - self.manifest.files() - set(self._spare["log"])
-            for file in unused:  # which the sweep that follows removes
+            unused = self._segment_sizes.keys() - self.manifest.files() - set(self._spare["log"])
+            for file in unused:  # The sweep that follows removes them.
                 self._forget(file)
             entries = old.snapshot.entries if old.snapshot else []
-            sizes = self._sizes | {entry.file: entry.bytes for entry in entries}
-            self._sizes = {file: sizes[file] for file in self._spare["chunk"]}
+            sizes = self._spare_chunk_sizes | {entry.file: entry.bytes for entry in entries}
+            self._spare_chunk_sizes = {file: sizes[file] for file in self._spare["chunk"]}
             self._spare["chunk"].sort(key=sizes.__getitem__)
         return True
 
@@ -181,17 +193,20 @@ class Inventory:
         except LimitError:
             self.owner.check()
             with self._lock:
-                if not (self._log_ends or self._spare["log"]):
+                if not (self._segment_ends or self._spare["log"]):
                     raise
                 self._trim(sys.maxsize, spares=True)
             action()
 
     def with_reserve(self, action: Callable[[], object], *, large: bool = False) -> None:
-        """`with_space`, and then with room from the reserve."""
+        """Runs `action` as `with_space` does, and then again with room from the reserve."""
         self.reserve.spend(lambda: self.with_space(action), large=large)
 
     def sweep(self, *, spares: bool = False) -> None:
-        """Removes the files that nothing needs. One that resists waits for the next sweep."""
+        """Removes the files that nothing needs, and with `spares` the spare ones too.
+
+        A file that cannot be removed waits for the next sweep.
+        """
         with suppress(StorageError):
             found = epochs(self.folder)
             with self._lock:
@@ -201,7 +216,8 @@ class Inventory:
                     self._spare = {kind: [] for kind in self._spare}
                 needed = {self._manifest_file, *self.manifest.files()}.union(*self._spare.values())
                 busy = [f"{kind}-{p}" for p in self._unfinished for kind in ("chunk", "snapshot")]
-            # These names never come back, unlike those of this epoch's owner file and drafts.
+            # The files are removed without the lock, which is safe only for names that are never
+            # used again. Those of owner files, and of this epoch's manifest and its draft, are.
             skipped = ("owner-", f"head-{self._epoch}.", *busy)
             unused = [
                 file
@@ -215,13 +231,14 @@ class Inventory:
         return f"{self._epoch}-{next(self._serials):06}"
 
     def _reuse(self, kind: str, file: str, place: int = -1) -> bool:
+        """Renames a spare file to `file`. Returns False if there is none."""
         if not self._spare[kind]:
             return False
         spare = self._spare[kind].pop(place)
         self._forget(spare)
         try:
             self.folder.rename(spare, file)
-        except StorageError:  # nothing depends on a spare file, so it may have been removed
+        except StorageError:  # Nothing depends on a spare file, so it may have been removed.
             return False
         return True
 
@@ -231,37 +248,39 @@ class Inventory:
         remove_files(self.folder, files)
 
     def _forget(self, file: str) -> None:
-        self._log_sizes.pop(file, None)
-        self._log_ends.pop(file, None)
+        self._segment_sizes.pop(file, None)
+        self._segment_ends.pop(file, None)
 
     def _extend(self, writer: SegmentWriter, needed: int, wanted: int) -> None:
         file = writer.segment.file
-        self._log_sizes[file] = writer.allocated
+        self._segment_sizes[file] = writer.allocated
         if needed > writer.room:
             self._trim(self._excess(needed - writer.room), spares=True)
         if wanted > writer.room:  # A spare segment is worth more than room that may not be used.
             wanted -= self._trim(self._excess(wanted - writer.room), spares=False)
         writer.allocate(needed, wanted)
-        self._log_sizes[file] = writer.allocated
+        self._segment_sizes[file] = writer.allocated
 
     def _excess(self, growth: int) -> int:
-        return sum(self._log_sizes.values()) + growth - self.log_budget
+        """Returns by how much the segments would exceed the budget after growing by `growth`."""
+        return sum(self._segment_sizes.values()) + growth - self.log_budget
 
     def _trim(self, size: int, *, spares: bool) -> int:
         """Frees `size` bytes of the log's files that hold no record. Returns how many it lacks."""
-        while size > 0 and self._log_ends:
-            file, used = self._log_ends.popitem()
+        while size > 0 and self._segment_ends:
+            file, used = self._segment_ends.popitem()
             with suppress(Error), closing(self.folder.open(file)) as opened:
                 opened.truncate(used)
-                size -= self._log_sizes[file] - used
-                self._log_sizes[file] = used
+                size -= self._segment_sizes[file] - used
+                self._segment_sizes[file] = used
         while size > 0 and spares and self._spare["log"]:
             file = self._spare["log"].pop(0)
-            size -= self._log_sizes.get(file, 0)
+            size -= self._segment_sizes.get(file, 0)
             self._remove([file])
         return max(size, 0)
 
     def _write(self, manifest: LogManifest) -> None:
+        """Replaces the manifest. A failure from the rename on leaves it in doubt."""
         renaming = False
 
         def guard() -> None:
@@ -271,9 +290,7 @@ class Inventory:
 
         file = f"head-{self._epoch}.json"
         try:
-            write_document(
-                self.folder, file, "head", manifest.to_json(), sync=self.sync, guard=guard
-            )
+            manifest.write(self.folder, file, self.sync, guard)
         except Error:
             self.in_doubt |= renaming
             raise

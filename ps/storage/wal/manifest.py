@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 from ps.protocol.catalog import ChunkEntry
+from ps.protocol.codec import to_data
 from ps.storage.chunks import Chunk, parse_entry, read_chunks
-from ps.storage.fs.documents import field, read_document, write_document
+from ps.storage.fs.documents import field, parse_record, read_document, write_document
 from ps.storage.fs.failures import missing, parsing
 from ps.storage.fs.folder import Folder
 from ps.storage.wal.segments import Segment
@@ -15,20 +16,26 @@ from ps.storage.wal.segments import Segment
 
 @dataclass(frozen=True)
 class StoredSnapshot:
+    """A snapshot in a shard's folder, which holds the effect of the records before `position`.
+
+    The position is not in the snapshot's file: it is where the manifest's first segment starts.
+    """
+
     folder: Folder
     file: str
     position: int
-    state: dict[str, Any]
+    state: dict[str, Any]  # This JSON data is the shard's own, and the log does not look into it.
     entries: list[ChunkEntry]
-    reading: Callable[[], AbstractContextManager[None]] = nullcontext  # explains a failed read
+    # The chunks are read inside this context, which may find a better reason for a failed read.
+    reading: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def chunks(self) -> Iterator[Chunk]:
-        """In the order written."""
+        """Yields the chunks in the order in which they were written."""
         with self.reading():
             yield from read_chunks(self.folder, self.entries)
 
     def write(self, sync: bool) -> None:
-        data = {"state": self.state, "chunks": [entry.to_json() for entry in self.entries]}
+        data = {"state": self.state, "chunks": to_data(self.entries, list[ChunkEntry])}
         write_document(self.folder, self.file, "snapshot", data, sync=sync)
 
     @classmethod
@@ -41,11 +48,14 @@ class StoredSnapshot:
 
 @dataclass(frozen=True)
 class LogManifest:
-    """A snapshot and the log that follows it. Each segment ends where the next begins."""
+    """A snapshot and the log that follows it. Each segment ends where the next begins.
+
+    Every record before such an end is promised to be readable.
+    """
 
     snapshot: StoredSnapshot | None = None
     segments: tuple[Segment, ...] = ()
-    end: int | None = None  # where the last segment ends; None while it is being written
+    end: int | None = None  # The last segment ends before this position, or is still open.
 
     def files(self) -> set[str]:
         files = {segment.file for segment in self.segments}
@@ -54,33 +64,36 @@ class LogManifest:
         return files
 
     def spans(self) -> Iterator[tuple[Segment, int | None]]:
+        """Yields each segment with the position before which it ends."""
         ends = [*(segment.first for segment in self.segments[1:]), self.end]
         return zip(self.segments, ends, strict=False)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
+    def write(self, folder: Folder, file: str, sync: bool, guard: Callable[[], None]) -> None:
+        """Replaces `file` atomically. `guard` runs just before the rename, and may raise."""
+        data = {
             "snapshot": self.snapshot and self.snapshot.file,
-            "segments": [asdict(segment) for segment in self.segments],
+            "segments": to_data(self.segments, list[Segment]),
             "end": self.end,
         }
+        write_document(folder, file, "head", data, sync=sync, guard=guard)
 
     @classmethod
     def read(cls, folder: Folder, file: str) -> Self:
         data = _require(folder, file, "head")
         with parsing(f"{folder.path}/{file}"):
-            segments = tuple(
-                Segment(_file(item, "file"), field(item, "salt", int), field(item, "first", int))
-                for item in field(data, "segments", list)
-            )
+            segments = tuple(parse_record(item, Segment) for item in field(data, "segments", list))
+            for segment in segments:
+                _check_name(segment.file)
             end = None if data["end"] is None else field(data, "end", int)
-            numbers = [segment.first for segment in segments] + ([] if end is None else [end])
-            if not segments or numbers != sorted(numbers):
+            positions = [segment.first for segment in segments] + ([] if end is None else [end])
+            if not segments or positions != sorted(positions):
                 raise ValueError("the segments are not in order")
-            if max(*numbers, *(segment.salt for segment in segments)) >> 63:
+            if max(*positions, *(segment.salt for segment in segments)) >> 63:
                 raise ValueError("a number is too large")
-            snapshot = None if data["snapshot"] is None else _file(data, "snapshot")
-        stored = StoredSnapshot.read(folder, snapshot, segments[0].first) if snapshot else None
-        return cls(stored, segments, end)
+            if data["snapshot"] is None:
+                return cls(None, segments, end)
+            _check_name(field(data, "snapshot", str))
+        return cls(StoredSnapshot.read(folder, data["snapshot"], positions[0]), segments, end)
 
 
 def _require(folder: Folder, file: str, kind: str) -> dict[str, Any]:
@@ -90,8 +103,7 @@ def _require(folder: Folder, file: str, kind: str) -> dict[str, Any]:
     return data
 
 
-def _file(data: dict[str, Any], key: str) -> str:
-    name: str = field(data, key, str)
+def _check_name(name: str) -> None:
+    """Refuses a name that could lead out of the folder."""
     if not (name.isascii() and name.removesuffix(".json").replace("-", "").isalnum()):
         raise ValueError(f"{name!r:.80} is not the name of a file")
-    return name

@@ -2,8 +2,8 @@
 
 The owner is the one whose `owner-<epoch>` file exists. A successor removes that file before it
 reads anything, and a writer looks for it after it has written. So whatever was acknowledged, the
-successor sees. Heads are fenced outright: their writer looks between drafting and renaming, and
-the successor removes the drafts too.
+successor sees. A replaced shard cannot change the manifest at all: it looks between writing the
+draft and renaming it, and the successor removes the drafts too.
 """
 
 import re
@@ -16,17 +16,19 @@ _FILE = re.compile(r"(owner|head|log|snapshot|chunk)-(\d{1,20})(?:[-.][\w.-]*)?"
 
 
 def epochs(folder: Folder, kind: str | None = None) -> dict[str, int]:
-    """The journal's files, or those of one kind, each with the epoch that wrote it."""
+    """Returns the log's files, or those of one kind, each with the epoch that wrote it."""
     matches = filter(None, map(_FILE.fullmatch, folder.names()))
     return {match[0]: int(match[2]) for match in matches if kind in (None, match[1])}
 
 
 class Ownership:
+    """One epoch's claim on a folder. Making it fences all lower epochs, or raises `FencedError`."""
+
     def __init__(self, folder: Folder, epoch: int) -> None:
         self._folder = folder
         self._epoch = epoch
         self._file = f"owner-{epoch}"
-        self.held = True  # as of the last check
+        self.held = True  # This is the result of the last check.
         folder.write(self._file, [])
         owners = epochs(folder, "owner")
         if any(other > epoch for other in owners.values()):
@@ -39,10 +41,14 @@ class Ownership:
                 folder.remove(file)
 
     def check(self) -> None:
+        """Raises `FencedError` unless this epoch still owns the folder."""
         if not (self.held and self._folder.exists(self._file)):
             raise self.give_up()
 
     def give_up(self) -> FencedError:
-        """Makes every later check fail. The file stays, to keep lower epochs out."""
+        """Makes every later check fail, and returns the error to raise.
+
+        The owner file stays, to keep lower epochs out.
+        """
         self.held = False
         return FencedError(f"epoch {self._epoch} no longer owns {self._folder.path}")
