@@ -25,11 +25,11 @@ def main(path):
     toy = Toy(top.child("shard"), 1, fresh=True, segment_bytes=100_000)
     with full:
         for number in range(100_000):
-            promised = toy.journal.headroom()
+            promised = toy.log.headroom()
             toy.push(number)
     assert number > 1000 and promised < sum(map(len, record(number)))
     with full:
-        toy.journal.reserve(1 << 20)
+        toy.log.reserve(1 << 20)
     with full:
         toy.snapshot()
     with full:

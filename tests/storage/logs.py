@@ -7,35 +7,49 @@ from ps.storage.wal.log import WriteAheadLog
 
 
 def record(number):
-    """Heads and payloads of every length modulo 8, empty ones included."""
-    head = str(number).encode() + b"." * (number % 9)
-    return head, np.random.default_rng(number).integers(0, 256, number * 37 % 211, np.uint8)
+    """Returns a header and a payload. They have every length modulo 8, and some are empty."""
+    header = str(number).encode() + b"." * (number % 9)
+    return header, np.random.default_rng(number).integers(0, 256, number * 37 % 211, np.uint8)
+
+
+def number_of(found):
+    """Returns the number that `record` made this `Record` from, having checked its bytes."""
+    number = int(found.header.rstrip(b"."))
+    assert (found.header, found.payload.tobytes()) == tuple(map(bytes, record(number)))
+    assert found.payload.ctypes.data % 8 == 0 or not len(found.payload)
+    return number
 
 
 class Toy:
+    """Recovers from `folder`, checking every record, and then takes pushes and snapshots."""
+
     def __init__(self, folder, epoch, *, fresh=False, sync=False, segment_bytes=512):
-        self.journal = WriteAheadLog(
-            folder, epoch, sync=sync, fresh=fresh, segment_bytes=segment_bytes
-        )
+        self.log = WriteAheadLog(folder, epoch, sync=sync, fresh=fresh, segment_bytes=segment_bytes)
         self.applied = []
-        if snapshot := self.journal.snapshot:
+        if snapshot := self.log.snapshot:
             for chunk in snapshot.chunks():
                 self.applied += chunk.tensors["ids"].tolist()
             assert snapshot.state == {"count": len(self.applied)}
-        for _, head, payload in self.journal.replay():
-            number = int(head.rstrip(b"."))
-            assert (head, payload.tobytes()) == tuple(map(bytes, record(number)))
-            assert payload.ctypes.data % 8 == 0 or not len(payload)
-            self.applied.append(number)
+            assert snapshot.position == len(self.applied)
+        for found in self.log.replay():
+            assert found.position == len(self.applied)
+            self.applied.append(number_of(found))
 
     def push(self, *numbers):
         for number in numbers:
-            self.journal.append(*record(number))
+            self.log.append(*record(number))
             self.applied.append(number)
+
+    def push_group(self, *numbers):
+        """Pushes records that share one flush."""
+        for number in numbers:
+            self.log.write(*record(number))
+        self.log.flush()
+        self.applied += numbers
 
     def begin_snapshot(self):
         """Returns the function that finishes it."""
-        writer, applied = self.journal.begin_snapshot(), np.array(self.applied, np.int64)
+        writer, applied = self.log.begin_snapshot(), np.array(self.applied, np.int64)
 
         def finish():
             try:

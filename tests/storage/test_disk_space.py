@@ -28,6 +28,8 @@ FULL = "No space left on device"
 
 
 class SmallDisk:
+    """A mounted file system that a test can fill with a file of its own."""
+
     def __init__(self, path):
         self.path, self.state = path, path / "state"
 
@@ -244,7 +246,7 @@ def test_the_state_folder_keeps_its_bound_under_large_pushes(
     tmp_path, monkeypatch, miniature, pushed
 ):
     def slowly(self, state, commit=SnapshotWriter.commit):
-        time.sleep(0.1)  # so that pushes outrun the compaction
+        time.sleep(0.1)  # This lets the pushes outrun the compaction.
         commit(self, state)
 
     def work():

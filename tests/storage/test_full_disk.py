@@ -1,3 +1,5 @@
+"""The log, saves and exports on a real file system that is full."""
+
 import shutil
 import subprocess
 import sys

@@ -88,13 +88,13 @@ def files(disk):
     }
 
 
-def a_journal(disk, closed):
+def a_log(disk, closed):
     toy = Toy(disk.folder("/s"), 1, fresh=True)
     toy.push(0, 1)
     toy.snapshot()
     toy.push(*range(2, 14))
     if closed:
-        toy.journal.close()
+        toy.log.close()
     return toy.applied
 
 
@@ -105,9 +105,9 @@ def a_chain(disk):
     save(disk.folder("/b"), "b", changes, base=base, specs=specs)
 
 
-def mangled_journal(rng):
+def mangled_log(rng):
     disk, closed = Disk(), rng.random() < 0.5
-    applied = a_journal(disk, closed)
+    applied = a_log(disk, closed)
     path, inode = rng.choice(list(files(disk).items()))
     last = max(name for name in files(disk) if "/log-" in name)
     inode.data = mangle(inode.data, rng)
@@ -147,15 +147,15 @@ def resealed(folder, name, rng):
     write_document(folder, name, kind, distort(document["data"], rng))
 
 
-def distorted_journal(rng):
+def distorted_log(rng):
     disk = Disk()
-    a_journal(disk, closed=rng.random() < 0.5)
+    a_log(disk, closed=rng.random() < 0.5)
     folder = disk.folder("/s")
     resealed(folder, rng.choice([name for name in folder.names() if name.endswith(".json")]), rng)
     with suppress(StorageError):
-        journal = WriteAheadLog(folder, 2, sync=False, fresh=False)
-        assert len(list(journal.snapshot.chunks() if journal.snapshot else ())) <= 2
-        assert len(list(journal.replay())) <= 12
+        log = WriteAheadLog(folder, 2, sync=False, fresh=False)
+        assert len(list(log.snapshot.chunks() if log.snapshot else ())) <= 2
+        assert len(list(log.replay())) <= 12
 
 
 def distorted_checkpoint(rng):
@@ -183,9 +183,9 @@ def resealed_chunk(rng):
 
 
 TARGETS = [
-    mangled_journal,
+    mangled_log,
     mangled_checkpoint,
-    distorted_journal,
+    distorted_log,
     distorted_checkpoint,
     resealed_chunk,
 ]

@@ -173,7 +173,8 @@ class WriteAheadLog:
 
         Raises `CompactedError` if that is before `start`, and `InvalidError` if it is after `end`.
         """
-        if not 0 <= position <= (end := self.end):
+        end = self.end
+        if not 0 <= position <= end:
             raise InvalidError(
                 f"the log in {self._files.folder.path} has no position {position}; it ends at {end}"
             )

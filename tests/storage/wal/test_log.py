@@ -1,4 +1,4 @@
-"""The journal on a real file system."""
+"""The log on a real file system."""
 
 import os
 import resource
@@ -49,9 +49,9 @@ def test_records_and_snapshots_come_back_through_restarts(folder, sync):
             finish = toy.begin_snapshot()
             toy.push(epoch)
             finish()
-        before, logged = toy.applied, toy.journal.log_bytes
+        before, logged = toy.applied, toy.log.log_bytes
         toy = Toy(folder, epoch, sync=sync)
-        assert (toy.applied, toy.journal.log_bytes) == (before, logged)
+        assert (toy.applied, toy.log.log_bytes) == (before, logged)
 
 
 def test_a_missing_state_is_never_taken_for_an_empty_one(folder):
@@ -80,15 +80,15 @@ def test_an_epoch_that_is_not_the_highest_cannot_open(folder, epoch, fresh):
     assert Toy(folder, 6).applied == [1, 2]
 
 
-def test_a_replaced_journal_can_do_nothing(folder):
+def test_a_replaced_log_can_do_nothing(folder):
     old = Toy(folder, 1, fresh=True)
     old.push(1)
     finish = old.begin_snapshot()
     new = Toy(folder, 2)
-    for action in (lambda: old.push(2), old.journal.check_owner, old.begin_snapshot, finish):
+    for action in (lambda: old.push(2), old.log.check_owner, old.begin_snapshot, finish):
         with pytest.raises(FencedError):
             action()
-    old.journal.close()
+    old.log.close()
     new.push(3)
     assert Toy(folder, 3).applied == [1, 3]
 
@@ -127,23 +127,22 @@ def test_damage_to_any_byte_before_the_last_record_is_refused_or_harmless(folder
     good, harmless = file.read_bytes(), 0
     for offset in range(sum(place_of(file, 2))):
         flip(file, offset)
-        journal, seen = WriteAheadLog(folder, 2 + offset, sync=False, fresh=False), []
-        records = journal.replay()
+        log, seen = WriteAheadLog(folder, 2 + offset, sync=False, fresh=False), []
+        records = log.replay()
         try:
             seen = [next(records).header for _ in range(3)]
         except StorageError as error:
             assert f"{file} is damaged" in str(error)
         harmless += bool(seen)
         file.write_bytes(good)
-    assert (
-        harmless == 6 + 3 + 5
-    )  # the padding after a head of 2 bytes, a payload of 37, a head of 3
+    # These are the padding after a header of 2 bytes, a payload of 37 and a header of 3.
+    assert harmless == 6 + 3 + 5
 
 
 def test_after_a_clean_close_even_the_last_record_is_protected(folder, tmp_path):
     toy = Toy(folder, 1, fresh=True)
     toy.push(1, 2)
-    toy.journal.close()
+    toy.log.close()
     (file,) = tmp_path.glob("log-*")
     flip(file, place_of(file, 2)[0])
     with pytest.raises(StorageError, match=file.name):
@@ -174,36 +173,36 @@ def test_a_payload_that_holds_records_is_not_taken_for_them(folder, tmp_path):
 
 
 def test_disk_use_is_small_at_first_and_bounded_by_snapshots(folder, tmp_path):
-    journal = WriteAheadLog(folder, 1, sync=False, fresh=True, segment_bytes=1 << 20)
+    log = WriteAheadLog(folder, 1, sync=False, fresh=True, segment_bytes=1 << 20)
     assert disk_use(tmp_path) < 300_000
     payload, inodes, sizes = np.ones(100_000, np.uint8), [], []
     for _ in range(8):
         for _ in range(40):
-            journal.append(b"", payload)
-            assert journal.headroom() >= len(payload)
-        writer = journal.begin_snapshot()
+            log.append(b"", payload)
+            assert log.headroom() >= len(payload)
+        writer = log.begin_snapshot()
         writer.write(Chunk("t", "counts", {"c": payload}))
         writer.commit({})
-        assert journal.log_bytes == 0
+        assert log.log_bytes == 0
         files = [*tmp_path.glob("log-*"), *tmp_path.glob("chunk-*")]
-        inodes.append({os.open(file, os.O_RDONLY) for file in files})  # pins their numbers
+        inodes.append({os.open(file, os.O_RDONLY) for file in files})  # This pins their numbers.
         sizes.append(disk_use(tmp_path))
     numbers = [{os.fstat(descriptor).st_ino for descriptor in held} for held in inodes]
     for descriptor in set().union(*inodes):
         os.close(descriptor)
     assert numbers[-1] == numbers[2], "files are reused"
     assert max(sizes) < 2.5 * 40 * len(payload)
-    journal.close()
+    log.close()
     assert disk_use(tmp_path) < 2_200_000
 
 
 def test_a_chunk_overwrites_the_retired_one_that_is_nearest_in_size(folder, tmp_path):
-    journal = WriteAheadLog(folder, 1, sync=False, fresh=True)
+    log = WriteAheadLog(folder, 1, sync=False, fresh=True)
 
     def snapshot(*sizes):
         old = set(tmp_path.glob("chunk-*"))
-        journal.append(b"head", np.zeros(8, np.uint8))
-        writer = journal.begin_snapshot()
+        log.append(b"head", np.zeros(8, np.uint8))
+        writer = log.begin_snapshot()
         for size in sizes:
             writer.write(Chunk("table", "rows", {"ids": np.arange(size)}))
         writer.commit({})
@@ -212,7 +211,7 @@ def test_a_chunk_overwrites_the_retired_one_that_is_nearest_in_size(folder, tmp_
     middle, large, small = snapshot(2000, 3000, 1000)
     snapshot(10)
     assert snapshot(900, 5000, 2000) == [small, large, middle]
-    journal.close()
+    log.close()
 
 
 def test_an_older_snapshot_cannot_replace_a_newer_one(folder):
@@ -222,7 +221,7 @@ def test_an_older_snapshot_cannot_replace_a_newer_one(folder):
     toy.push(2)
     toy.snapshot()
     older()
-    assert toy.journal.snapshot.state == {"count": 2}
+    assert toy.log.snapshot.state == {"count": 2}
     assert Toy(folder, 2).applied == [1, 2]
 
 
@@ -234,7 +233,7 @@ def test_snapshots_on_another_thread_run_beside_appends(folder):
             thread = threading.Thread(target=toy.begin_snapshot())
             thread.start()
     thread.join()
-    assert toy.journal.snapshot.state["count"] > 0
+    assert toy.log.snapshot.state["count"] > 0
     assert Toy(folder, 2).applied == list(range(1500))
 
 

@@ -1,3 +1,5 @@
+"""Paths, local folders, and the documents in them."""
+
 import errno
 import os
 
@@ -144,6 +146,6 @@ def test_a_document_comes_back_and_only_as_its_own_kind(tmp_path, data):
 @pytest.mark.parametrize("size", [(128 << 10) - 1, 128 << 10, (3 << 20) + 5])
 def test_files_that_bypass_the_cache_keep_their_exact_bytes(tmp_path, size):
     folder, data = open_folder(str(tmp_path)), np.random.default_rng(0).bytes(size)
-    (tmp_path / "chunk").write_bytes(bytes(4 << 20))  # a longer one, being recycled
+    (tmp_path / "chunk").write_bytes(bytes(4 << 20))  # A longer file is being recycled.
     folder.write("chunk", [data[:7], b"", np.frombuffer(data[7:], np.uint8)])
     assert (tmp_path / "chunk").read_bytes() == folder.read("chunk") == data

@@ -1,4 +1,4 @@
-"""A crash, a power cut, a failure or a takeover at every single step of a journal's life."""
+"""A crash, a power cut, a failure or a takeover at every single step of a log's life."""
 
 import itertools
 import random
@@ -12,7 +12,7 @@ from tests.storage.logs import Toy, record
 
 
 class Crash(BaseException):
-    pass
+    """The death of the process, which no handler in the log can catch."""
 
 
 class Life:
@@ -55,7 +55,7 @@ class Life:
             self.acknowledged += self.unanswered
             self.unanswered = []
 
-        for _ in range(3):  # the third round reuses the files of the first
+        for _ in range(3):  # The third round reuses the files of the first.
             for _ in range(5):
                 attempt(push)
             finish = attempt(toy.begin_snapshot)
@@ -86,7 +86,7 @@ def crash(life, since):
 def test_a_crash_at_any_step_loses_nothing_acknowledged(power_cut):
     for life in lives(crash, sync=power_cut):
         with suppress(Crash):
-            life.run().journal.close()
+            life.run().log.close()
         for epoch in (3, 4):
             if power_cut:
                 life.disk.lose_power("/shard", random.Random(life.at))
@@ -114,7 +114,7 @@ def test_a_refused_record_is_never_replayed_and_later_ones_are(error, burst):
             raise (StorageError if life.verb in ("look", "list", "read") else error)("injected")
 
     for life in lives(fail, sync=True):
-        with suppress(Error):  # it could not open, or could not tell whether it is still the owner
+        with suppress(Error):  # It may fail to open, or give up its ownership.
             life.run(survivable=(LimitError, StorageError))
         life.check(life.open(3))
 
@@ -132,7 +132,7 @@ def test_a_shard_replaced_at_any_step_acknowledges_and_harms_nothing(successor_p
 
     for life in lives(take_over, sync=False):
         try:
-            life.run().journal.close()
+            life.run().log.close()
         except FencedError:
             assert life.struck
         if life.struck:
@@ -147,7 +147,7 @@ def test_a_disk_of_any_size_takes_what_headroom_promised(capacity):
     toy = Toy(disk.folder("/shard"), 1, fresh=True)
     refused = 0
     for number in range(150):
-        promised = toy.journal.headroom()
+        promised = toy.log.headroom()
         try:
             toy.push(number)
             if number % 50 == 49:
