@@ -17,7 +17,7 @@ from ps.tls import Tls
 
 if TYPE_CHECKING:
     from ps.cluster.launch_config import LaunchConfig
-    from ps.coordinator.state import State
+    from ps.coordinator.state import ClusterState
 
 FILE = "options.json"
 _KIND = "options"
@@ -64,12 +64,13 @@ def inherit(state_dir: str, given: Mapping[str, Any]) -> InheritedOptions:
         return InheritedOptions(
             warning=f"this user cannot read {state_dir}, so it keeps no options"
         )
-    from ps.coordinator.state import read_state  # It is slow to load, and most launches need none.
+    # It is slow to load, and most launches do not need it.
+    from ps.coordinator.state_file import read_state
 
     state = read_state(open_folder(state_dir))
-    if state is None or not (state.restored or any(seat.has_state for seat in state.seats)):
+    if state is None or not (state.restored or state.shards_with_state):
         return InheritedOptions()  # A first launch that failed may have failed by its options.
-    shards = state.move["target"]["shards"] if state.move else state.layout.shards
+    shards = state.move.target.shards if state.move else state.layout.shards
     options: dict[str, Any] = {}
     if (stored := _read(state_dir)) is None:
         warning = _missing_file_warning(state_dir, state, given)
@@ -169,10 +170,12 @@ def _tls(state_dir: str, fields: dict[str, Any]) -> Tls:
         ) from None
 
 
-def _missing_file_warning(state_dir: str, state: "State", given: Mapping[str, Any]) -> str | None:
+def _missing_file_warning(
+    state_dir: str, state: "ClusterState", given: Mapping[str, Any]
+) -> str | None:
     """Release 0.1.0 stored no options. A guess at them could prune checkpoints, so this asks."""
     unknown = [] if "durability" in given else ['this launch has durability="log"']
-    parent, _, name = (state.checkpoint or {}).get("path", "").rpartition("/")
+    parent, _, name = (state.checkpoint.path if state.checkpoint else "").rpartition("/")
     if name.startswith(_PERIODIC) and "checkpoint_every" not in given:
         place = "" if _CREDENTIALS.search(parent) else f" in {parent}"
         unknown.append(f"its periodic checkpoints{place} stop without checkpoint_every")

@@ -1,1 +1,1 @@
-"""The coordinator, in plain objects with no sockets or Ray."""
+"""The coordinator, in plain objects with no sockets or Ray. `service` is the way in."""

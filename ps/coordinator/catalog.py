@@ -1,4 +1,4 @@
-"""Creating tables and parameters, so that one first value wins on all shards."""
+"""Creates tables and parameters, so that one first value wins on all shards."""
 
 import contextlib
 import json
@@ -9,13 +9,15 @@ import numpy as np
 
 from ps import limits
 from ps.arrays import NO_BYTES, Bytes, Floats, Ints
-from ps.coordinator.placement import SPLIT_BYTES, Loads
+from ps.coordinator.placement import SPLIT_BYTES, Placer
 from ps.coordinator.shard_caller import ShardCaller
-from ps.coordinator.state import Records, State
+from ps.coordinator.state import ClusterState
+from ps.coordinator.state_file import StateFile
 from ps.coordinator.upload import Upload
 from ps.errors import Error, InvalidError, LimitError
 from ps.layout import Layout
 from ps.protocol.catalog import Entry
+from ps.protocol.control import CreateStore, DropStore, FillStore
 from ps.protocol.messages import Retry
 from ps.protocol.payloads import pack_rows, unpack_rows
 from ps.protocol.spec import Spec
@@ -25,7 +27,7 @@ from ps.protocol.v1.ps_pb2 import Create
 class _Rows(NamedTuple):
     """Consecutive rows of a first value. Only a table's have ids."""
 
-    first: int
+    first: int  # The number of the first of them within the whole value.
     values: Floats
     ids: Ints
 
@@ -37,25 +39,30 @@ def read_spec(request: Create) -> Spec:
         raise InvalidError(f"the spec is not JSON: {error}") from None
 
 
-def exists(state: State, spec: Spec) -> bool:
-    if entry := state.entries.get(spec.name):
-        entry.spec.check_same(spec)
-    return entry is not None
-
-
 class Catalog:
-    """For the coordinator's working thread."""
+    """Adds to the cluster's tables and parameters.
 
-    def __init__(self, records: Records, fleet: ShardCaller) -> None:
-        self._records, self._fleet = records, fleet
-        self._loads: tuple[int, Loads] | None = None  # with the version of the map
+    Any thread may call `has`. The rest is for the coordinator's working thread.
+    """
+
+    def __init__(self, state_file: StateFile, caller: ShardCaller) -> None:
+        self._state_file, self._caller = state_file, caller
+        self._placer: tuple[int, Placer] | None = None  # It holds for that version of the map.
+
+    def has(self, spec: Spec) -> bool:
+        """Returns whether it exists, and raises if its name exists with another spec."""
+        if entry := self._state_file.state.entries.get(spec.name):
+            entry.spec.check_same(spec)
+        return entry is not None
 
     def create(self, spec: Spec, request: Create, value: Bytes | Upload) -> None:
-        """Nobody learns of it until every shard has it, so a failed attempt can be overwritten."""
-        records, fleet = self._records, self._fleet
-        if exists(records.state, spec):
+        """Makes it on the shards that will hold it, and only then enters it in the catalog.
+
+        Nobody learns of it before that, so a failed attempt can be overwritten.
+        """
+        if self.has(spec):
             return
-        if len(records.state.entries) >= limits.PARAMETERS:
+        if len(self._state_file.state.entries) >= limits.PARAMETERS:
             raise LimitError(f"a cluster holds at most {limits.PARAMETERS:,} tables and parameters")
         count = request.rows if spec.is_table else spec.rows
         whole = None
@@ -63,57 +70,67 @@ class Catalog:
             value.check_alive()
             pieces: Iterable[_Rows] = _received(spec, value, count)
         elif len(value) > limits.PIECE_BYTES:
-            pieces = _cut(spec, _unpacked(spec, value, 0, count))
+            pieces = _in_pieces(spec, _unpacked(spec, value, 0, count))
         else:
             whole, pieces = _unpacked(spec, value, 0, count), ()
-        serial = records.state.serial + 1
-        state = records.update(serial=serial, creating=serial)
-        if self._loads is None or self._loads[0] != state.layout.version:
-            self._loads = state.layout.version, Loads(state.layout.shards, state.entries.values())
-        loads = self._loads[1]
+        serial = self._state_file.state.serial + 1
+        state = self._state_file.update(serial=serial, creating=serial)
+        placer = self._placer_for(state)
         split_bytes = request.split_bytes if request.HasField("split_bytes") else SPLIT_BYTES
-        entry = loads.place(spec, split_bytes)
+        entry = placer.place(spec, split_bytes)
         try:
-            self._send(state, entry, whole, pieces, count)
+            self._create_stores(state, entry, whole)
+            self._fill_stores(state, entry, pieces, count)
         except (Error, Retry):
-            undo = fleet.message("undo", serial=state.serial)
             with contextlib.suppress(Error):
-                fleet.send(dict.fromkeys(entry.holders(state.layout), undo), 2.0)
+                self._caller.tell(entry.holders(state.layout), DropStore(serial), seconds=2.0)
             raise
-        records.update(entries={**state.entries, spec.name: entry}, creating=None)
-        loads.add(entry)
+        self._state_file.update(entries={**state.entries, spec.name: entry}, creating=None)
+        placer.add(entry)
 
     def clean_up(self) -> None:
-        """Free what the shards hold of a create that the last coordinator left unfinished."""
-        state = self._records.state
+        """Frees what the shards hold of a create that the last coordinator left unfinished."""
+        state = self._state_file.state
         if state.creating is not None:
-            self._fleet.tell(range(state.layout.shards), "undo", serial=state.creating)
-            self._records.update(creating=None)
+            self._caller.tell(range(state.layout.shards), DropStore(state.creating))
+            self._state_file.update(creating=None)
 
-    def _send(
-        self, state: State, entry: Entry, whole: _Rows | None, pieces: Iterable[_Rows], count: int
-    ) -> None:
-        fleet, layout, messages = self._fleet, state.layout, {}
-        attempt = {"serial": state.serial, "version": layout.version}
+    def _placer_for(self, state: ClusterState) -> Placer:
+        """It is kept between creates, so that each need not add up the whole catalog."""
+        if self._placer is None or self._placer[0] != state.layout.version:
+            self._placer = state.layout.version, Placer(state.layout.shards, state.entries.values())
+        return self._placer[1]
+
+    def _create_stores(self, state: ClusterState, entry: Entry, whole: _Rows | None) -> None:
+        """`whole` is the first value, unless that follows in pieces."""
+        layout, messages = state.layout, {}
         for shard in entry.holders(layout):
-            data, _, rows = _share(entry, layout, shard, whole) if whole else (NO_BYTES, 0, 0)
-            messages[shard] = fleet.message("create", data, rows=rows, **entry.to_json(), **attempt)
-        fleet.send(messages)
-        for number, piece in enumerate(pieces, 1):
-            last = piece.first + len(piece.values) == count
-            messages, named = (
-                {},
-                {"name": entry.spec.name, "piece": number, "last": last, **attempt},
+            data, _, rows = _part_for(entry, layout, shard, whole) if whole else (NO_BYTES, 0, 0)
+            messages[shard] = CreateStore(
+                layout.version, state.serial, entry.spec, entry.home, rows, data
             )
+        self._caller.tell_each(messages)
+
+    def _fill_stores(
+        self, state: ClusterState, entry: Entry, pieces: Iterable[_Rows], count: int
+    ) -> None:
+        """Sends a first value of `count` rows, a piece at a time."""
+        layout, spec = state.layout, entry.spec
+        for number, piece in enumerate(pieces, 1):
+            last, messages = piece.first + len(piece.values) == count, {}
             for shard in entry.holders(layout):
-                data, first, rows = _share(entry, layout, shard, piece)
-                if rows or (last and entry.spec.is_table):  # The last makes a table evict.
-                    messages[shard] = fleet.message("fill", data, first=first, rows=rows, **named)
-            fleet.send(messages)
-            fleet.advance()
+                data, first, rows = _part_for(entry, layout, shard, piece)
+                # The last piece makes a table evict, so every shard gets it even if it is empty.
+                if rows or (last and spec.is_table):
+                    messages[shard] = FillStore(
+                        layout.version, state.serial, spec.name, number, last, first, rows, data
+                    )
+            self._caller.tell_each(messages)
+            self._caller.advance()
 
 
 def _unpacked(spec: Spec, payload: Bytes, first: int, count: int) -> _Rows:
+    """Reads `count` rows from a payload, and refuses weights that cannot be stored."""
     values, ids = unpack_rows(payload, count * spec.width, count * spec.is_table)
     largest = spec.largest_weight
     if not -largest <= values.min(initial=0) <= values.max(initial=0) <= largest:
@@ -121,13 +138,14 @@ def _unpacked(spec: Spec, payload: Bytes, first: int, count: int) -> _Rows:
     return _Rows(first, values.reshape(-1, spec.width), ids)
 
 
-def _cut(spec: Spec, whole: _Rows) -> Iterator[_Rows]:
+def _in_pieces(spec: Spec, whole: _Rows) -> Iterator[_Rows]:
     count = spec.rows_in_a_piece
     for first in range(0, len(whole.values), count):
         yield _Rows(first, whole.values[first : first + count], whole.ids[first : first + count])
 
 
 def _received(spec: Spec, upload: Upload, total: int) -> Iterator[_Rows]:
+    """Yields the pieces as the client sends them. One of the wrong size is refused."""
     first = 0
     while first < total:
         payload = upload.take(first)
@@ -136,8 +154,8 @@ def _received(spec: Spec, upload: Upload, total: int) -> Iterator[_Rows]:
         first += count
 
 
-def _share(entry: Entry, layout: Layout, shard: int, rows: _Rows) -> tuple[Bytes, int, int]:
-    """A shard's payload of these rows, the number of its first row, and how many it has."""
+def _part_for(entry: Entry, layout: Layout, shard: int, rows: _Rows) -> tuple[Bytes, int, int]:
+    """Returns a shard's payload of these rows, the number of its first row, and their count."""
     if entry.spec.is_table:
         own = np.flatnonzero(layout.owners_of(rows.ids) == shard)
         return pack_rows(rows.values[own], rows.ids[own]), 0, len(own)

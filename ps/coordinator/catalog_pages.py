@@ -18,6 +18,7 @@ _OURS = re.compile(r"catalog-[0-9a-f]{16}\.json(\.tmp)?")  # Users keep their fi
 
 
 def read_pages(folder: Folder, names: Sequence[str]) -> list[Entry]:
+    """Returns the entries in these pages, in order."""
     entries: list[Entry] = []
     for name in names:
         if (page := read_document(folder, name, _KIND)) is None:
@@ -27,17 +28,20 @@ def read_pages(folder: Folder, names: Sequence[str]) -> list[Entry]:
     return entries
 
 
-class Pages:
-    """A page's name is a hash of its contents, so writing one never changes what is in use."""
+class CatalogPages:
+    """Writes the catalog's full pages, and removes those that are no longer named.
+
+    A page's name is a hash of its contents, so writing one never changes what is in use.
+    """
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._names: list[str] = []
-        self._entries: list[Entry] = []  # that those hold
+        self._names: list[str] = []  # The pages that are on disk, in order.
+        self._entries: list[Entry] = []  # The entries that those pages hold.
         self._swept = False
 
     def store(self, entries: list[Entry]) -> tuple[list[str], list[Entry]]:
-        """Write the full pages that are new. Returns all their names, and the entries left over."""
+        """Writes the new full pages. Returns the names of all pages, and the entries left over."""
         if entries[: len(self._entries)] != self._entries:
             self._names, self._entries, self._swept = [], [], False
         while len(page := entries[len(self._entries) :][:PAGE_ENTRIES]) == PAGE_ENTRIES:
@@ -50,7 +54,7 @@ class Pages:
         return list(self._names), page
 
     def sweep(self) -> None:
-        """Once the names from `store` are on disk, remove the pages that they replace."""
+        """Removes replaced pages. Call it once the names that `store` returned are on disk."""
         if not self._swept:
             with contextlib.suppress(Error):
                 for name in sorted({*self._folder.names()}.difference(self._names)):

@@ -1,64 +1,134 @@
-"""Taking a checkpoint of the whole cluster."""
+"""Takes a checkpoint of the whole cluster, on request or periodically.
+
+The leader holds back synchronous rounds while every shard marks the instant that it will save. The
+shards then write their chunks while training goes on, and the coordinator writes the manifest last.
+"""
 
 import contextlib
 import hashlib
 import logging
 import threading
 import time
-from typing import Any
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TypedDict
 
 from ps.coordinator.shard_caller import ShardCaller
-from ps.coordinator.state import Records, State
+from ps.coordinator.state import ClusterState, LastCheckpoint
+from ps.coordinator.state_file import StateFile
 from ps.errors import ConflictError, Error, NotFoundError, UnavailableError
 from ps.kernels.index.tags import GENERATION_MASK
-from ps.protocol.catalog import StoreRecord
+from ps.protocol.catalog import Entry, StoreRecord
+from ps.protocol.clock import Clock
+from ps.protocol.control import BeginSave, CancelSave, HoldRounds, PollSave, SaveBegun
 from ps.protocol.view import LEADER
-from ps.storage.checkpoint.manifest import Checkpoint, Manifest, commit_checkpoint, discard
+from ps.settings import Settings
+from ps.storage.checkpoint.manifest import (
+    Checkpoint,
+    Manifest,
+    commit_checkpoint,
+    discard,
+    prune,
+)
 from ps.storage.checkpoint.state import CheckpointState
-from ps.storage.chunks import parse_entry
 from ps.storage.fs.failures import NoAnswerError
 from ps.storage.fs.folder import Folder, Opener
 
-_ATTEMPTS = 8  # a shard that restarts spoils one
-_HOLD_SECONDS = 15.0  # rounds go on by themselves after this, should the coordinator die
+_ATTEMPTS = 8  # A shard that restarts spoils one attempt.
+_HOLD_SECONDS = 15.0  # Rounds go on by themselves after this long, should the coordinator die.
 _DISCARD_SECONDS = 2.0
+_PERIODIC = "periodic-"  # The name of every periodic checkpoint starts with this.
 
 _log = logging.getLogger(__name__)
 
 
-def save(
-    records: Records, fleet: ShardCaller, opener: Opener, path: str, base_path: str | None
-) -> dict[str, Any]:
-    started = fleet.clock.monotonic()
-    try:
-        saved = _save(records, fleet, opener, path, base_path)
-    except Error as error:
-        seconds = fleet.clock.monotonic() - started
-        _log.warning("the save to %s failed after %.2f s: %s", path, seconds, error)
-        raise
-    _log.info(
-        "saved %s%s: %s bytes in %.2f s",
-        saved["path"],
-        f" as an increment on {base_path}" if base_path else "",
-        f"{saved['bytes']:,}",
-        fleet.clock.monotonic() - started,
-    )
-    return saved
+class SaveResult(TypedDict):
+    """What `Client.save` returns."""
+
+    path: str
+    bytes: int
+    rows: int
 
 
-def _save(
-    records: Records, fleet: ShardCaller, opener: Opener, path: str, base_path: str | None
-) -> dict[str, Any]:
-    base = Checkpoint.open(base_path, opener=opener) if base_path else None
-    if base:
-        _check_base(records.state, base, path)
-    folder = opener(path)
-    for _ in range(_ATTEMPTS):
-        state = records.update(era=records.state.era + 1)
-        id_ = hashlib.sha256(f"{state.cluster} {state.run} {state.era}".encode()).hexdigest()[:16]
+class Checkpointer:
+    """Directs the shards through a save. Only the coordinator's working thread may call it."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        state_file: StateFile,
+        caller: ShardCaller,
+        clock: Clock,
+        opener: Opener,
+    ) -> None:
+        self._settings, self._state_file, self._caller = settings, state_file, caller
+        self._clock, self._opener = clock, opener
+        self._periodic_at = clock.monotonic()  # When the last periodic save ended.
+        self.periodic_error: str | None = None  # Why it failed. Any thread may read this.
+
+    def save(self, path: str, base_path: str | None = None) -> SaveResult:
+        """Saves everything or, with a base, what has changed since that checkpoint."""
+        started = self._clock.monotonic()
+        try:
+            saved = self._save(path, base_path)
+        except Error as error:
+            seconds = self._clock.monotonic() - started
+            _log.warning("the save to %s failed after %.2f s: %s", path, seconds, error)
+            raise
+        _log.info(
+            "saved %s%s: %s bytes in %.2f s",
+            saved["path"],
+            f" as an increment on {base_path}" if base_path else "",
+            f"{saved['bytes']:,}",
+            self._clock.monotonic() - started,
+        )
+        return saved
+
+    def save_if_due(self) -> bool:
+        """Takes a periodic checkpoint and prunes the old ones. Returns whether it was time to."""
+        folder, every = self._settings.checkpoint_dir, self._settings.checkpoint_every
+        state = self._state_file.state
+        if not (folder and every and state.entries):
+            return False
+        if self._clock.monotonic() - self._periodic_at < every:
+            return False
+        now = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+        try:
+            self.save(f"{folder}/{_PERIODIC}{now}-{state.checkpoint_generation + 1}")
+            prune(folder, self._settings.checkpoint_keep, _PERIODIC, self._opener)
+            self.periodic_error = None
+        except Error as error:
+            _log.warning("the periodic checkpoint failed: %s", error)
+            self.periodic_error = str(error)
+        self._periodic_at = self._clock.monotonic()
+        return True
+
+    def _save(self, path: str, base_path: str | None) -> SaveResult:
+        base = Checkpoint.open(base_path, opener=self._opener) if base_path else None
+        if base:
+            _check_base(self._state_file.state, base, path)
+        folder = self._opener(path)
+        for _ in range(_ATTEMPTS):
+            if manifest := self._attempt(folder, path, base):
+                with contextlib.suppress(Error):  # Only the status needs this.
+                    self._state_file.update(
+                        checkpoint=LastCheckpoint(folder.path, manifest.created)
+                    )
+                return SaveResult(
+                    path=folder.path,
+                    bytes=sum(chunk.bytes for chunk in manifest.chunks),
+                    rows=sum(chunk.rows for chunk in manifest.chunks if chunk.kind == "rows"),
+                )
+        raise UnavailableError(f"could not save {path}: shards kept restarting")
+
+    def _attempt(self, folder: Folder, path: str, base: Checkpoint | None) -> Manifest | None:
+        """Returns the committed manifest, or None if a restart spoiled the attempt."""
+        generation = self._state_file.state.checkpoint_generation + 1
+        state = self._state_file.update(checkpoint_generation=generation)
+        id_ = hashlib.sha256(f"{state.cluster} {state.run} {generation}".encode()).hexdigest()[:16]
         manifest = None
         try:
-            if manifest := _write(state, fleet, id_, path, base):
+            if manifest := self._write_chunks(state, id_, path, base):
                 commit_checkpoint(folder, manifest)
         except NoAnswerError:
             raise  # The manifest may still arrive, and would need its chunks.
@@ -68,22 +138,59 @@ def _save(
         finally:
             if manifest is None:
                 with contextlib.suppress(Error):
-                    cancel = fleet.message("cancel", id=id_)
-                    fleet.send(dict.fromkeys(range(state.layout.shards), cancel), 5.0)
+                    self._caller.tell(range(state.layout.shards), CancelSave(id_), seconds=5.0)
                 _discard(folder, id_)
-        if manifest:
-            with contextlib.suppress(Error):  # only the status needs this
-                records.update(checkpoint={"path": folder.path, "created": manifest.created})
-            return {
-                "path": folder.path,
-                "bytes": sum(chunk.bytes for chunk in manifest.chunks),
-                "rows": sum(chunk.rows for chunk in manifest.chunks if chunk.kind == "rows"),
-            }
-    raise UnavailableError(f"could not save {path}: shards kept restarting")
+        return manifest
+
+    def _write_chunks(
+        self, state: ClusterState, id_: str, path: str, base: Checkpoint | None
+    ) -> Manifest | None:
+        """Has the shards write. Returns the manifest for their chunks, unless one restarted."""
+        caller, shards = self._caller, range(state.layout.shards)
+        begin = BeginSave(id_, state.checkpoint_generation, path, names=list(state.entries))
+        if base:
+            saved = base.manifest.state
+            generation = None if saved.ahead_of_state else saved.checkpoint_generation
+            begin = replace(begin, base=base.path, base_generation=generation)
+        try:
+            try:
+                caller.finish_round(caller.tell([LEADER], HoldRounds(_HOLD_SECONDS))[LEADER])
+                begun = caller.tell(shards, begin).values()
+            finally:
+                with contextlib.suppress(Error):
+                    caller.tell([LEADER], HoldRounds(0.0), seconds=5.0)
+            if len({reply.round for reply in begun}) > 1:
+                return None
+            written = caller.tell(shards, PollSave(id_)).values()
+        except NotFoundError:
+            return None
+        summary = CheckpointState(
+            state.cluster,
+            state.checkpoint_generation,
+            state.layout.shards,
+            state.layout,
+            {name: _merge_parts(entry, begun) for name, entry in state.entries.items()},
+            any(reply.ahead_of_state for reply in written),
+        )
+        chunks = [chunk for reply in written for chunk in reply.chunks]
+        link = (base.path, base.manifest.id) if base else None
+        return Manifest(id_, time.time(), summary, chunks, link)
+
+
+def _merge_parts(entry: Entry, begun: Collection[SaveBegun]) -> StoreRecord:
+    """Describes a whole table or parameter, from what the shards said of their parts."""
+    name = entry.spec.name
+    parts = [reply.stores[name] for reply in begun if name in reply.stores]
+    # Asynchronous pushes may have reached some shards and not yet others.
+    latest, rows = max(parts, key=lambda part: part.step), sum(part.rows for part in parts)
+    return StoreRecord(entry.spec, entry.home, rows, latest.step, latest.sum, latest.sparse)
 
 
 def _discard(folder: Folder, id_: str) -> None:
-    """Goes on in the background if it is slow, since a silent store may be why the save failed."""
+    """Removes a failed save's chunks.
+
+    That goes on in the background if it is slow, since a silent store may be why the save failed.
+    """
     ended = threading.Event()
 
     def run() -> None:
@@ -94,62 +201,17 @@ def _discard(folder: Folder, id_: str) -> None:
     ended.wait(_DISCARD_SECONDS)
 
 
-def _write(
-    state: State, fleet: ShardCaller, id_: str, path: str, base: Checkpoint | None
-) -> Manifest | None:
-    """None if a restart spoiled the attempt."""
-    shards = range(state.layout.shards)
-    arguments = {"id": id_, "era": state.era, "path": path, "base": None}
-    if base:
-        era = (
-            None
-            if base.manifest.state.ahead_of_state
-            else base.manifest.state.checkpoint_generation
-        )
-        arguments |= {"base": base.path, "base_era": era}
-    try:
-        try:
-            fleet.finish_round(fleet.tell([LEADER], "hold", seconds=_HOLD_SECONDS)[LEADER])
-            begun = fleet.tell(shards, "save", list(state.entries), **arguments)
-        finally:
-            with contextlib.suppress(Error):
-                fleet.send({LEADER: fleet.message("hold", seconds=0)}, 5.0)
-        if len({answer["round"] for answer in begun.values()}) > 1:
-            return None
-        written = fleet.tell(shards, "poll", id=id_)
-    except NotFoundError:
-        return None
-    parameters = {}
-    for name, entry in state.entries.items():
-        parts = [answer["stores"][name] for answer in begun.values() if name in answer["stores"]]
-        # Asynchronous pushes may have reached some shards and not yet others.
-        latest = max(parts, key=lambda part: part["step"])
-        rows = sum(part["rows"] for part in parts)
-        parameters[name] = StoreRecord(
-            *entry, rows, latest["step"], latest["sum"], latest["sparse"]
-        )
-    ahead = any(answer["ahead_of_state"] for answer in written.values())
-    summary = CheckpointState(
-        state.cluster, state.era, len(shards), state.layout, parameters, ahead
-    )
-    chunks = [parse_entry(e) for answer in written.values() for e in answer["chunks"]]
-    link = (base.path, base.manifest.id) if base else None
-    return Manifest(id_, time.time(), summary, chunks, link)
-
-
-def _check_base(state: State, base: Checkpoint, path: str) -> None:
-    manifest = base.manifest
-    restored = state.restored is not None and state.restored["id"] == manifest.id
-    ours = (
-        manifest.state.cluster == state.cluster
-        and manifest.state.checkpoint_generation <= state.era
-    )
-    if not (ours or restored):
+def _check_base(state: ClusterState, base: Checkpoint, path: str) -> None:
+    """Refuses a base against which the rows' tags cannot tell what has changed."""
+    saved = base.manifest.state
+    age = state.checkpoint_generation - saved.checkpoint_generation
+    restored = state.restored is not None and state.restored.id == base.manifest.id
+    if not (restored or (saved.cluster == state.cluster and age >= 0)):
         raise ConflictError(
             f"{base.path} cannot be the base: this cluster neither saved it nor started from it; "
             "save a full checkpoint"
         )
-    if state.era - manifest.state.checkpoint_generation >= GENERATION_MASK - _ATTEMPTS:
+    if age >= GENERATION_MASK - _ATTEMPTS:
         raise ConflictError(f"{base.path} is too many saves ago; save a full checkpoint")
     if any(link.path == path for link in base.chain):
         raise ConflictError(f"an increment cannot replace its own base {path}; use another path")

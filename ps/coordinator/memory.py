@@ -10,42 +10,32 @@ so it also sends the limits itself, before it copies and before it commits.
 
 from collections.abc import Mapping
 
-from ps.coordinator.shard_caller import ShardCaller
-from ps.coordinator.state import Records, State
-from ps.protocol.codec import from_data
-from ps.protocol.control import MemoryShare, ProcessFacts, ShardStatus
+from ps.coordinator.move import MovePhase
+from ps.coordinator.state import ClusterState
+from ps.protocol.control import MemoryShare, ProcessFacts
 
 
-def share_of(index: int, state: State, facts: Mapping[int, ProcessFacts]) -> MemoryShare | None:
-    """Returns None for a shard whose limit is fixed."""
+def share_of(
+    index: int, state: ClusterState, facts: Mapping[int, ProcessFacts]
+) -> MemoryShare | None:
+    """Returns a shard's share, or None if its limit is fixed. The keys of `facts` are shards."""
     pools = facts[index].memory_pools
     if not pools:
         return None
     shards, stage = _sharers(state)
     if index >= shards:  # The move is adding or removing this shard.
-        shards = state.wanted
+        shards = state.running_shards
     known = [facts[other].memory_pools for other in range(shards) if other in facts]
     limit = min(size // sum(pool in each for each in known) for pool, size in pools.items())
     return MemoryShare(limit, len(known) == shards, stage)
 
 
-def send_shares(records: Records, fleet: ShardCaller, shards: int) -> None:
-    """Gives the first `shards` shards their limits for the phase that a move is in.
-
-    It asks them where they are, because a coordinator that has just restarted has had no reports.
-    """
-    answers = fleet.tell(range(shards), "status")
-    facts = {index: from_data(data, ShardStatus).facts for index, data in answers.items()}
-    shares = {index: share_of(index, records.state, facts) for index in facts}
-    fleet.send({i: fleet.message("share", share=share) for i, share in shares.items() if share})
-
-
-def _sharers(state: State) -> tuple[int, int]:
-    """Returns the number of shards that memory is divided among, and the stage for a `Share`."""
+def _sharers(state: ClusterState) -> tuple[int, int]:
+    """Returns the number of shards that memory is divided among, and the share's stage."""
     move, before, stage = state.move, state.layout.shards, 2 * state.layout.version
-    if move and move["phase"] == "copy":
+    if move and move.phase is MovePhase.COPY:
         # A shard takes its new rows before it drops any, so it gets the larger of its two limits.
-        return min(before, move["target"]["shards"]), stage + 1
-    if move and move["phase"] == "commit":
-        return before if move["abandoned"] else move["target"]["shards"], stage + 2
+        return min(before, move.target.shards), stage + 1
+    if move and move.phase is MovePhase.COMMIT:
+        return before if move.abandoned else move.target.shards, stage + 2
     return before, stage

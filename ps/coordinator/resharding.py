@@ -1,248 +1,250 @@
-"""Changing the number of shards. The phase is on disk, so a restarted coordinator carries on.
+"""Changes the number of shards, in the phases that `MovePhase` lists.
 
-start   Start the new shards. Nothing else has changed yet.
-freeze  Stop writes, finish the decided round, and note which pushes were half applied: the *cut*.
-thaw    Only if some shard could not be frozen: go on as before.
-copy    Each shard fetches the rows that it gains from the shards that lose them.
-commit  Shards take up the new map and drop what they lost. Only then do clients see it.
-
-If copying fails, the old map is committed under a new version. Either way a client with an
-unanswered push asks for the cut, and sends again exactly what had not been applied. The cut also
-has how many pushes of each client each shard held, from which a client learns of any that it lost.
+The phase is on disk, so a restarted coordinator carries on. If copying fails, the old map is
+committed under a new version. Either way the old version ends, and clients learn the fate of their
+pushes from `ps.coordinator.push_summary`.
 """
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
-from ps.coordinator.memory import send_shares
-from ps.coordinator.placement import Loads
+from ps.coordinator.memory import share_of
+from ps.coordinator.move import FreezePoint, Move, MovePhase
+from ps.coordinator.placement import Placer
+from ps.coordinator.push_summary import PushSummary, with_version
+from ps.coordinator.registry import ShardRegistry
 from ps.coordinator.shard_caller import ShardCaller
-from ps.coordinator.state import Records, State
+from ps.coordinator.state import ClusterState
+from ps.coordinator.state_file import StateFile
 from ps.errors import Error, LimitError, StorageError, UnavailableError
-from ps.layout import SPREAD, Layout
+from ps.layout import Layout
 from ps.protocol.catalog import Entry
-from ps.protocol.push_history import PushHistory, Receipt, missing
+from ps.protocol.clock import Clock
+from ps.protocol.control import (
+    CommitMove,
+    FetchChunk,
+    Freeze,
+    Frozen,
+    GetStatus,
+    MoveCursor,
+    PrepareMove,
+    RemoveShard,
+    SetMemoryShare,
+    Thaw,
+)
 from ps.protocol.view import LEADER
-
-_CUTS = 16  # a client that sleeps through more moves than this cannot learn its push's fate
 
 _log = logging.getLogger(__name__)
 
 
-def plan_move(records: Records, shards: int) -> None:
-    state = records.state
-    if shards == state.layout.shards:
-        return
-    entries, loads = dict(state.entries), Loads(shards, state.entries.values())
-    for name, (spec, home) in state.entries.items():
-        if home >= shards or (home == SPREAD and 0 < spec.rows < shards):
-            entries[name] = loads.add(loads.place(spec))
-    target = state.layout.resized(shards).to_json()
-    homes = {name: entry.home for name, entry in entries.items()}
-    move = {"phase": "start", "target": target, "homes": homes, "attempt": state.serial + 1}
-    records.update(move=move, serial=state.serial + 1)
+class Resharder:
+    """Directs the shards through a move. Only the coordinator's working thread uses it."""
 
+    def __init__(
+        self,
+        state_file: StateFile,
+        registry: ShardRegistry,
+        caller: ShardCaller,
+        clock: Clock,
+        start_shard: Callable[[int], None],
+    ) -> None:
+        self._state_file, self._registry, self._caller = state_file, registry, caller
+        self._clock, self._start_shard = clock, start_shard
 
-def resume(records: Records, fleet: ShardCaller, start_shards: Callable[[], None]) -> None:
-    """Finish or abandon the move. After an error `move` may remain, for another call."""
-    if not (move := records.state.move):
-        return
-    started = fleet.clock.monotonic()
-    what = f"scaling from {records.state.layout.shards} to {move['target']['shards']} shards"
-    try:
-        _run_phases(records, fleet, start_shards)
-    except Error as error:
-        _log.warning("%s failed after %.1f s: %s", what, fleet.clock.monotonic() - started, error)
-        raise
-    _log.info("%s took %.1f s", what, fleet.clock.monotonic() - started)
+    def plan(self, shards: int) -> None:
+        """Records a move to that many shards for `resume`, unless the cluster has so many."""
+        state = self._state_file.state
+        if shards == state.layout.shards:
+            return
+        placer, homes = Placer(shards, state.entries.values()), {}
+        for name, entry in state.entries.items():
+            homes[name] = (
+                entry if placer.fits(entry) else placer.add(placer.place(entry.spec))
+            ).home
+        move = Move(MovePhase.START, state.layout.resized(shards), homes, state.serial + 1)
+        self._state_file.update(move=move, serial=move.attempt)
 
+    def resume(self) -> None:
+        """Finishes or abandons the move. After an error the move may remain, for another call."""
+        state, started = self._state_file.state, self._clock.monotonic()
+        if state.move is None:
+            return
+        what = f"scaling from {state.layout.shards} to {state.move.target.shards} shards"
+        try:
+            self._run_phases()
+        except Error as error:
+            seconds = self._clock.monotonic() - started
+            _log.warning("%s failed after %.1f s: %s", what, seconds, error)
+            raise
+        _log.info("%s took %.1f s", what, self._clock.monotonic() - started)
 
-def _run_phases(records: Records, fleet: ShardCaller, start_shards: Callable[[], None]) -> None:
-    failure: Error | None = None
+    def _run_phases(self) -> None:
+        failure: Error | None = None  # It is raised once the cluster serves again.
+        while move := (state := self._state_file.state).move:
+            match move.phase:
+                case MovePhase.START:
+                    self._start(state)
+                    move = replace(move, phase=MovePhase.FREEZE)
+                case MovePhase.FREEZE:
+                    try:
+                        point = self._freeze(state, move)
+                        move = replace(move, phase=MovePhase.COPY, freeze_point=point)
+                    except (LimitError, StorageError) as error:
+                        failure, move = error, replace(move, phase=MovePhase.THAW)
+                case MovePhase.THAW:
+                    thaw = Thaw(state.layout.version, move.attempt)
+                    self._caller.tell(range(state.layout.shards), thaw)
+                    self._give_up(state)
+                    break
+                case MovePhase.COPY:
+                    try:
+                        self._copy(state, move)
+                    except Error as error:
+                        failure = error
+                    move = replace(move, phase=MovePhase.COMMIT, abandoned=failure is not None)
+                case MovePhase.COMMIT:
+                    self._commit(state, move)
+                    break
+            self._state_file.update(move=move)
+        if failure:
+            raise failure
 
-    def enter(phase: str, **more: Any) -> None:
-        records.update(move={**(records.state.move or {}), "phase": phase, **more})
+    def _start(self, state: ClusterState) -> None:
+        """Starts the new shards, and waits until every shard answers."""
+        try:
+            for index in range(state.layout.shards, state.running_shards):
+                self._start_shard(index)
+            self._caller.tell(range(state.running_shards), GetStatus())
+        except Error:
+            self._give_up(state)
+            raise
 
-    while move := records.state.move:
-        state = records.state
-        if move["phase"] == "start":
-            try:
-                start_shards()
-                fleet.tell(range(state.wanted), "status")
-            except Error:
-                records.update(move=None, retired=[*range(state.layout.shards, state.wanted)])
-                raise
-            enter("freeze")
-        elif move["phase"] == "freeze":
-            try:
-                frozen = _freeze(state, fleet)
-            except (LimitError, StorageError) as error:
-                failure = error
-                enter("thaw")
-            else:
-                enter("copy", **frozen)
-        elif move["phase"] == "thaw":
-            terms = {"version": state.layout.version, "attempt": move.get("attempt", 0)}
-            fleet.tell(range(state.layout.shards), "thaw", **terms)
-            records.update(move=None, retired=[*range(state.layout.shards, state.wanted)])
-        elif move["phase"] == "copy":
-            try:
-                _copy(records, fleet)
-            except Error as error:
-                failure = error
-            enter("commit", abandoned=failure is not None)
+    def _give_up(self, state: ClusterState) -> None:
+        """Ends a move that has left the old shards as they were, and retires the new ones."""
+        added = [*range(state.layout.shards, state.running_shards)]
+        self._state_file.update(move=None, retired=added)
+
+    def _freeze(self, state: ClusterState, move: Move) -> FreezePoint:
+        shards, freeze = range(state.layout.shards), Freeze(state.layout.version, move.attempt)
+        decision = self._caller.tell(shards, freeze)[LEADER].decision
+        self._caller.finish_round(decision)
+        # Finishing the round may have changed where the shards stand, so they are asked again.
+        return _freeze_point(state, self._caller.tell(shards, freeze), decision.round)
+
+    def _copy(self, state: ClusterState, move: Move) -> None:
+        entries = _moved_entries(state, move)
+        self._send_shares(state, state.running_shards)
+        prepare = PrepareMove(state.layout.version, move.target, list(entries.values()))
+        self._caller.tell(range(state.running_shards), prepare)
+        self._fetch_all(state.layout.version, _sources(state, move.target, entries))
+
+    def _fetch_all(self, version: int, sources: dict[int, list[int]]) -> None:
+        """Has every taker fetch from each of its sources in turn, a chunk at a time."""
+        fetches: dict[int, FetchChunk] = {}  # Each taker's next request to its current source.
+        deadline = self._caller.deadline()
+        while sources:
+            view = self._registry.view
+            for taker, (source, *_) in sources.items():
+                shard, last = view.shards[source], fetches.get(taker)
+                # Recovery reorders a shard's rows, so a source that has restarted is read anew.
+                cursor = last.cursor if last and last.epoch == shard.epoch else MoveCursor()
+                fetches[taker] = FetchChunk(version, source, shard.endpoint, shard.epoch, cursor)
+            replies = self._caller.tell_each({taker: fetches[taker] for taker in sources})
+            for taker, reply in replies.items():
+                if reply.trouble is not None:
+                    continue
+                self._caller.advance()
+                deadline = self._caller.deadline()
+                if reply.cursor is not None:
+                    fetches[taker] = replace(fetches[taker], cursor=reply.cursor)
+                else:
+                    del fetches[taker], sources[taker][0]
+                    if not sources[taker]:
+                        del sources[taker]
+            if all(reply.trouble is not None for reply in replies.values()):
+                if deadline.left() <= 0:
+                    taker, reply = replies.popitem()
+                    source = sources[taker][0]
+                    raise UnavailableError(f"no rows from shard {source}: {reply.trouble}")
+                deadline.pause()
+
+    def _commit(self, state: ClusterState, move: Move) -> None:
+        version, point = state.layout.version, move.freeze_point
+        assert point
+        if move.abandoned:
+            layout, entries = replace(state.layout, version=version + 1), state.entries
         else:
-            _commit(records, fleet)
-    if failure:
-        raise failure
-
-
-def applied_by(state: State, version: int, client: str, number: int) -> list[int]:
-    """The shards that had applied a client's push when that version of the map ended."""
-    if str(version) not in state.cuts:
-        raise UnavailableError(
-            f"the cluster was scaled more than {_CUTS} times during one push, whose fate is unknown"
+            layout, entries = move.target, _moved_entries(state, move)
+        self._send_shares(state, layout.shards)
+        commit = CommitMove(
+            version,
+            layout,
+            move.abandoned,
+            state.checkpoint_generation,
+            point.round,
+            rollbacks=sum(point.rollbacks[layout.shards :]),
+            progress=point.progress,
         )
-    last, shards, *_ = state.cuts[str(version)].get(client, (0, []))
-    return list(shards) if last == number else []
+        self._caller.tell(range(layout.shards), commit)
+        retired = [*range(layout.shards, state.running_shards)]
+        with contextlib.suppress(Error):  # A shard that does not answer serves nobody either.
+            self._caller.tell(retired, RemoveShard(version), seconds=2.0)
+        summaries = with_version(state.push_summaries, version, point.pushes)
+        self._state_file.update(
+            layout=layout, entries=entries, push_summaries=summaries, move=None, retired=retired
+        )
+
+    def _send_shares(self, state: ClusterState, shards: int) -> None:
+        """Gives the first `shards` shards their memory limits for the phase that the move is in.
+
+        It asks where they are, because a coordinator that has just restarted has had no reports.
+        """
+        statuses = self._caller.tell(range(shards), GetStatus())
+        facts = {index: status.facts for index, status in statuses.items()}
+        shares = {index: share_of(index, state, facts) for index in facts}
+        self._caller.tell_each({i: SetMemoryShare(share) for i, share in shares.items() if share})
 
 
-def lost_by(
-    state: State, version: int, client: str, acknowledged: Sequence[int]
-) -> list[int] | None:
-    """How many of a client's pushes each shard had lost by then; None if that is forgotten."""
-    if str(version) not in state.cuts:
-        return None
-    _, _, *counts = state.cuts[str(version)].get(client, (0, [], []))
-    if not counts:  # the cut is of format version 1
-        return None
-    receipts = {shard: Receipt(0, pushes, lost, ()) for shard, pushes, lost in counts[0]}
-    return [missing(receipts.get(shard), count) for shard, count in enumerate(acknowledged)]
-
-
-def _freeze(state: State, fleet: ShardCaller) -> dict[str, Any]:
-    assert state.move
-    shards = range(state.layout.shards)
-    terms = {"version": state.layout.version, "attempt": state.move.get("attempt", 0)}
-    decision = fleet.tell(shards, "freeze", **terms)[LEADER]["decision"]
-    fleet.finish_round(decision)
-    frozen = fleet.tell(shards, "freeze", **terms)
-    ledgers = {s: PushHistory.from_json(frozen[s]["ledger"]).receipts() for s in shards}
-    cut, behind = {}, {name: dict.fromkeys(shards, 0) for name in state.entries}
-    for client in sorted({client for ledger in ledgers.values() for client in ledger}):
-        receipts = {s: ledger[client] for s, ledger in ledgers.items() if client in ledger}
-        last = max(receipt.number for receipt in receipts.values())
-        done = [s for s, receipt in receipts.items() if receipt.number == last]
-        counts = [[s, receipt.pushes, receipt.lost] for s, receipt in receipts.items()]
-        cut[client] = last, done, counts
-        if len(done) < len(shards):
-            for name in {name for s in done for name in receipts[s].stepped} & behind.keys():
-                for shard in set(shards).difference(done):
-                    behind[name][shard] += 1
-    # A half-applied push counts as a step from now on; its rest will come as `resumed`.
+def _freeze_point(state: ClusterState, frozen: Mapping[int, Frozen], round: int) -> FreezePoint:
+    """Merges the shards' replies, which differ where a push had reached only some of them."""
+    histories = {shard: reply.history.receipts() for shard, reply in frozen.items()}
+    pushes = {}
+    behind = Counter[tuple[str, int]]()  # The steps that a shard has yet to take, by name.
+    for client in sorted({client for history in histories.values() for client in history}):
+        receipts = {s: history[client] for s, history in histories.items() if client in history}
+        pushes[client] = summary = PushSummary.of(receipts)
+        if unreached := frozen.keys() - summary.applied_by:
+            stepped = {name for shard in summary.applied_by for name in receipts[shard].stepped}
+            behind.update((name, shard) for name in stepped for shard in unreached)
+    # A half-applied push counts as a step from now on. Its rest will come marked as `resumed`.
     progress = {}
     for name, entry in state.entries.items():
-        parts = {s: frozen[s]["progress"][name] for s in entry.holders(state.layout)}
-        step = max(part["step"] + behind[name][s] for s, part in parts.items())
-        progress[name] = {**max(parts.values(), key=lambda part: part["step"]), "step": step}
-    rollbacks = [frozen[s]["rollbacks"] for s in shards]
-    return {"cut": cut, "progress": progress, "round": decision["round"], "rollbacks": rollbacks}
+        parts = {shard: frozen[shard].progress[name] for shard in entry.holders(state.layout)}
+        step = max(part.step + behind[name, shard] for shard, part in parts.items())
+        progress[name] = replace(max(parts.values(), key=lambda part: part.step), step=step)
+    return FreezePoint(pushes, progress, round, tuple(one.rollbacks for one in frozen.values()))
 
 
-def _copy(records: Records, fleet: ShardCaller) -> None:
-    state = records.state
-    assert state.move
-    version, target = state.layout.version, Layout.from_json(state.move["target"])
-    entries = [entry.to_json() for entry in _moved_entries(state).values()]
-    send_shares(records, fleet, state.wanted)
-    fleet.tell(range(state.wanted), "prepare", entries, version=version, target=target.to_json())
-    queues = _sources(state, target)
-    cursors: dict[int, tuple[int, list[int]]] = {}  # by taker: the source's epoch, and a cursor
-    deadline = fleet.deadline()
-    while queues:
-        view, messages = records.view, {}
-        for taker, (source, *_) in queues.items():
-            member = view.shards[source]
-            if taker not in cursors or cursors[taker][0] != member.epoch:
-                cursors[taker] = member.epoch, [0, 0]  # recovery reorders a shard's rows
-            messages[taker] = fleet.message(
-                "fetch",
-                version=version,
-                shard=source,
-                endpoint=member.endpoint,
-                epoch=member.epoch,
-                cursor=cursors[taker][1],
-            )
-        answers = fleet.send(messages)
-        for taker, answer in answers.items():
-            if "trouble" in answer:
-                continue
-            fleet.advance()
-            deadline = fleet.deadline()
-            if answer["cursor"]:
-                cursors[taker] = cursors[taker][0], answer["cursor"]
-            else:
-                del cursors[taker], queues[taker][0]
-                if not queues[taker]:
-                    del queues[taker]
-        if all("trouble" in answer for answer in answers.values()):
-            if deadline.left() <= 0:
-                taker, answer = answers.popitem()
-                raise UnavailableError(
-                    f"no rows from shard {queues[taker][0]}: {answer['trouble']}"
-                )
-            deadline.pause()
-
-
-def _sources(state: State, target: Layout) -> dict[int, list[int]]:
-    """For each shard that gains anything, the shards that it gains from."""
+def _sources(state: ClusterState, target: Layout, moved: dict[str, Entry]) -> dict[int, list[int]]:
+    """Returns, for each shard that gains anything, the shards that it gains from."""
     pairs = set(zip(target.owners, state.layout.owners, strict=True))
-    for name, new in _moved_entries(state).items():
+    for name, new in moved.items():
         old = state.entries[name]
         if not new.spec.is_table:
+            spans = {shard: old.span(state.layout, shard) for shard in old.holders(state.layout)}
             for taker in new.holders(target):
                 start, stop = new.span(target, taker)
-                spans = {s: old.span(state.layout, s) for s in old.holders(state.layout)}
                 pairs.update((taker, s) for s, (a, b) in spans.items() if a < stop and start < b)
-    queues: dict[int, list[int]] = {}
+    sources: dict[int, list[int]] = {}
     # Takers start from different sources, so that they do not queue up at one.
     for taker, source in sorted(pairs, key=lambda p: (p[0], (p[1] - p[0]) % state.layout.shards)):
         if taker != source:
-            queues.setdefault(taker, []).append(source)
-    return queues
+            sources.setdefault(taker, []).append(source)
+    return sources
 
 
-def _commit(records: Records, fleet: ShardCaller) -> None:
-    state = records.state
-    move, version = state.move, state.layout.version
-    assert move
-    if move["abandoned"]:
-        layout, entries = replace(state.layout, version=version + 1), state.entries
-    else:
-        layout, entries = Layout.from_json(move["target"]), _moved_entries(state)
-    send_shares(records, fleet, layout.shards)
-    fleet.tell(
-        range(layout.shards),
-        "commit",
-        move["progress"],
-        version=version,
-        layout=layout.to_json(),
-        abandoned=move["abandoned"],
-        era=state.era,
-        round=move["round"],
-        rollbacks=sum(move.get("rollbacks", [])[layout.shards :]),
-    )
-    cuts = dict([*state.cuts.items(), (str(version), move["cut"])][-_CUTS:])
-    retired = [*range(layout.shards, state.wanted)]
-    with contextlib.suppress(Error):  # one that does not answer serves nobody either
-        fleet.send(dict.fromkeys(retired, fleet.message("remove", version=version)), 2.0)
-    records.update(layout=layout, entries=entries, cuts=cuts, move=None, retired=retired)
-
-
-def _moved_entries(state: State) -> dict[str, Entry]:
-    assert state.move
-    homes = state.move["homes"]
-    return {name: entry._replace(home=homes[name]) for name, entry in state.entries.items()}
+def _moved_entries(state: ClusterState, move: Move) -> dict[str, Entry]:
+    return {name: entry._replace(home=move.homes[name]) for name, entry in state.entries.items()}

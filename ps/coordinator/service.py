@@ -1,9 +1,7 @@
 """Keeps the catalog and the map, and directs what involves all shards. It is off the data path."""
 
-import hmac
 import json
 import logging
-import time
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -13,37 +11,42 @@ from google.protobuf.message import DecodeError
 
 from ps import limits
 from ps.arrays import Bytes
-from ps.coordinator import catalog, status
-from ps.coordinator import checkpoints as saving
-from ps.coordinator import resharding as scaling
 from ps.coordinator.bootstrap import starting_state
-from ps.coordinator.jobs import Job, Jobs
+from ps.coordinator.catalog import Catalog, read_spec
+from ps.coordinator.checkpoints import Checkpointer
+from ps.coordinator.operations import Operation, OperationQueue
+from ps.coordinator.provisioner import Provisioner
+from ps.coordinator.push_summary import PushSummaries, applied_by, lost_by
 from ps.coordinator.registry import ShardRegistry
-from ps.coordinator.shard_caller import Provisioner, ShardCaller
-from ps.coordinator.state import Records, State
-from ps.coordinator.upload import Upload
+from ps.coordinator.resharding import Resharder
+from ps.coordinator.shard_caller import ShardCaller
+from ps.coordinator.state_file import StateFile
+from ps.coordinator.status import PROBE_SECONDS, cluster_status
 from ps.errors import Error, InvalidError, LimitError
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
-from ps.protocol.messages import Answer, Retry, Wait, hold_seconds, reply_to, status_of
+from ps.protocol.control import Register, Report, authenticate, decode
+from ps.protocol.messages import Answer, Retry, Wait, hold_seconds, reply_to
 from ps.protocol.transport import Allocate, Transport
 from ps.protocol.v1 import ps_pb2
 from ps.protocol.v1.ps_pb2 import Control, Describe, Reply, Request
+from ps.protocol.view import View
 from ps.settings import Settings
 from ps.slices import as_integer
-from ps.storage.checkpoint.manifest import prune
 from ps.storage.fs.folder import Opener
 from ps.storage.fs.opener import open_folder
 from ps.storage.fs.paths import resolve, shard_folder
 
-_PAGE = 1000  # parameters in one View, so that it fits in a frame
-_PERIODIC = "periodic-"
+_PAGE = 1000  # The most parameters in one `View`, so that it fits in a frame.
 
 _log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    """`handle` may be called from many threads, once `open` has been. One more thread calls `work`,
-    which does the slow things one at a time, and `idle` whenever that returns False.
+    """One incarnation of the coordinator. It answers requests and hands slow work to its parts.
+
+    `handle` may be called from many threads, once `open` has been. One more thread, the *working
+    thread*, calls `work`, which does the slow things one at a time, and `idle` whenever that
+    returns False.
     """
 
     def __init__(
@@ -56,32 +59,34 @@ class Coordinator:
         clock: Clock = SYSTEM_CLOCK,
         opener: Opener = open_folder,
     ) -> None:
-        self._settings, self._provisioner = settings, provisioner
-        self._transport, self._clock, self._opener = transport, clock, opener
+        """Reads the state folder. A new launch scales what it finds there to `shards`."""
+        self._settings, self._provisioner, self._clock = settings, provisioner, clock
         self._started_at = clock.monotonic()
-        self._folder = opener(settings.state_dir)
-        self._records = Records(
-            self._folder, starting_state(settings, shards, self._folder, opener)
+        self._folder = folder = opener(settings.state_dir)
+        self._state_file = file = StateFile(
+            folder, starting_state(settings, shards, folder, opener)
         )
-        self._roster = ShardRegistry(self._records)
-        self._fleet = ShardCaller(settings.run, self._records, transport, clock)
-        self._jobs = Jobs(self._records.lock, self._fleet, clock)
-        self._catalog = catalog.Catalog(self._records, self._fleet)
+        self._registry = ShardRegistry(file)
+        self._caller = caller = ShardCaller(settings.run, self._registry, transport, clock)
+        self._operations = OperationQueue(caller, clock)
+        self._catalog = Catalog(file, caller)
+        self._checkpointer = Checkpointer(settings, file, caller, clock, opener)
+        self._resharder = Resharder(file, self._registry, caller, clock, self._start_shard)
         self._address = ""
-        self._started = self._cleaned = False
-        self._saved_at = clock.monotonic()
-        self._save_error: str | None = None
-        self._resize_error: Exception | None = None
-        self._lost: dict[tuple[int, str], list[int]] = {}  # by map and client, for each shard
+        self._started_shards = self._cleaned_catalog = False
+        self._launch_error: Error | None = None  # Why scaling to the launch's shards failed.
+        # The pushes that each shard lost under an earlier map, by that map's version and client.
+        self._lost_pushes: dict[tuple[int, str], list[int]] = {}
 
     @property
     def port(self) -> int:
         """The port that this run had before a restart, or 0."""
-        return self._records.state.port
+        return self._state_file.state.port
 
     def open(self, address: str, port: int) -> None:
+        """Starts answering requests, which arrive at that address."""
         self._address = address
-        state = self._records.update(port=port)
+        state = self._state_file.update(port=port)
         _log.info(
             "the coordinator serves after %s, which took %.1f s, with %d tables and parameters",
             f"restart {state.restarts}" if state.restarts else "its start",
@@ -89,11 +94,11 @@ class Coordinator:
             len(state.entries),
         )
 
-    def handle(self, head: bytes, payload: Bytes, _: Allocate) -> tuple[bytes, Bytes]:
+    def handle(self, header: bytes, payload: Bytes, _: Allocate) -> tuple[bytes, Bytes]:
         try:
             if not self._address:
                 raise Retry("the coordinator is starting")
-            answer = self._dispatch(Request.FromString(head), payload)
+            answer = self._dispatch(Request.FromString(header), payload)
         except DecodeError:
             answer = Answer(reply_to(InvalidError("the request is not a valid ps.v1.Request")))
         except Exception as error:
@@ -102,22 +107,27 @@ class Coordinator:
             answer = Answer(reply_to(error))
         return answer.reply.SerializeToString(), answer.payload
 
-    def status(self, seconds: float = status.PROBE_SECONDS) -> dict[str, Any]:
-        data = status.collect(
-            self._settings, self._records, self._roster, self._transport, self._clock, seconds
-        )
-        data["checkpoint"]["error"] = self._save_error
+    def status(self, seconds: float = PROBE_SECONDS) -> dict[str, Any]:
+        """Returns what `Client.status` does. Shards have at most `seconds` to answer."""
+        state, view = self._state_file.state, self._registry.view
+        replies = self._caller.probe(view, min(seconds, PROBE_SECONDS))
+        data = cluster_status(self._settings, state, view, self._registry, replies)
+        data["checkpoint"]["error"] = self._checkpointer.periodic_error
         shards = data["shards"]
-        for lost in list(self._lost.values()):
+        for lost in list(self._lost_pushes.values()):
             for index, pushes in enumerate(lost):
-                heir = shards[index % len(shards)]
-                if "lost_pushes" in heir:
-                    heir["lost_pushes"] += pushes
+                # The losses of a shard that has been removed are shown on one that remains.
+                shard = shards[index % len(shards)]
+                if "lost_pushes" in shard:
+                    shard["lost_pushes"] += pushes
         return {"address": self._address, **data}
 
     def work(self) -> bool:
+        """Does the next slow thing, and returns whether there was any."""
         try:
-            return self._maintain() or self._jobs.run_next() or self._save_periodically()
+            return (
+                self._reconcile() or self._operations.run_next() or self._checkpointer.save_if_due()
+            )
         except Retry:
             return False
         except Error as error:
@@ -126,59 +136,62 @@ class Coordinator:
             return True
 
     def idle(self, seconds: float) -> None:
-        with self._records.lock:
-            if self._jobs.idle:
-                self._records.lock.wait(seconds)
+        """Sleeps until there may be work, for at most `seconds`."""
+        self._operations.idle(seconds)
 
     def hang_up(self) -> None:
-        """The last call of the thread that called `work`, which owns the links to the shards."""
-        self._fleet.close()
+        """Closes the links to the shards. The working thread owns them, and calls this last."""
+        self._caller.close()
 
     def close(self) -> None:
         """Ends the work under way, which the next coordinator will take up."""
-        self._records.close()
+        self._state_file.close()
+        self._operations.wake()
 
     def _dispatch(self, request: Request, payload: Bytes) -> Answer:
-        kind, records, fleet = request.WhichOneof("body"), self._records, self._fleet
+        kind = request.WhichOneof("body")
         if kind == "describe":
             # A move is the only work here that a call to a shard may have to wait for.
-            progress = fleet.progress if records.state.move else 0
+            progress = self._caller.progress if self._state_file.state.move else 0
             return Answer(Reply(view=self._describe(request.describe), progress=progress))
         if kind == "inspect":
             # A client asks to be held for at most a third of its timeout.
             return Answer.of_json(self.status(2 * hold_seconds(request)))
         if kind == "control":
-            return Answer.of_json(self._control(request.control))
+            return self._control(request.control, payload)
         if kind == "create":
             return self._create(request, payload)
         if kind == "save":
             root, save = self._settings.checkpoint_root, request.save
             path, base = resolve(save.path, root), resolve(save.base, root) if save.base else None
-            job = f"save {save.id} {path}"
-            return self._await(request, job, lambda: self._save(path, base), bool(save.id))
+            run = partial(self._checkpointer.save, path, base)
+            return self._await(request, f"save {save.id} {path}", run, keep=bool(save.id))
         if kind == "scale":
-            shards = as_integer(request.scale.shards, "shards", 1, limits.SHARDS)
-            job = f"scale {request.scale.id} {shards}"
-            return self._await(request, job, lambda: self._scale(shards), bool(request.scale.id))
+            scale = request.scale
+            shards = as_integer(scale.shards, "shards", 1, limits.SHARDS)
+            key = f"scale {scale.id} {shards}"
+            return self._await(request, key, partial(self._scale, shards), keep=bool(scale.id))
         raise InvalidError(f"the coordinator does not take {kind!r}; send it to a shard")
 
-    def _control(self, request: Control) -> Any:
-        if not hmac.compare_digest(request.key.encode(), self._settings.run.encode()):
-            raise InvalidError("Control is for the cluster's own processes")
-        arguments = json.loads(request.arguments)
+    def _control(self, control: Control, payload: Bytes) -> Answer:
+        authenticate(control, self._settings.run)
+        message = decode(control, payload)
+        if not isinstance(message, Register | Report):
+            raise InvalidError(f"the coordinator does not take {message.action!r}")
         try:
-            if request.action == "enlist":
-                return self._roster.enlist(**arguments)
-            return self._roster.report(**arguments)
+            if isinstance(message, Register):
+                return message.answer(self._registry.register(message.index))
+            reply = self._registry.report(message)
         except LimitError as error:  # The disk is full, and those who wait for the shard must hear.
-            self._records.failures[arguments["index"]] = status_of(error), str(error)
+            self._registry.note_failure(message.index, error)
             raise
+        self._operations.wake()  # The launch's scaling may have been waiting for this shard.
+        return message.answer(reply)
 
     def _describe(self, request: Describe) -> ps_pb2.View:
-        with self._records.lock:
-            state, members = self._records.state, self._records.view.shards
-        if self._resize_error:
-            raise self._resize_error
+        state, known = self._registry.state_and_view()
+        if self._launch_error:
+            raise self._launch_error
         layout = state.layout
         current = request.known_version == layout.version
         first = min(request.known_parameters, len(state.entries)) if current else 0
@@ -190,113 +203,96 @@ class Coordinator:
             unlogged=self._settings.durability == "checkpoint",
             first_parameter=first,
             parameter_count=len(state.entries),
-            ready=not (state.move or state.asked_for) and all(m.endpoint.address for m in members),
+            ready=not (state.move or state.requested_shards) and _all_serve(known),
         )
-        for (address, tcp, local), epoch, failure, message in members[: layout.shards]:
+        for (address, tcp, local), epoch, failure, message in known.shards[: layout.shards]:
             view.shards.add(
                 address=address, tcp=tcp, local=local, epoch=epoch, failure=failure, message=message
             )
         for spec, home in islice(state.entries.values(), first, first + _PAGE):
             view.parameters.add(spec=json.dumps(spec.to_json()), home=home)
         if request.client and not current:
-            version, client, number = request.known_version, request.client, request.number
-            if number:
-                view.applied.extend(scaling.applied_by(state, version, client, number))
-            if request.acknowledged:
-                self._audit(state, request, view)
+            self._describe_pushes(state.push_summaries, request, view)
         return view
 
-    def _audit(self, state: State, request: Describe, view: ps_pb2.View) -> None:
+    def _describe_pushes(
+        self, summaries: PushSummaries, request: Describe, view: ps_pb2.View
+    ) -> None:
+        """Adds to `view` what became of the client's pushes under the map that it knew."""
         version, client = request.known_version, request.client
-        lost = scaling.lost_by(state, version, client, request.acknowledged)
-        view.lost.extend(lost or ())
-        if lost and any(lost):
-            self._lost[version, client] = lost
+        if request.number:
+            view.applied.extend(applied_by(summaries, version, client, request.number))
+        if request.acknowledged:
+            lost = lost_by(summaries, version, client, request.acknowledged) or []
+            view.lost.extend(lost)
+            if any(lost):
+                self._lost_pushes[version, client] = lost
 
     def _create(self, request: Request, payload: Bytes) -> Answer:
-        create, spec = request.create, catalog.read_spec(request.create)
-        if catalog.exists(self._records.state, spec):
+        create, spec = request.create, read_spec(request.create)
+        if self._catalog.has(spec):
             return Answer(Reply())
 
-        def make() -> Job:
-            upload = Upload(self._records.lock, self._clock) if create.id else None
-            return Job(
-                partial(self._catalog.create, spec, create, upload or payload.copy()), upload
-            )
+        def make() -> Operation:
+            upload = self._operations.new_upload() if create.id else None
+            value = upload or payload.copy()
+            return Operation(partial(self._catalog.create, spec, create, value), upload)
 
         key = f"create {create.id} {create.spec}"
-        job = self._jobs.add(key, make)
-        if job.upload:
-            job.upload.offer(create.first_row, payload, hold_seconds(request))
-        return Answer(self._jobs.outcome(key, job, hold_seconds(request)).reply)
+        operation = self._operations.add(key, make)
+        if operation.upload:
+            operation.upload.offer(create.first_row, payload, hold_seconds(request))
+        return Answer(self._operations.outcome(key, operation, hold_seconds(request)).reply)
 
-    def _await(self, request: Request, key: str, run: Callable[[], Any], keep: bool) -> Answer:
-        job = self._jobs.add(key, partial(Job, run))
-        return self._jobs.outcome(key, job, hold_seconds(request), keep=keep)
+    def _await(self, request: Request, key: str, run: Callable[[], object], keep: bool) -> Answer:
+        operation = self._operations.add(key, partial(Operation, run))
+        return self._operations.outcome(key, operation, hold_seconds(request), keep=keep)
 
-    def _maintain(self) -> bool:
-        """Bring the shards in line with the records."""
-        state = self._records.state
+    def _reconcile(self) -> bool:
+        """Takes one step to bring the shards in line with the state, or returns False."""
+        state = self._state_file.state
         if state.retired:
-            self._retire()
-        elif not self._started:
-            self._started = True
-            for index in range(state.wanted):
+            self._stop_retired()
+        elif not self._started_shards:
+            self._started_shards = True
+            for index in range(state.running_shards):
                 try:
-                    self._provisioner.start(index, self._address)
+                    self._start_shard(index)
                 except Error as error:
-                    self._records.failures[index] = status_of(error), str(error)
+                    self._registry.note_failure(index, error)
         elif state.move:
-            scaling.resume(self._records, self._fleet, self._start_new_shards)
-        elif not self._cleaned:
-            self._cleaned = True
+            self._resharder.resume()
+        elif not self._cleaned_catalog:
+            self._cleaned_catalog = True
             self._catalog.clean_up()
-        elif state.asked_for == state.layout.shards:
-            self._records.update(asked_for=None)
-        elif state.asked_for and all(m.endpoint.address for m in self._records.view.shards):
+        elif state.requested_shards == state.layout.shards:
+            self._state_file.update(requested_shards=None)
+        elif state.requested_shards and _all_serve(self._registry.view):
             try:
-                self._scale(state.asked_for)
+                self._scale(state.requested_shards)
             except Error as error:
-                self._resize_error = error
-            self._records.update(asked_for=None)
+                self._launch_error = error
+            self._state_file.update(requested_shards=None)
         else:
             return False
         return True
 
-    def _start_new_shards(self) -> None:
-        state = self._records.state
-        for index in range(state.layout.shards, state.wanted):
-            self._provisioner.start(index, self._address)
+    def _start_shard(self, index: int) -> None:
+        self._provisioner.start(index, self._address)
 
-    def _retire(self) -> None:
-        for index in self._records.state.retired:
+    def _stop_retired(self) -> None:
+        for index in self._state_file.state.retired:
             self._provisioner.stop(index)
             self._folder.child(shard_folder(index)).remove_all()
-            self._roster.vacate(index)
+            self._registry.forget(index)
 
     def _scale(self, shards: int) -> None:
-        scaling.plan_move(self._records, shards)
+        self._resharder.plan(shards)
         try:
-            scaling.resume(self._records, self._fleet, self._start_new_shards)
+            self._resharder.resume()
         finally:
-            self._retire()
+            self._stop_retired()
 
-    def _save(self, path: str, base: str | None) -> dict[str, Any]:
-        return saving.save(self._records, self._fleet, self._opener, path, base)
 
-    def _save_periodically(self) -> bool:
-        folder, every = self._settings.checkpoint_dir, self._settings.checkpoint_every
-        if not (folder and every and self._records.state.entries):
-            return False
-        if self._clock.monotonic() - self._saved_at < every:
-            return False
-        name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{self._records.state.era + 1}"
-        try:
-            self._save(f"{folder}/{_PERIODIC}{name}", None)
-            prune(folder, self._settings.checkpoint_keep, _PERIODIC, self._opener)
-            self._save_error = None
-        except Error as error:
-            _log.warning("the periodic checkpoint failed: %s", error)
-            self._save_error = str(error)
-        self._saved_at = self._clock.monotonic()
-        return True
+def _all_serve(view: View) -> bool:
+    return all(shard.endpoint.address for shard in view.shards)

@@ -1,28 +1,25 @@
 """The coordinator's calls to the shards."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Set
-from typing import Any, Protocol
+from typing import TypeVar
 
-from ps.coordinator.state import Records
-from ps.protocol.caller import Caller, Outcome
+from ps.errors import Error
+from ps.protocol.caller import Caller, Directory, Outcome
 from ps.protocol.clock import Clock
+from ps.protocol.control import ControlMessage, GetStatus, ShardStatus
 from ps.protocol.deadline import Deadline
-from ps.protocol.messages import Answer, Message, control
+from ps.protocol.messages import Answer, Message
 from ps.protocol.push_history import COORDINATOR
 from ps.protocol.rounds import finish_round
 from ps.protocol.transport import Transport
 from ps.protocol.v1.ps_pb2 import Apply, Decision, Request
+from ps.protocol.view import View
 
-TIMEOUT = 120.0  # without progress; long enough for a shard to come back on another host
+R = TypeVar("R")
 
-
-class Provisioner(Protocol):
-    """Runs the shards' processes, and restarts them when they die."""
-
-    def start(self, index: int, coordinator_address: str) -> None:
-        """Does nothing if the shard is running. Raises `LaunchError` if there is no room."""
-
-    def stop(self, index: int) -> None: ...
+# A call gives up after this long without progress. A shard can come back on another host in less.
+TIMEOUT = 120.0
 
 
 class _WatchedCaller(Caller):
@@ -46,28 +43,59 @@ class _WatchedCaller(Caller):
 
 
 class ShardCaller:
-    """For the coordinator's working thread."""
+    """Sends control messages to shards, and repeats them until every shard has answered.
 
-    def __init__(self, key: str, records: Records, transport: Transport, clock: Clock) -> None:
-        self._key, self._records = key, records
-        self.clock = clock
-        self._caller = _WatchedCaller(transport, records)
-        self.progress = 0
+    Only the working thread may use it, except for `progress`, `waiting_for` and `probe`.
+    """
+
+    def __init__(self, key: str, directory: Directory, transport: Transport, clock: Clock) -> None:
+        self._key, self._directory = key, directory
+        self._transport, self._clock = transport, clock
+        self._caller = _WatchedCaller(transport, directory)
+        self.progress = 0  # It rises as slow work gets on, so that clients go on waiting for it.
+
+    def tell(
+        self, shards: Iterable[int], message: ControlMessage[R], *, seconds: float | None = None
+    ) -> dict[int, R]:
+        """Returns each shard's reply, in the order of the shards. `seconds` replaces `TIMEOUT`."""
+        answers = self._exchange(dict.fromkeys(shards, message.encode(self._key)), seconds)
+        return {shard: message.read(answers[shard]) for shard in sorted(answers)}
+
+    def tell_each(self, messages: Mapping[int, ControlMessage[R]]) -> dict[int, R]:
+        """Like `tell`, with a message of its own for each shard."""
+        answers = self._exchange({shard: one.encode(self._key) for shard, one in messages.items()})
+        return {shard: messages[shard].read(answers[shard]) for shard in sorted(answers)}
+
+    def probe(self, view: View, seconds: float) -> dict[int, ShardStatus]:
+        """Returns the status of the shards that answer at the first try, over links of its own."""
+        message, outcome, deadline = GetStatus(), Outcome(), Deadline(self._clock, seconds)
+        serving = [index for index, shard in enumerate(view.shards) if shard.endpoint.address]
+        messages = dict.fromkeys(serving, message.encode(self._key))
+        caller = Caller(self._transport, self._directory)
+        with contextlib.closing(caller), contextlib.suppress(Error):
+            caller.attempt(view, messages, seconds, deadline, outcome)
+        return {index: message.read(answer) for index, answer in outcome.answers.items()}
+
+    def finish_round(self, decision: Decision) -> None:
+        """Has every shard apply a decided round, whose workers may be too slow for it, or dead."""
+        if decision.round:
+            layout = self._directory.view.layout
+            finish_round(self._caller, layout, decision, self.deadline(), _as_coordinator)
 
     def deadline(self, seconds: float | None = None) -> Deadline:
-        return Deadline(self.clock, seconds or TIMEOUT, self.advance)
+        return Deadline(self._clock, seconds or TIMEOUT, self.advance)
 
     def advance(self) -> None:
         """Tells waiting clients that slow work is getting on."""
         self.progress += 1
 
     def waiting_for(self) -> str:
-        """What holds up the work, for any thread to tell a client."""
-        shards, outcome = self._caller.under_way or ((), Outcome())
-        members, reasons = self._records.view.shards, []
-        for shard in shards:
-            if shard not in outcome.answers and shard < len(members):
-                address = members[shard].endpoint.address or "no address yet"
+        """Says what holds up the work, for a client that is kept waiting."""
+        asked, outcome = self._caller.under_way or ((), Outcome())
+        shards, reasons = self._directory.view.shards, []
+        for shard in asked:
+            if shard not in outcome.answers and shard < len(shards):
+                address = shards[shard].endpoint.address or "no address yet"
                 trouble = outcome.troubles.get(shard, "no answer yet")
                 reasons.append(f"shard {shard} ({address}: {trouble})")
         if not reasons:
@@ -75,30 +103,17 @@ class ShardCaller:
         more = f" and {len(reasons) - 3} more" if len(reasons) > 3 else ""
         return f"the work is waiting for {', '.join(reasons[:3])}{more}"
 
-    def message(self, action: str, data: Any = None, /, **arguments: Any) -> Message:
-        return control(self._key, action, data, **arguments)
-
-    def send(self, messages: Mapping[int, Message], seconds: float | None = None) -> dict[int, Any]:
-        version = self._records.state.layout.version
-        answers = self._caller.exchange(version, messages, self.deadline(seconds))
-        return {shard: answers[shard].json() for shard in sorted(answers)}
-
-    def tell(
-        self, shards: Iterable[int], action: str, data: Any = None, /, **arguments: Any
-    ) -> dict[int, Any]:
-        return self.send(dict.fromkeys(shards, self.message(action, data, **arguments)))
-
-    def finish_round(self, decision: dict[str, Any]) -> None:
-        """Its workers may be slow or dead."""
-        if decision["round"]:
-            layout = self._records.state.layout
-            finish_round(self._caller, layout, Decision(**decision), self.deadline(), _signed)
-
     def close(self) -> None:
         self._caller.close()
 
+    def _exchange(
+        self, messages: Mapping[int, Message], seconds: float | None = None
+    ) -> dict[int, Answer]:
+        version = self._directory.view.layout.version
+        return self._caller.exchange(version, messages, self.deadline(seconds))
 
-def _signed(_: int, apply: Apply) -> Message:
-    """A shard takes an `Apply` with no client for that of a worker, whose losses it counts."""
+
+def _as_coordinator(_: int, apply: Apply) -> Message:
+    """Names the sender, since a shard counts the losses of an unnamed `Apply` as a worker's."""
     apply.client = COORDINATOR
     return Message(Request(apply=apply).SerializeToString())

@@ -1,137 +1,84 @@
-"""What the coordinator must remember, and the file in which it does."""
+"""Everything that the coordinator must remember across a restart."""
 
-import threading
-from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated
 
-from ps.coordinator.catalog_pages import Pages, read_pages
+from cattrs import override
+
+from ps.coordinator.move import Move
+from ps.coordinator.push_summary import PushSummaries
 from ps.layout import Layout
 from ps.protocol.catalog import Entry
-from ps.protocol.messages import Retry
+from ps.protocol.codec import CheckpointGeneration
 from ps.protocol.transport import Endpoint
-from ps.protocol.view import ShardInfo, View
-from ps.storage.fs.documents import read_document, write_vital_document
-from ps.storage.fs.failures import parsing
-from ps.storage.fs.folder import Folder
-from ps.storage.fs.reserve import Reserve
-
-FILE = "cluster.json"
-_KIND = "cluster"
 
 
 @dataclass(frozen=True)
 class ShardRecord:
-    """One shard's place in the cluster, through all its incarnations."""
+    """What the coordinator knows of one shard, through all its incarnations."""
 
-    issued: int = 0  # the highest epoch handed out
-    epoch: int = 0  # the highest that has reported
-    endpoint: tuple[str, str, str] | None = None  # where that one serves
-    has_state: bool = False  # so an incarnation that finds none must not start afresh
-    starts: int = 0  # in this run
+    issued: int = 0  # The highest epoch that has been handed out.
+    epoch: int = 0  # The highest epoch that has reported, which is the current incarnation's.
+    endpoint: Endpoint | None = None  # Where the current incarnation serves, once it does.
+    # The shard has served, so an incarnation that finds no files must not start afresh.
+    has_state: bool = False
+    starts: int = 0  # How many incarnations have served since the launch.
 
 
 @dataclass(frozen=True)
-class State:
+class RestoredCheckpoint:
+    """The checkpoint that a cluster began from."""
+
+    path: str
+    id: str
+
+
+@dataclass(frozen=True)
+class LastCheckpoint:
+    """The checkpoint that a cluster saved most recently."""
+
+    path: str
+    created: float  # In seconds since 1970.
+
+
+@dataclass(frozen=True)
+class ClusterState:
+    """The contents of cluster.json. Its fields, under their stored names, are a stored format."""
+
     cluster: str
     layout: Layout
-    run: str = ""
-    port: int = 0
-    restarts: int = 0
-    asked_for: int | None = None  # the shards that this launch wants, until it has them
+    run: str = ""  # The secret of the current launch. It tells a restart from a new launch.
+    port: int = 0  # Where the coordinator listens, so that a restarted one can do the same.
+    restarts: int = 0  # How often the coordinator has restarted since the launch.
+    # The number of shards that the launch asked for, until the cluster has been scaled to it.
+    requested_shards: Annotated[int | None, override(rename="asked_for")] = None
     entries: dict[str, Entry] = field(default_factory=dict)
-    seats: tuple[ShardRecord, ...] = ()  # of removed shards too, because epochs may never repeat
-    serial: int = 0  # of the last attempt to create something or to scale
-    creating: int | None = None  # the serial of a create that is unfinished, or has failed
-    era: int = 0  # of the last attempt to save
-    restored: dict[str, Any] | None = None  # the checkpoint that the cluster began from
-    checkpoint: dict[str, Any] | None = None  # the last one saved
-    move: dict[str, Any] | None = None  # see `ps.coordinator.resharding`
-    cuts: dict[str, Any] = field(default_factory=dict)  # likewise
-    retired: list[int] = field(default_factory=list)  # shards that have yet to be stopped
+    # Removed shards keep their records, because an epoch may never repeat.
+    shard_records: Annotated[tuple[ShardRecord, ...], override(rename="seats")] = ()
+    serial: int = 0  # The number of the last attempt to create something or to scale.
+    creating: int | None = None  # The serial of a create that is unfinished, or has failed.
+    checkpoint_generation: CheckpointGeneration = 0
+    restored: RestoredCheckpoint | None = None
+    checkpoint: LastCheckpoint | None = None
+    move: Move | None = None
+    # How far each client's pushes had got when each recent version of the map ended.
+    push_summaries: Annotated[PushSummaries, override(rename="cuts")] = field(default_factory=dict)
+    retired: list[int] = field(default_factory=list)  # Removed shards that have yet to be stopped.
 
     @property
-    def wanted(self) -> int:
-        """How many shards should be running."""
-        return max(self.layout.shards, self.move["target"]["shards"] if self.move else 0)
-
-    def seat(self, index: int) -> ShardRecord:
-        return self.seats[index] if index < len(self.seats) else ShardRecord()
-
-    def with_seat(self, index: int, **changes: Any) -> tuple[ShardRecord, ...]:
-        seats = [self.seat(i) for i in range(max(index + 1, len(self.seats)))]
-        seats[index] = replace(seats[index], **changes)
-        return tuple(seats)
-
-    def to_json(self, pages: list[str], rest: list[Entry]) -> dict[str, Any]:
-        """The entries are those in the files that `pages` names, and then `rest`."""
-        return {
-            **{item.name: getattr(self, item.name) for item in fields(self)},
-            "layout": self.layout.to_json(),
-            "pages": pages,
-            "entries": [entry.to_json() for entry in rest],
-            "seats": [vars(seat) for seat in self.seats],
-        }
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any], paged: list[Entry]) -> "State":
-        entries = [*paged, *map(Entry.from_json, data["entries"])]
-        seats = ({**s, "endpoint": s["endpoint"] and tuple(s["endpoint"])} for s in data["seats"])
-        parsed = {
-            "layout": Layout.from_json(data["layout"]),
-            "entries": {entry.spec.name: entry for entry in entries},
-            "seats": tuple(ShardRecord(**seat) for seat in seats),
-        }
-        return cls(**{**data, **parsed})
-
-
-def read_state(folder: Folder) -> State | None:
-    data = read_document(folder, FILE, _KIND)
-    if data is None:
-        return None
-    with parsing(f"{folder.path}/{FILE}"):
-        paged = read_pages(folder, data.pop("pages", []))
-        return State.from_json(data, paged)
-
-
-class Records:
-    """Holds the state, and changes it only once the change is on disk."""
-
-    def __init__(self, folder: Folder, state: State) -> None:
-        self._folder, self._pages = folder, Pages(folder)
-        self._reserve = Reserve(folder)
-        self.lock = threading.Condition()
-        self.failures: dict[int, tuple[Any, str]] = {}  # by shard: a status and a message
-        self.state = state
-        self._closed = False
-
-    def close(self) -> None:
-        """Whoever holds the folder next must not see a late write from here."""
-        with self.lock:
-            self._closed = True
-            self.lock.notify_all()
-
-    def update(self, **changes: Any) -> State:
-        with self.lock:
-            self.refresh(None)
-            state = replace(self.state, **changes)
-            catalog = self._pages.store(list(state.entries.values()))
-            write_vital_document(self._folder, FILE, _KIND, state.to_json(*catalog), self._reserve)
-            self.state = state
-            self._pages.sweep()
-            self.lock.notify_all()
-            return state
+    def running_shards(self) -> int:
+        """How many shards should be running, with those that a move is adding or removing."""
+        return max(self.layout.shards, self.move.target.shards if self.move else 0)
 
     @property
-    def view(self) -> View:
-        """Includes the shards that a move is adding."""
-        state, members = self.state, []
-        for index in range(state.wanted):
-            seat = state.seat(index)
-            endpoint = Endpoint(*seat.endpoint or ("",))
-            members.append(ShardInfo(endpoint, seat.epoch, *self.failures.get(index, ())))
-        return View(state.cluster, state.layout, tuple(members), state.entries)
+    def shards_with_state(self) -> int:
+        """How many shards have served, and so have files in the state folder."""
+        return sum(record.has_state for record in self.shard_records)
 
-    def refresh(self, _: object) -> None:
-        """As a `Directory`, it is always up to date."""
-        if self._closed:
-            raise Retry("the coordinator has stopped")
+    def shard_record(self, index: int) -> ShardRecord:
+        return self.shard_records[index] if index < len(self.shard_records) else ShardRecord()
+
+    def shard_records_with(self, index: int, record: ShardRecord) -> tuple[ShardRecord, ...]:
+        """Returns all the records, with `record` in place of that shard's."""
+        count = max(index + 1, len(self.shard_records))
+        return tuple(record if i == index else self.shard_record(i) for i in range(count))

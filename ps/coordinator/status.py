@@ -1,59 +1,57 @@
-"""The cluster's status, as plain data."""
+"""Puts together the cluster's status, as the plain data that users see."""
 
-import contextlib
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from ps.coordinator.registry import ShardRegistry
-from ps.coordinator.state import Records
-from ps.errors import Error
-from ps.protocol.caller import Caller, Outcome
-from ps.protocol.clock import Clock
+from ps.coordinator.state import ClusterState
 from ps.protocol.codec import to_data
-from ps.protocol.control import GetStatus, ShardStatus, StoreStatus
-from ps.protocol.deadline import Deadline
-from ps.protocol.transport import Transport
+from ps.protocol.control import ShardStatus, StoreStatus
 from ps.protocol.view import LEADER, View
 from ps.settings import Settings
 
-PROBE_SECONDS = 2.0
+PROBE_SECONDS = 2.0  # The longest that the status waits for the shards.
 
 
-def collect(
+def cluster_status(
     settings: Settings,
-    records: Records,
-    roster: ShardRegistry,
-    transport: Transport,
-    clock: Clock,
-    seconds: float = PROBE_SECONDS,
+    state: ClusterState,
+    view: View,
+    registry: ShardRegistry,
+    replies: Mapping[int, ShardStatus],
 ) -> dict[str, Any]:
-    """Shards have at most `seconds` to answer. What is "partial" lacks those that did not."""
-    state, view = records.state, records.view
-    deadline = Deadline(clock, min(seconds, PROBE_SECONDS))
-    found = _ask_shards(settings.run, records, view, transport, deadline)
-    stores = [answer.stores for answer in found.values()]
-    groups = {index: answer.group for index, answer in found.items()}
-    shards = []
-    for index, member in enumerate(view.shards):
-        facts = found[index].facts if index in found else roster.facts.get(index)
-        shards.append(
-            {
-                "index": index,
-                "state": "serving" if index in found else roster.condition(index),
-                "error": member.message or None,
-                "address": member.endpoint.address or None,
-                "restarts": max(state.seat(index).starts - 1, 0),
-                **dict.fromkeys(("pid", "node", "device")),
-                **(to_data(facts) if facts else {}),
-                **(found[index].figures if index in found else {}),
-            }
-        )
+    """`replies` has the shards that answered. Figures that lack another's part are "partial"."""
+    silent = set(range(state.layout.shards)) - replies.keys()
+    counts = [reply.figures["rows"] for reply in replies.values()]
+    saved = state.checkpoint
+    return {
+        "cluster": state.cluster,
+        "state_dir": settings.state_dir,
+        "durability": settings.durability,
+        "map_version": state.layout.version,
+        "scaling": state.move is not None,
+        "restarts": state.restarts,
+        "checkpoint": {
+            "path": saved and saved.path,
+            "age_seconds": saved and time.time() - saved.created,
+        },
+        "partial": bool(silent),
+        "skew": max(counts) * len(counts) / sum(counts) if sum(counts) else 1.0,
+        "group": replies[LEADER].group if LEADER in replies else None,
+        "parameters": _parameters(state, replies, silent),
+        "shards": _shards(state, view, registry, replies),
+    }
+
+
+def _parameters(
+    state: ClusterState, replies: Mapping[int, ShardStatus], silent: set[int]
+) -> dict[str, dict[str, Any]]:
     parameters = {}
-    silent = set(range(state.layout.shards)) - found.keys()
     for name, entry in state.entries.items():
         spec = entry.spec
-        parts = [held[name] for held in stores if name in held] or [StoreStatus()]
-        steps, rows, sizes, nonfinite = zip(*parts, strict=True)
+        parts = [reply.stores[name] for reply in replies.values() if name in reply.stores]
+        steps, rows, sizes, nonfinite = zip(*parts or [StoreStatus()], strict=True)
         parameters[name] = {
             "kind": "table" if spec.is_table else "parameter",
             "shape": list(spec.shape),
@@ -64,33 +62,25 @@ def collect(
             "nonfinite_rows": sum(nonfinite),
             "partial": not silent.isdisjoint(entry.holders(state.layout)),
         }
-    counts = [answer.figures["rows"] for answer in found.values()]
-    saved = state.checkpoint
-    return {
-        "cluster": state.cluster,
-        "state_dir": settings.state_dir,
-        "durability": settings.durability,
-        "map_version": state.layout.version,
-        "scaling": state.move is not None,
-        "restarts": state.restarts,
-        "checkpoint": {
-            "path": saved and saved["path"],
-            "age_seconds": saved and time.time() - saved["created"],
-        },
-        "partial": bool(silent),
-        "skew": max(counts) * len(counts) / sum(counts) if sum(counts) else 1.0,
-        "group": groups.get(LEADER),
-        "parameters": parameters,
-        "shards": shards,
-    }
+    return parameters
 
 
-def _ask_shards(
-    key: str, records: Records, view: View, transport: Transport, deadline: Deadline
-) -> dict[int, ShardStatus]:
-    """Those that answer at the first try."""
-    message, outcome = GetStatus().encode(key), Outcome()
-    messages = {i: message for i, member in enumerate(view.shards) if member.endpoint.address}
-    with contextlib.closing(Caller(transport, records)) as caller, contextlib.suppress(Error):
-        caller.attempt(view, messages, deadline.seconds, deadline, outcome)
-    return {index: GetStatus().read(answer) for index, answer in outcome.answers.items()}
+def _shards(
+    state: ClusterState, view: View, registry: ShardRegistry, replies: Mapping[int, ShardStatus]
+) -> list[dict[str, Any]]:
+    shards = []
+    for index, shard in enumerate(view.shards):
+        reply = replies.get(index)
+        facts = reply.facts if reply else registry.facts(index)
+        shards.append(
+            {
+                "index": index,
+                "state": "serving" if reply else registry.why_silent(index),
+                "error": shard.message or None,
+                "address": shard.endpoint.address or None,
+                "restarts": max(state.shard_record(index).starts - 1, 0),
+                **(to_data(facts) if facts else dict.fromkeys(("pid", "node", "device"))),
+                **(reply.figures if reply else {}),
+            }
+        )
+    return shards

@@ -6,24 +6,31 @@ from ps.arrays import Bytes
 from ps.protocol.clock import Clock
 from ps.protocol.messages import Retry
 
-_PATIENCE = 15.0  # for each piece; other creates, saves and scalings wait meanwhile
+# How long a create waits for each piece. Other creates, saves and scalings wait meanwhile.
+_PATIENCE = 15.0
 _ABSENCE = 6.0  # A client that waits its turn repeats its request sooner than this after an answer.
 
 
 class Upload:
+    """A mailbox for one piece: the working thread asks for it, and a request thread brings it."""
+
     def __init__(self, lock: threading.Condition, clock: Clock) -> None:
+        """`lock` guards all changes to the fields, and is notified of each that others wait for."""
         self._lock, self._clock = lock, clock
-        self.wanted: int | None = None  # the first row of the piece that the create waits for
+        self.wanted: int | None = None  # The first row of the piece that the create waits for.
         self._piece: Bytes | None = None
         self._alive_until = clock.monotonic() + _ABSENCE
 
     def check_alive(self) -> None:
-        """Without this, each client that died in the queue would hold it up for a long time."""
+        """Raises if the client has stopped asking.
+
+        Without this, each client that died in the queue would hold it up for a long time.
+        """
         if self._clock.monotonic() > self._alive_until:
             raise Retry("the client with the first value had stopped asking")
 
     def offer(self, first_row: int, payload: Bytes, hold: float) -> None:
-        """For each of the client's requests, which may be held for `hold` seconds."""
+        """Notes a request that may be held for `hold` seconds, and keeps its piece if wanted."""
         with self._lock:
             self._alive_until = self._clock.monotonic() + hold + _ABSENCE
             if len(payload) and first_row == self.wanted:
@@ -31,6 +38,7 @@ class Upload:
                 self._lock.notify_all()
 
     def take(self, first_row: int) -> Bytes:
+        """Asks for the piece that starts at that row, and waits for it."""
         until = self._clock.monotonic() + _PATIENCE
         with self._lock:
             self.wanted = first_row

@@ -7,8 +7,8 @@ import threading
 import time
 from typing import Any
 
+from ps.coordinator.provisioner import Provisioner
 from ps.coordinator.service import Coordinator
-from ps.coordinator.shard_caller import Provisioner
 from ps.errors import LaunchError
 from ps.node.state_dir_lock import StateDirLock
 from ps.settings import Settings

@@ -272,7 +272,7 @@ class Frozen:
     """Where a shard stood when it stopped taking writes."""
 
     decision: Decision
-    history: PushHistory
+    history: Annotated[PushHistory, override(rename="ledger")]
     rollbacks: int
     progress: dict[str, Progress]
 

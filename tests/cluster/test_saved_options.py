@@ -11,8 +11,11 @@ import pytest
 import ps
 from ps.cli import options
 from ps.cluster import launcher, saved_options
-from ps.coordinator.state import Records, read_state
+from ps.coordinator.move import Move, MovePhase
+from ps.coordinator.state import RestoredCheckpoint
+from ps.coordinator.state_file import StateFile, read_state
 from ps.errors import InvalidError, StorageError
+from ps.layout import Layout
 from ps.storage.fs.opener import open_folder
 from tests.cluster.support import wait_until
 from tests.local import LocalCluster
@@ -131,17 +134,17 @@ def test_a_list_of_devices_repeats_for_another_number_of_shards(launch):
 
 def test_a_folder_that_was_being_scaled_keeps_the_new_number(launch, state):
     folder = open_folder(str(state))
-    Records(folder, read_state(folder)).update(move={"target": {"shards": 1}})
+    StateFile(folder, read_state(folder)).update(move=Move(MovePhase.START, Layout.even(1), {}))
     assert launch().shards == 1
 
 
 def test_a_first_launch_that_failed_leaves_no_options_unless_it_began_a_restore(launch, state):
     launch(threads=3)
     folder = open_folder(str(state))
-    records = Records(folder, read_state(folder))
-    records.update(seats=(), restored={"path": "/saved/tuesday", "id": "1"})
+    state_file = StateFile(folder, read_state(folder))
+    state_file.update(shard_records=(), restored=RestoredCheckpoint("/saved/tuesday", "1"))
     assert (launch().shards, launch().threads) == (2, 3)
-    records.update(restored=None)
+    state_file.update(restored=None)
     config = launch()
     assert (config.shards, config.threads, config.said) == (1, None, "")
 

@@ -8,8 +8,7 @@ import pytest
 
 import ps
 from ps import limits
-from ps.coordinator import catalog_pages as pages
-from ps.coordinator import upload
+from ps.coordinator import catalog_pages, upload
 from ps.protocol.messages import Message
 from ps.protocol.v1.ps_pb2 import Create, Request
 from ps.storage.fs.local import LocalFolder
@@ -144,7 +143,7 @@ def test_nobody_holds_a_copy_of_a_large_value(monkeypatch):
 
 
 def test_a_create_writes_as_much_with_many_names_as_with_few(monkeypatch, tmp_path):
-    monkeypatch.setattr(pages, "PAGE_ENTRIES", 8)
+    monkeypatch.setattr(catalog_pages, "PAGE_ENTRIES", 8)
     write, written, costs = LocalFolder.write, [], []
 
     def counting(folder, name, parts, **options):

@@ -6,7 +6,7 @@ import pytest
 
 import ps
 from ps.coordinator.memory import share_of
-from ps.coordinator.state import State
+from ps.coordinator.state import ClusterState
 from ps.layout import Layout
 from ps.node import machine
 from ps.protocol.control import MemoryShare, ProcessFacts
@@ -128,7 +128,7 @@ def test_a_given_limit_stays(host):
 def test_containers_share_their_machine_and_each_has_its_own_limit():
     pools = [{"a": 90, "a/1": 20}, {"a": 90, "a/2": 80}, {"a": 90, "a/1": 20}, {"b": 50}]
     facts = {index: ProcessFacts(memory_pools=each) for index, each in enumerate(pools)}
-    state = State("cluster", Layout.even(4))
+    state = ClusterState("cluster", Layout.even(4))
     assert [share_of(index, state, facts).limit for index in facts] == [10, 30, 10, 50]
 
 
@@ -136,7 +136,9 @@ def test_neither_partial_knowledge_nor_a_late_answer_raises_a_limit():
     model = SimpleNamespace(memory_limit=45)
     budget = Budget(model)
     budget.accept(
-        share_of(0, State("cluster", Layout.even(2)), {0: ProcessFacts(memory_pools={"a": 90})})
+        share_of(
+            0, ClusterState("cluster", Layout.even(2)), {0: ProcessFacts(memory_pools={"a": 90})}
+        )
     )
     assert model.memory_limit == 45
     budget.accept(MemoryShare(30, True, stage=4))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ps
-from ps.coordinator import resharding as scaling
+from ps.coordinator import push_summary
 from ps.storage.wal.log import SnapshotWriter
 from tests.local import LocalCluster
 from tests.training import counter, ones
@@ -97,7 +97,7 @@ def test_a_scaling_whose_snapshot_fails_is_given_up_and_hides_nothing(cluster, m
 
 
 def test_a_worker_that_slept_through_many_scalings_is_told_that_nobody_knows(cluster, monkeypatch):
-    monkeypatch.setattr(scaling, "_CUTS", 1)
+    monkeypatch.setattr(push_summary, "KEPT_VERSIONS", 1)
     with cluster.connect() as client:
         client.push(ones(IDS))
         client.scale(1)

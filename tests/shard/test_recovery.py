@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ps
-from ps.coordinator.state import read_state
+from ps.coordinator.state_file import read_state
 from ps.shard import compaction as snapshots
 from ps.storage.fs.local import LocalFolder
 from ps.storage.fs.opener import open_folder
@@ -77,7 +77,7 @@ def test_restoring_never_overwrites_a_state_dir(tmp_path):
 def test_a_restore_that_failed_on_one_shard_is_not_taken_for_a_cluster(tmp_path):
     class HalfUp(LocalCluster):
         def wait(self):
-            while not read_state(open_folder(str(state))).seat(0).has_state:
+            while not read_state(open_folder(str(state))).shard_record(0).has_state:
                 time.sleep(0.02)
 
     state, good, bad = tmp_path / "state", tmp_path / "good", tmp_path / "bad"

@@ -1,0 +1,68 @@
+"""The stored record of a move, which is a change in the number of shards."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Any, Self
+
+from cattrs import override
+
+from ps.coordinator.push_summary import PushSummary
+from ps.layout import Layout
+from ps.protocol.catalog import Progress
+from ps.protocol.codec import from_data, to_data
+
+
+class MovePhase(StrEnum):
+    """What a move does next. The order is START, FREEZE, and then THAW, or COPY and COMMIT."""
+
+    START = "start"  # Start the new shards. Nothing else has changed yet.
+    FREEZE = "freeze"  # Stop writes, finish the decided round, and note where the shards stand.
+    THAW = "thaw"  # Some shard could not be frozen, so go on as before.
+    COPY = "copy"  # Each shard fetches the rows that it gains from the shards that lose them.
+    COMMIT = "commit"  # Shards take up the new map and drop what they lost. Then clients see it.
+
+
+@dataclass(frozen=True)
+class FreezePoint:
+    """Where the cluster stood once every shard had stopped taking writes."""
+
+    pushes: Annotated[dict[str, PushSummary], override(rename="cut")]  # The keys are clients.
+    progress: dict[str, Progress]  # The keys are the names of tables and parameters.
+    round: int  # The last synchronous round, which every shard has applied.
+    rollbacks: tuple[int, ...] = ()  # Each shard's count. Format version 1 has none.
+
+
+@dataclass(frozen=True)
+class Move:
+    """A move that is under way, with all that a restarted coordinator needs to carry it on."""
+
+    phase: MovePhase
+    target: Layout
+    homes: dict[str, int]  # Where each table and parameter will live under the target map.
+    attempt: int = 0  # It tells this move from earlier ones of the same map that were given up.
+    freeze_point: FreezePoint | None = None  # It is known from the COPY phase on.
+    abandoned: bool = False  # Copying failed, so the COMMIT phase puts the old map back.
+
+    def to_json(self) -> dict[str, Any]:
+        """The stored form is flat, and has a key only from the phase that sets it."""
+        return {
+            "phase": self.phase.value,
+            "target": self.target.to_json(),
+            "homes": self.homes,
+            "attempt": self.attempt,
+            **(to_data(self.freeze_point) if self.freeze_point else {}),
+            **({"abandoned": self.abandoned} if self.phase is MovePhase.COMMIT else {}),
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        phase = MovePhase(data["phase"])
+        frozen = phase in (MovePhase.COPY, MovePhase.COMMIT)
+        return cls(
+            phase,
+            Layout.from_json(data["target"]),
+            data["homes"],
+            data.get("attempt", 0),  # Format version 1 does not number its attempts.
+            from_data(data, FreezePoint) if frozen else None,
+            phase is MovePhase.COMMIT and data["abandoned"],
+        )
