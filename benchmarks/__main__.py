@@ -23,7 +23,8 @@ STUDIES = {
         "2 against 8 workers, cost per step, an estimate for a large cluster",
     ),
     "launch": ("studies.scale", "time until ps.launch(shards=2) returns"),
-    "memory": ("studies.footprint", "resident bytes per row, and the longest pause to grow"),
+    "memory": ("studies.footprint", "resident bytes per row"),
+    "pause": ("studies.footprint", "the longest push while a table grows to 30 million rows"),
     "stream": ("studies.footprint", "resident memory under endless new ids with a row cap"),
     "durability": ("studies.safety", "each level's cost on W, sustained for a minute"),
     "recovery": (
@@ -34,7 +35,7 @@ STUDIES = {
     "scaling": ("studies.safety", "the pause per GB moved, from 2 to 4 to 3 shards"),
 }
 # The tuned allocator holds on to freed memory, which would be counted as ours.
-_DEFAULT_ALLOCATOR = ("launch", "memory", "stream", "recovery", "checkpoint", "scaling")
+_DEFAULT_ALLOCATOR = ("launch", "memory", "pause", "stream", "recovery", "checkpoint", "scaling")
 
 
 def _parse():

@@ -1,4 +1,4 @@
-"""The layout's mixer, for kernels."""
+"""Hashes ids inside kernels, with the mixer that assigns them to buckets in `ps.layout`."""
 
 import numpy as np
 
@@ -22,6 +22,9 @@ def bucket(hashed: np.uint64) -> int:
 
 @inline
 def position(hashed: np.uint64, size: int) -> int:
-    """A place below `size`, from bits that the bucket does not use."""
+    """A place below `size`, from the hash's low 32 bits, which the bucket does not use.
+
+    It rises with those bits. `size` is at most 2**32.
+    """
     scaled = (hashed & np.uint64(0xFFFFFFFF)) * np.uint64(size)
     return np.int64(scaled >> np.uint64(32))  # type: ignore[return-value]

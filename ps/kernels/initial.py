@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from ps.arrays import Floats, Ints
-from ps.kernels.hashing import USES, hash_id
+from ps.kernels.hashing import hash_id
 from ps.kernels.jit import F32, I64, VOID, kernel, reads, writes
 from ps.kernels.wire import BFLOAT16, decode, encode
 from ps.optim.initializers import Initializer
@@ -27,7 +27,7 @@ def _quantiles(init: Initializer) -> Floats:
     return init.quantiles().astype(np.float32)
 
 
-@kernel(VOID(reads(F32), I64, reads(I64), I64, writes(F32)), uses=USES)
+@kernel(VOID(reads(F32), I64, reads(I64), I64, writes(F32)))
 def _draw(quantiles: Floats, key: int, ids: Ints, width: int, out: Floats) -> None:
     intervals = np.uint64(len(quantiles) - 1)
     for i in range(len(ids)):

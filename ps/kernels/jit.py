@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,6 +10,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba import types
+
+from ps.kernels.fingerprint import fingerprint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,11 +31,12 @@ def reads(scalar: Any, ndim: int = 1) -> Any:
 
 
 def writes(scalar: Any, ndim: int = 1) -> Any:
+    """The type of a contiguous array argument that is written."""
     return types.Array(scalar, ndim, "C")
 
 
 def inline(function: Function) -> Function:
-    """A helper for kernels, compiled into each of its callers."""
+    """Make a helper for kernels, which is compiled into each of its callers."""
     compiled = numba.njit(forceinline=True, error_model="numpy", _nrt=False)(function)
     return cast(Function, compiled)
 
@@ -42,16 +44,17 @@ def inline(function: Function) -> Function:
 def kernel(signature: Any, *, uses: tuple[str, ...] = ()) -> Callable[[Function], Function]:
     """Compile now, for one signature, to run without the GIL. A kernel cannot allocate.
 
-    numba notices edits only to the kernel's own file, so `uses` names the other files, relative
-    to this folder, whose helpers it calls.
+    numba notices edits only to the kernel's own file, so the cache is kept in a folder named for
+    the kernel's `fingerprint`, which covers every helper and constant that is compiled into it.
+    `uses` has no effect.
     """
 
     def compile_(function: Function) -> Function:
-        folder = _cache_folder(("jit.py", "unsafe/pointers.py", *uses))
+        folder = _cache_folder(fingerprint(function, kernel))
         before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder or ""
         try:
             options = {"nogil": True, "error_model": "numpy", "_nrt": False}
-            with _turn(folder, function):
+            with _compile_lock(folder, function):
                 compiled = numba.njit(signature, cache=bool(folder), **options)(function)
             return cast(Function, compiled)
         finally:
@@ -61,21 +64,20 @@ def kernel(signature: Any, *, uses: tuple[str, ...] = ()) -> Callable[[Function]
 
 
 @contextlib.contextmanager
-def _turn(folder: str | None, function: Callable[..., Any]) -> Iterator[None]:
-    """Of processes that start together, one compiles a kernel and the others load it."""
+def _compile_lock(folder: str | None, function: Callable[..., Any]) -> Iterator[None]:
+    """Hold a file lock, so that of processes that start together only one compiles a kernel."""
     with contextlib.ExitStack() as stack:
         if folder:
-            with contextlib.suppress(OSError):  # without the lock, work is only repeated
+            with contextlib.suppress(OSError):  # Without the lock, work is only repeated.
                 path = Path(folder, f"{function.__module__}.{function.__name__}.lock")
                 fcntl.flock(stack.enter_context(path.open("a")), fcntl.LOCK_EX)
         yield
 
 
-def _cache_folder(sources: tuple[str, ...]) -> str | None:
-    here = Path(__file__).parent
-    digest = hashlib.sha256(b"".join((here / name).read_bytes() for name in sources))
-    for root in _cache_roots(here):
-        folder = root / f"numba-{digest.hexdigest()[:12]}"
+def _cache_folder(digest: str) -> str | None:
+    """The first folder for that digest that can be written, if there is one."""
+    for root in _cache_roots(Path(__file__).parent):
+        folder = root / f"numba-{digest[:12]}"
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()

@@ -134,7 +134,6 @@ def _sum_loop(width: int, halved: bool, weighted: bool) -> int:
 
 @kernel(
     VOID(I64, reads(I64), reads(I64), reads(F32), BOOL, I64, I64, types.Array(F32, 2, "A")),
-    uses=("cpu/loops.py",),
 )
 def _run(
     loop: int,

@@ -8,19 +8,22 @@ import numpy as np
 from numba import types
 
 from ps.arrays import Bytes, Ints
-from ps.kernels.hashing import USES, bucket, hash_id, position
+from ps.kernels.hashing import bucket, hash_id, position
 from ps.kernels.index.loops import MISSING, REJECTED
 from ps.kernels.jit import I64, VOID, kernel, reads, writes
 from ps.kernels.unsafe.pointers import address_of, uint32s_at
+from ps.layout import BUCKETS
 
-HEADER = 4
-COUNTERS_PER_SIGHTING = 8  # halving this often keeps the sketch under a third full
+HEADER = 4  # This many bytes precede the counters of a sketch.
+COUNTERS_PER_SIGHTING = 8  # Halving this often keeps the sketch under a third full.
 
 
-@kernel(VOID(writes(types.uint8, 2), reads(I64), I64, writes(I64)), uses=(*USES, "index/loops.py"))
+@kernel(VOID(writes(types.uint8, 2), reads(I64), I64, writes(I64)))
 def screen(sketches: Bytes, ids: Ints, min_count: int, slots: Ints) -> None:
     """Count each MISSING id, and mark it REJECTED if this is not yet its `min_count`-th time."""
     size = sketches.shape[1] - HEADER
+    if len(sketches) != BUCKETS or size < 1 or len(slots) != len(ids):
+        raise ValueError("there must be a sketch for each bucket and a slot for each id")
     for i in range(len(ids)):
         if slots[i] != MISSING:
             continue

@@ -16,11 +16,11 @@ class RowRange:
     def __init__(self, start: int, count: int) -> None:
         if start < 0 or count < 0:
             raise ValueError(f"there is no range of {count} rows from row {start}")
-        self._words = np.zeros(loops.WORDS, np.int64)
-        self._words[[loops.START, loops.COUNT]] = start, count
+        self._descriptor = np.zeros(loops.FIELDS, np.int64)
+        self._descriptor[[loops.START, loops.COUNT]] = start, count
 
     def __len__(self) -> int:
-        return int(self._words[loops.COUNT])
+        return int(self._descriptor[loops.COUNT])
 
 
 class IndexSet:
@@ -32,7 +32,8 @@ class IndexSet:
 
     def __init__(self, indexes: Sequence[HashIndex | RowRange]) -> None:
         self._indexes = tuple(indexes)  # This keeps the memory at the addresses alive.
-        self._addresses = np.array([index._words.ctypes.data for index in self._indexes], np.int64)
+        descriptors = (index._descriptor for index in self._indexes)
+        self._addresses = np.array([each.ctypes.data for each in descriptors], np.int64)
 
     def find(self, counts: Ints, ids: Ints, owned: NDArray[np.bool_]) -> tuple[Ints, Ints, int]:
         """Return each id's slot or MISSING, the number missing from each index, and their total.

@@ -1,30 +1,65 @@
-"""The loops of a table's index: open addressing with linear probing, from id to slot.
+"""The compiled loops of a table's index: open addressing with linear probing, from id to slot.
 
-An index is described by the int64 words below, so that one call can serve many tables. An *entry*
-is 12 bytes: an id, and its slot plus one, so that zeroed memory is empty. A *record* is the id and
-the tag of the row in a slot; the slots in use are always 0 to COUNT - 1.
+An *entry* is 12 bytes: an id, and its slot plus one, so that zeroed memory is empty. An id's *home*
+is the entry at which its probe starts. A *record* is the id and the tag of the row in a slot; the
+slots in use are always 0 to COUNT - 1. Each index is described by an array of int64, its
+*descriptor*, so that one call can serve many indexes.
+
+While an index grows it has two arrays of entries, and `move_entries` sweeps the old one from front
+to back. Homes rise with the hash in both, so one comparison says which array holds an id, a lookup
+probes only that one, and the new array's pages come into use as the old one's fall out of it.
 """
+
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ps.arrays import Ints
-from ps.kernels.hashing import USES, bucket, hash_id, position
+from ps.kernels.hashing import bucket, hash_id, position
+from ps.kernels.index.sizing import ENTRY_BYTES, RECORD_BYTES
 from ps.kernels.index.tags import GENERATION_MASK, GENERATION_SHIFT, STEP_SHIFT, USES_MASK
 from ps.kernels.jit import BOOL, I64, VOID, inline, kernel, reads, writes
 from ps.kernels.unsafe.pointers import ints_at, prefetch, uint32s_at
 from ps.layout import BUCKETS
 
-# SIZE is the number of entries. It is 0 for a piece of a parameter, which holds COUNT rows from
-# row START on and needs no index.
-ENTRIES, SIZE, RECORDS, COUNT, START = range(5)
-WORDS = 5
-ENTRY_BYTES, RECORD_BYTES = 12, 16
+# These are the fields of a descriptor.
+ENTRIES = 0  # The address of the entries.
+SIZE = 1  # Their number. It is 0 for a `RowRange`, which has only COUNT and START.
+OLD_ENTRIES = 2  # The address of the entries that a growing index is leaving.
+OLD_SIZE = 3  # Their number, or 0 if the index is not growing.
+MOVED = 4  # The ids whose home is among the first MOVED old entries are in the new ones.
+RECORDS = 5  # The address of the records.
+COUNT = 6  # The number of rows.
+START = 7  # The id of a `RowRange`'s first row.
+FIELDS = 8
 
-MISSING, REJECTED = -1, -2  # in place of a slot
+# A lookup compares this many entries at once, without wrapping, so each array is followed by as
+# many more, which stay empty.
+WINDOW = 5
 
-_AHEAD = 48
-_WINDOW = 5  # entries that a lookup compares at once; an index has more
+# These stand in place of a slot, for an id that has no row and for one that may not have one yet.
+MISSING, REJECTED = -1, -2
+
+_AHEAD = 48  # Memory is prefetched this many ids before its use.
+_BEHIND = 16  # An id that its window did not settle waits for this many others, for its prefetch.
+
+# This is a descriptor's fields up to MOVED, copied so that the compiler keeps them in registers.
+_Arrays: TypeAlias = tuple[int, int, int, int, int]
+
+
+@inline
+def _arrays(index: Ints) -> _Arrays:
+    return index[ENTRIES], index[SIZE], index[OLD_ENTRIES], index[OLD_SIZE], index[MOVED]
+
+
+@inline
+def _array_of(arrays: _Arrays, id_: int) -> tuple[int, int]:
+    """The address and size of the array of entries in which the id belongs."""
+    entries, size, old_entries, old_size, moved = arrays
+    if old_size and position(hash_id(id_), old_size) >= moved:
+        return old_entries, old_size
+    return entries, size
 
 
 @inline
@@ -50,36 +85,72 @@ def _fill(entry: int, id_: int, slot: int) -> None:
 
 @inline
 def _probe_from(entries: int, size: int, entry: int, id_: int) -> int:
+    """This ends because `HashIndex` never lets an array fill up."""
     while ints_at(entry)[0] != id_ and _slot(entry) != MISSING:
         entry = _next(entries, size, entry)
     return entry
 
 
 @inline
-def _probe(entries: int, size: int, id_: int) -> int:
-    """The id's entry, or the empty one where it would go."""
+def _probe(arrays: _Arrays, id_: int) -> int:
+    """The address of the id's entry, or of the empty one where it would go."""
+    entries, size = _array_of(arrays, id_)
     return _probe_from(entries, size, _home(entries, size, id_), id_)
 
 
 @inline
-def _look_up(entries: int, size: int, home: int, id_: int) -> int:
-    """The id's slot. It is nearly always close to home, but no branch could predict how close."""
-    window, found = min(home, entries + (size - _WINDOW) * ENTRY_BYTES), 0
-    for place in range(_WINDOW):
-        entry = window + place * ENTRY_BYTES
+def _search_window(home: int, id_: int) -> int:
+    """The id's slot if its entry is close to home, as nearly all are, and otherwise `-home`.
+
+    No branch could predict how close, so there is none.
+    """
+    found = 0
+    for place in range(WINDOW):
+        entry = home + place * ENTRY_BYTES
         found |= (_slot(entry) + 1) & -int(ints_at(entry)[0] == id_)
-    return found - 1 if found else _slot(_probe_from(entries, size, home, id_))
+    unsettled = -int(found == 0)
+    prefetch(home + (unsettled & (2 * WINDOW * ENTRY_BYTES)))  # A full probe may need this line.
+    return (found - 1) ^ (unsettled & (home - 1))
+
+
+@inline
+def _search_fully(arrays: _Arrays, home: int, id_: int) -> int:
+    """The slot of an id that is not in its window, or MISSING."""
+    entries, size, old_entries, old_size, _ = arrays
+    if np.uint64(home - old_entries) < np.uint64(old_size * ENTRY_BYTES):
+        entries, size = old_entries, old_size
+    if home + WINDOW * ENTRY_BYTES >= entries + size * ENTRY_BYTES:
+        return _slot(_probe_from(entries, size, home, id_))
+    lowest = 0
+    for place in range(WINDOW):
+        lowest = min(lowest, _slot(home + place * ENTRY_BYTES))
+    if lowest == MISSING:  # The probe would end inside the window.
+        return MISSING
+    return _slot(_probe_from(entries, size, home + WINDOW * ENTRY_BYTES, id_))
 
 
 @inline
 def _prefetch_window(home: int) -> None:
     prefetch(home)
-    prefetch(home + _WINDOW * ENTRY_BYTES - 1)
+    prefetch(home + WINDOW * ENTRY_BYTES - 1)
 
 
 @inline
-def _prefetch_home(entries: int, size: int, id_: int) -> None:
+def _prefetch_home(arrays: _Arrays, id_: int) -> None:
+    entries, size = _array_of(arrays, id_)
     _prefetch_window(_home(entries, size, id_))
+
+
+@inline
+def _find_homes(arrays: _Arrays, ids: Ints, homes: Ints) -> None:
+    """Hashing vectorises in a loop of its own."""
+    if arrays[OLD_SIZE]:
+        for i in range(len(ids)):
+            entries, size = _array_of(arrays, ids[i])
+            homes[i] = _home(entries, size, ids[i])
+    else:
+        for i in range(len(ids)):
+            homes[i] = _home(arrays[ENTRIES], arrays[SIZE], ids[i])
 
 
 @inline
@@ -94,13 +165,14 @@ def _check_counts(indexes: Ints, counts: Ints, total: int) -> None:
         raise ValueError("the counts do not add up to the number of rows")
 
 
-@kernel(I64(reads(I64), reads(I64), reads(I64), reads(BOOL), writes(I64), writes(I64)), uses=USES)
+@kernel(I64(reads(I64), reads(I64), reads(I64), reads(BOOL), writes(I64), writes(I64)))
 def find(
     indexes: Ints, counts: Ints, ids: Ints, owned: NDArray[np.bool_], slots: Ints, missing: Ints
 ) -> int:
-    """Look up `counts[i]` ids in the index at address `indexes[i]`, and count those MISSING.
+    """Look up `counts[i]` ids in the index whose descriptor is at the address `indexes[i]`.
 
-    Returns the sum of `missing`, or -1 - i if the i-th id does not belong on this shard.
+    `missing[i]` becomes the number of them that are MISSING. Returns the sum of `missing`, or
+    `-1 - i` if `ids[i]` does not belong on this shard.
     """
     _check_counts(indexes, counts, len(ids))
     if len(owned) != BUCKETS:
@@ -108,42 +180,44 @@ def find(
     start = total = 0
     for part in range(len(counts)):
         index, stop, absent = ints_at(indexes[part]), start + counts[part], 0
-        entries, size = index[ENTRIES], index[SIZE]
-        if size == 0:
+        if index[SIZE] == 0:
             for i in range(start, stop):
                 id_ = ids[i]
                 if not index[START] <= id_ < index[START] + index[COUNT]:
                     return -1 - i
                 slots[i] = id_ - index[START]
         else:
-            wanted, places = ids[start:stop], slots[start:stop]
-            for i in range(len(wanted)):  # by itself, hashing vectorises
-                places[i] = _home(entries, size, wanted[i])
+            arrays, wanted, places = _arrays(index), ids[start:stop], slots[start:stop]
+            _find_homes(arrays, wanted, places)
             for home in places[:_AHEAD]:
                 _prefetch_window(home)
-            for i in range(len(wanted)):
-                _prefetch_window(places[min(i + _AHEAD, len(wanted) - 1)])
-                places[i] = slot = _look_up(entries, size, places[i], wanted[i])
-                if slot == MISSING:
-                    if not owned[bucket(hash_id(wanted[i]))]:
-                        return -1 - start - i
-                    absent += 1
+            for i in range(len(wanted) + _BEHIND):
+                if i < len(wanted):
+                    _prefetch_window(places[min(i + _AHEAD, len(wanted) - 1)])
+                    places[i] = _search_window(places[i], wanted[i])
+                late = i - _BEHIND
+                if late >= 0 and places[late] < 0:
+                    places[late] = _search_fully(arrays, -places[late], wanted[late])
+                    if places[late] == MISSING:
+                        if not owned[bucket(hash_id(wanted[late]))]:
+                            return -1 - start - late
+                        absent += 1
         missing[part] = absent
         total += absent
         start = stop
     return total
 
 
-@kernel(VOID(writes(I64), reads(I64), I64, writes(I64)), uses=USES)
+@kernel(VOID(writes(I64), reads(I64), I64, writes(I64)))
 def insert(index: Ints, ids: Ints, tag: int, slots: Ints) -> None:
     """Give each MISSING id its slot, a new one if need be. There must be room."""
-    entries, size, records = index[ENTRIES], index[SIZE], ints_at(index[RECORDS])
+    arrays, records = _arrays(index), ints_at(index[RECORDS])
     for i in range(len(ids)):
         if i + _AHEAD < len(ids) and slots[i + _AHEAD] == MISSING:
-            _prefetch_home(entries, size, ids[i + _AHEAD])
+            _prefetch_home(arrays, ids[i + _AHEAD])
         if slots[i] != MISSING:
             continue
-        entry = _probe(entries, size, ids[i])
+        entry = _probe(arrays, ids[i])
         if _slot(entry) == MISSING:
             slot = index[COUNT]
             _fill(entry, ids[i], slot)
@@ -152,19 +226,46 @@ def insert(index: Ints, ids: Ints, tag: int, slots: Ints) -> None:
         slots[i] = _slot(entry)
 
 
-@kernel(VOID(reads(I64)), uses=USES)
-def rebuild(index: Ints) -> None:
-    """Fill empty entries from the records."""
-    entries, size, records = index[ENTRIES], index[SIZE], ints_at(index[RECORDS])
-    for slot in range(index[COUNT]):
-        if slot + _AHEAD < index[COUNT]:
-            _prefetch_home(entries, size, records[2 * (slot + _AHEAD)])
-        _fill(_probe(entries, size, records[2 * slot]), records[2 * slot], slot)
+@inline
+def _first_empty(entries: int, size: int, place: int) -> int:
+    """The number of the first empty entry from `place` on, or `size` if there is none."""
+    while place < size and _slot(entries + place * ENTRY_BYTES) != MISSING:
+        place += 1
+    return min(place, size)
 
 
 @inline
-def _erase(entries: int, size: int, hole: int) -> None:
-    """Close the gap by shifting later entries back, so that no tombstones build up."""
+def _reinsert(arrays: _Arrays, start: int, stop: int) -> None:
+    """Empty the old entries from `start` up to `stop`, and put each id where it now belongs."""
+    for place in range(start, stop):
+        entry = arrays[OLD_ENTRIES] + place * ENTRY_BYTES
+        id_, slot = ints_at(entry)[0], _slot(entry)
+        if slot != MISSING:
+            _fill(entry, 0, MISSING)
+            _fill(_probe(arrays, id_), id_, slot)
+
+
+@kernel(I64(writes(I64), I64))
+def move_entries(index: Ints, count: int) -> int:
+    """Advance MOVED by at least `count` old entries, or to their end.
+
+    The sweep stops only at an empty entry, so that it cuts no id off from its home. Ids whose probe
+    wrapped around the end stay at the front of the old array until the last call. Returns how many
+    entries those take; the rest, up to MOVED, are empty.
+    """
+    old_entries, old_size, start = index[OLD_ENTRIES], index[OLD_SIZE], index[MOVED]
+    index[MOVED] = stop = _first_empty(old_entries, old_size, start + count)
+    if stop == old_size:
+        _reinsert(_arrays(index), 0, _first_empty(old_entries, start, 0))
+    _reinsert(_arrays(index), start, stop)
+    return _first_empty(old_entries, old_size, 0)
+
+
+@inline
+def _erase(arrays: _Arrays, id_: int) -> None:
+    """Empty the id's entry, and shift later ones back so that no tombstones build up."""
+    entries, size = _array_of(arrays, id_)
+    hole = _probe(arrays, id_)
     entry = _next(entries, size, hole)
     while _slot(entry) != MISSING:
         home = _home(entries, size, ints_at(entry)[0])
@@ -176,37 +277,45 @@ def _erase(entries: int, size: int, hole: int) -> None:
     _fill(hole, 0, MISSING)
 
 
-@kernel(VOID(writes(I64), reads(I64), reads(I64)), uses=USES)
+@kernel(VOID(writes(I64), reads(I64), reads(I64)))
 def remove(index: Ints, slots: Ints, movers: Ints) -> None:
     """Forget the rows in `slots`, and renumber row `movers[i]` as `slots[i]`."""
-    entries, size, records = index[ENTRIES], index[SIZE], ints_at(index[RECORDS])
+    arrays, records = _arrays(index), ints_at(index[RECORDS])
     for i in range(len(slots)):
         if i + _AHEAD < len(slots):
-            _prefetch_home(entries, size, records[2 * slots[i + _AHEAD]])
-        _erase(entries, size, _probe(entries, size, records[2 * slots[i]]))
+            _prefetch_home(arrays, records[2 * slots[i + _AHEAD]])
+        _erase(arrays, records[2 * slots[i]])
     for i in range(len(movers)):
         if i + _AHEAD < len(movers):
-            _prefetch_home(entries, size, records[2 * movers[i + _AHEAD]])
+            _prefetch_home(arrays, records[2 * movers[i + _AHEAD]])
         id_, slot = records[2 * movers[i]], slots[i]
-        _fill(_probe(entries, size, id_), id_, slot)
+        _fill(_probe(arrays, id_), id_, slot)
         records[2 * slot], records[2 * slot + 1] = id_, records[2 * movers[i] + 1]
     index[COUNT] -= len(slots)
 
 
-@kernel(VOID(reads(I64), reads(I64), reads(I64), reads(I64), I64), uses=(*USES, "index/tags.py"))
-def touch(indexes: Ints, counts: Ints, slots: Ints, steps: Ints, era: int) -> None:
-    """Note in their tags that these rows were written at `steps[i]`."""
+@inline
+def _check_slots(indexes: Ints, counts: Ints, slots: Ints) -> None:
     _check_counts(indexes, counts, len(slots))
-    if len(steps) != len(indexes):
-        raise ValueError("there must be one step for each index")
     start = 0
     for part in range(len(counts)):
-        largest, own = -1, slots[start : start + counts[part]]
+        own, rows, beyond = slots[start : start + counts[part]], ints_at(indexes[part])[COUNT], 0
         for i in range(len(own)):
-            largest = max(largest, own[i])
-        if largest >= ints_at(indexes[part])[COUNT]:
+            beyond |= own[i] >= rows
+        if beyond:
             raise ValueError("a slot is beyond the last row of its index")
         start += counts[part]
+
+
+@kernel(VOID(reads(I64), reads(I64), reads(I64), reads(I64), I64))
+def touch(
+    indexes: Ints, counts: Ints, slots: Ints, steps: Ints, checkpoint_generation: int
+) -> None:
+    """Note in their tags that `counts[i]` rows of the i-th index were written at `steps[i]`."""
+    _check_slots(indexes, counts, slots)
+    if len(steps) != len(indexes):
+        raise ValueError("there must be one step for each index")
+    generation = (checkpoint_generation & GENERATION_MASK) << GENERATION_SHIFT
     start = 0
     for part in range(len(counts)):
         index, stop = ints_at(indexes[part]), start + counts[part]
@@ -219,5 +328,5 @@ def touch(indexes: Ints, counts: Ints, slots: Ints, steps: Ints, era: int) -> No
                     tag = ints_at(tags + slots[i] * RECORD_BYTES)
                     step = max(steps[part], tag[0] >> STEP_SHIFT)
                     uses = min((tag[0] & USES_MASK) + 1, USES_MASK)
-                    tag[0] = step << STEP_SHIFT | (era & GENERATION_MASK) << GENERATION_SHIFT | uses
+                    tag[0] = step << STEP_SHIFT | generation | uses
         start = stop

@@ -9,12 +9,13 @@ import numpy as np
 from ps.arrays import NO_BYTES, Bytes
 
 _HUGE_PAGE = 2 << 20
-# A huge page is resident as a whole, which would bloat many small tables.
+# Only an arena of this size uses huge pages. One is resident as a whole, which would bloat many
+# small tables.
 HUGE_FROM = 4 * _HUGE_PAGE
 
 
 class Arena:
-    """Anonymous pages, zero until written, that the kernel remaps to resize.
+    """Anonymous pages, zero until written, that the operating system remaps to resize.
 
     `address` and `bytes` change with every `resize`, and no view of `bytes` may outlive one.
     """
@@ -26,9 +27,11 @@ class Arena:
         self.resize(size)
 
     def resize(self, size: int) -> None:
-        """On `MemoryError` nothing has changed."""
-        unit = _HUGE_PAGE if size >= HUGE_FROM else mmap.PAGESIZE
-        length = max(-(-size // unit), 1) * unit
+        """Keep the first bytes. On `MemoryError` nothing has changed."""
+        if size < 0:
+            raise ValueError(f"an arena cannot have {size:,} bytes")
+        page = _page_size(size)
+        length = max(-(-size // page), 1) * page
         self.bytes = NO_BYTES
         try:
             self._map = self._remap(length)
@@ -40,6 +43,20 @@ class Arena:
                 whole = np.frombuffer(self._map, np.uint8)
                 self.bytes, self.address = whole[: self._size], whole.ctypes.data
 
+    def release(self, start: int, stop: int) -> int:
+        """Give back the whole pages between these offsets, whose bytes must all be zero.
+
+        They stay mapped and read as zero. Returns the offset at which the next release may start.
+        """
+        if not 0 <= start <= self._size or not 0 <= stop <= self._size:
+            raise ValueError(f"bytes {start:,} to {stop:,} are not in an arena of {self._size:,}")
+        page = _page_size(self._size)
+        start, stop = -(-start // page) * page, stop // page * page
+        if start < stop and self._map is not None:
+            with contextlib.suppress(OSError):  # Locked pages cannot be given back.
+                self._map.madvise(mmap.MADV_DONTNEED, start, stop - start)
+        return stop
+
     def _remap(self, length: int) -> mmap.mmap:
         old = self._map
         # Small pages would stay small, so the few that there are get copied into huge ones.
@@ -50,8 +67,12 @@ class Arena:
                 return old
         new = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         if length >= HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # a kernel without transparent huge pages
+            with contextlib.suppress(OSError):  # Linux may lack transparent huge pages.
                 new.madvise(mmap.MADV_HUGEPAGE)
         if old is not None and self._size:
             new.write(memoryview(old)[: min(self._size, length)])
         return new
+
+
+def _page_size(size: int) -> int:
+    return _HUGE_PAGE if size >= HUGE_FROM else mmap.PAGESIZE
