@@ -18,7 +18,8 @@ from ps.arrays import aligned_bytes
 from ps.client.routing import Router
 from ps.kernels.routing import route as loops
 from ps.tables.batch import Batch, BatchPlan
-from ps.tables.update import Prepared, apply_gradients
+from ps.tables.prepare import Prepared
+from ps.tables.update import apply_gradients
 from tests.local import LocalCluster
 
 OPTIMIZERS = {
@@ -31,7 +32,7 @@ _STAGES = ("Finding duplicates", "Merging gradients", "Index lookup", "Tagging a
 
 
 def _model(cluster):
-    return cluster.shards[0]._registration.shard._model
+    return cluster.shards[0]._registration.shard._parameters
 
 
 def _apply(model, batch):

@@ -2,21 +2,21 @@
 
 from typing import Any, NamedTuple
 
-COORDINATOR = "the coordinator"  # its name as a client
-_CLIENTS = 100_000  # beyond this, those that have been silent longest are forgotten
+COORDINATOR = "the coordinator"  # It has this name when it acts as a client.
+_CLIENTS = 100_000  # Beyond so many, those that have been silent longest are forgotten.
 
 
 class Receipt(NamedTuple):
-    """For a client's latest push."""
+    """What a shard remembers of a client's latest push."""
 
     number: int
-    pushes: int  # that the client has had acknowledged here, under this map
-    lost: int  # of those, how many turned out to be missing when this one came
-    stepped: tuple[str, ...]  # the names whose step count it advanced
+    pushes: int  # The client has had so many pushes acknowledged here, under this map.
+    lost: int  # So many of those turned out to be missing when this one came.
+    stepped: tuple[str, ...]  # It advanced the step counts of these names.
 
 
 def missing(receipt: Receipt | None, acknowledged: int) -> int:
-    """How many of so many acknowledged pushes a shard with that receipt has lost."""
+    """Returns how many of a client's acknowledged pushes a shard with that receipt has lost."""
     if receipt is None:
         return acknowledged
     # A count that is ahead includes a push whose answer, with its loss, the client never got.
@@ -24,6 +24,8 @@ def missing(receipt: Receipt | None, acknowledged: int) -> int:
 
 
 class PushHistory:
+    """A receipt for each client, from which a shard tells a repeated push from a new one."""
+
     def __init__(self) -> None:
         self._receipts: dict[str, Receipt] = {}
 
@@ -34,16 +36,21 @@ class PushHistory:
     def record(
         self, client: str, number: int, acknowledged: int, stepped: tuple[str, ...]
     ) -> Receipt:
-        """For an asynchronous push, whose count the shard takes over."""
+        """Records an asynchronous push. The shard takes over the client's count."""
         lost = missing(self._receipts.get(client), acknowledged)
         return self._keep(client, Receipt(number, acknowledged + 1, lost, stepped))
 
     def record_merged(self, client: str, number: int) -> None:
-        """For a staged push that a round has applied."""
+        """Records a staged push that a round has applied."""
         last = self._receipts.get(client) or Receipt(0, 0, 0, ())
         self._keep(client, Receipt(max(number, last.number), last.pushes + 1, 0, ()))
 
+    def lost_before_last(self, client: str) -> int:
+        """Returns how many of a client's pushes were missing when its latest one came."""
+        return self._receipts[client].lost
+
     def audit(self, client: str, acknowledged: int) -> int:
+        """Returns how many of so many acknowledged pushes are missing now."""
         return missing(self._receipts.get(client), acknowledged)
 
     def _keep(self, client: str, receipt: Receipt) -> Receipt:

@@ -1,58 +1,63 @@
-"""One incarnation of a shard: it recovers once, then answers requests until it is replaced."""
+"""One incarnation of a shard: it recovers once, then answers requests until it is replaced.
 
-import hmac
-import json
+Every write takes the same three steps: `validation` turns the request into a command, and `Writer`
+logs the command and applies it to the `ShardState`. The reply is then read from the state, so a
+repeated request, which has no command, gets the same one.
+"""
+
 import logging
 import threading
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar, TypeVarTuple
 
 from google.protobuf.message import DecodeError
 
 from ps.arrays import NO_BYTES, Bytes
-from ps.errors import AuthError, Error, FencedError, InvalidError, LimitError, UnavailableError
+from ps.errors import Error, FencedError, InvalidError, LimitError, UnavailableError
 from ps.kernels.backend import Backend
+from ps.protocol import control
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
-from ps.protocol.control import (
-    GetStatus,
-    MemoryShare,
-    ProcessFacts,
-    ShardAssignment,
-    ShardStatus,
-    StoreStatus,
-)
-from ps.protocol.messages import Answer, Message, Retry, Wait, control, hold_seconds, reply_to
-from ps.protocol.peer import Peer
-from ps.protocol.transport import Allocate, Endpoint, Transport
+from ps.protocol.control import MemoryShare, ProcessFacts, ShardAssignment
+from ps.protocol.messages import Answer, Retry, Wait, hold_seconds, reply_to
+from ps.protocol.transport import Allocate, Transport
 from ps.protocol.v1.ps_pb2 import Attend, Pull, Push, Reply, Request
 from ps.protocol.view import LEADER
 from ps.settings import Settings
-from ps.shard import creation, reads
-from ps.shard import validation as writes
-from ps.shard.budget import Budget
-from ps.shard.compaction import Snapshots
-from ps.shard.migration import Migration, take_record
-from ps.shard.restore import restore
+from ps.shard import reads, validation
+from ps.shard.commands import Command
+from ps.shard.compaction import Compactor
+from ps.shard.control import ControlHandler
+from ps.shard.group_commit import GroupCommit
+from ps.shard.migration import ChunkFetcher
+from ps.shard.phase import Phase
+from ps.shard.recovery import recover
+from ps.shard.requests import then_pull_keys
 from ps.shard.state import ShardState
 from ps.shard.stats import Stats
-from ps.shard.sync.group import decision_to_json
+from ps.shard.sync.leader import GroupLeader
+from ps.shard.writer import Writer
 from ps.storage.fs.folder import Opener
 from ps.storage.fs.opener import open_folder
 from ps.storage.fs.paths import shard_folder
 from ps.storage.wal.log import WriteAheadLog
+from ps.tables.context import StoreContext
 from ps.tables.parameter_store import ParameterStore
-from ps.tables.store import Context
 
-_RECHECK_SECONDS = 0.25  # a waiting request also has to notice timeouts, which wake nobody
-_FETCH_SECONDS = 30.0
+_RECHECK_SECONDS = 0.25  # A waiting request also has to notice timeouts, which wake nobody.
+_NO_LOG_LIMIT = 1 << 62
+_STOPPED, _REMOVED = Phase.STOPPED, Phase.REMOVED
+
+_T = TypeVar("_T")
+_Arguments = TypeVarTuple("_Arguments")
 
 _log = logging.getLogger(__name__)
 
-Action = Callable[[dict[str, Any], bytes, Bytes], Any]
-
 
 class Shard:
-    """`handle` may be called from many threads. One more thread calls `work`, and sleeps on
+    """Answers the requests of workers and of the coordinator.
+
+    `handle` may be called from many threads. One more thread calls `work`, and sleeps on
     `has_work` whenever that returns False.
     """
 
@@ -70,305 +75,291 @@ class Shard:
         clock: Clock = SYSTEM_CLOCK,
         opener: Opener = open_folder,
     ) -> None:
-        """Recovers, on the `assignment` that the coordinator gave this incarnation."""
-        self._key, self._transport, self._clock = settings.run, transport, clock
-        self._facts, self._usage = facts, usage
+        """Recovers. `facts` and `usage` describe the process for the cluster's status."""
+        self._key, self._clock = settings.run, clock
         self._identity = assignment.cluster, index, assignment.epoch
-        self._lock = threading.Condition()
         self.has_work = threading.Event()
-        self.stats = Stats(clock)
-        self._fenced = False
-        self._source: tuple[Endpoint, Peer] | None = None
+        self._stats = Stats(clock)
+        self._context = StoreContext(backend, index, assignment.layout)
+        self._parameters = ParameterStore(self._context, memory_limit)
+        self._state = ShardState(self._parameters, settings.run, assignment.epoch)
         folder = opener(settings.state_dir).child(shard_folder(index))
         sync = settings.durability == "fsync"
-        journal = WriteAheadLog(folder, assignment.epoch, sync=sync, fresh=assignment.fresh)
-        self._context = Context(backend, index, assignment.layout)
-        self._model = ParameterStore(self._context, memory_limit)
-        self._holdings = ShardState(
-            settings, self._model, journal, assignment.epoch, clock, self._lock.notify_all
-        )
-        self._budget = Budget(self._model)
-        self._snapshots = Snapshots(
-            settings, self._holdings, self._lock, clock, opener, self.has_work.set
-        )
-        self._mover = Migration(self._holdings, self._snapshots.begin_own, self.has_work.set)
-        self._actions = self._list_actions()
+        self._wal = WriteAheadLog(folder, assignment.epoch, sync=sync, fresh=assignment.fresh)
+        self._writer = writer = Writer(self._state, self._wal, settings.durability != "checkpoint")
+        self._group_commit = GroupCommit(writer) if sync else None
+        self._compactor = Compactor(writer, settings.snapshot_every, clock, self.has_work.set)
+        self._fetcher = ChunkFetcher(transport, settings.run, assignment.cluster, index)
         try:
-            self._recover(assignment, opener)
+            with writer.lock:
+                recover(writer, assignment.restore, opener)
+            if not self._wal.snapshot:
+                self._snapshot_now()
         except BaseException:
-            journal.close()
+            self._wal.close()
             raise
+        # Its timers start now, because the time spent recovering is not the workers' silence.
+        self._leader = GroupLeader(writer, clock, settings.run, settings.worker_timeout)
+        self._control_handler = ControlHandler(
+            writer,
+            self._compactor,
+            self._leader,
+            clock,
+            opener,
+            facts,
+            lambda: self._stats.figures() | usage(),
+        )
 
     @property
     def finished(self) -> bool:
-        """It can acknowledge nothing more."""
-        return self._fenced or self._holdings.broken
+        """Whether it can acknowledge nothing more."""
+        return self._state.phase is _STOPPED
 
-    def handle(self, head: bytes, payload: Bytes, allocate: Allocate) -> tuple[bytes, Bytes]:
+    def handle(self, header: bytes, payload: Bytes, allocate: Allocate) -> tuple[bytes, Bytes]:
         started = self._clock.monotonic()
         kind = None
         try:
-            request = Request.FromString(head)
-            kind = request.WhichOneof("body")
-            if kind == "control" and request.control.action == "fetch":
-                reply, out = self._fetch(request)
+            request = Request.FromString(header)
+            timed = kind = request.WhichOneof("body")
+            out = NO_BYTES
+            if kind == "pull":
+                reply = Reply()
+                out = self._pull(request, request.pull, payload, allocate, reply)
+                self._wal.check_owner()
+            elif kind == "push":
+                reply, out = self._push(request, started, header, payload, allocate)
+                if request.push.action in (Push.CHECK, Push.AUDIT):
+                    timed = None
+            elif kind == "apply":
+                reply = self._locked(request, started, self._apply_round, request, header, payload)
+                if reply.applied and request.apply.HasField("then_pull"):
+                    reply, out = self._then_pull(
+                        request, request.apply.then_pull, payload, allocate, reply
+                    )
+            elif kind == "attend":
+                with self._writer.lock:  # Its arrival is the sign of life, however long it waits.
+                    self._leader.hear(request.attend.client)
+                reply = self._locked(request, started, self._attend, request)
+            elif kind == "control":
+                reply, out = self._control(request, started, payload)
+                self.has_work.set()
             else:
-                with self._lock:
-                    reply, out = self._serve(request, kind, head, payload, allocate, started)
+                self._check_addressee(request)
+                self._check_map(request)
+                raise InvalidError(f"a shard does not take {kind!r}; send it to the coordinator")
+            self._stats.add(timed, started, len(header) + len(payload), len(out))
         except Exception as error:
             reply, out = self._refuse(error, kind), NO_BYTES
         return reply.SerializeToString(), out
 
+    def accept_share(self, share: MemoryShare) -> None:
+        self._control_handler.budget.accept(share)
+
     def summary(self) -> str:
         """Says what the shard holds, for the log of its recovery."""
-        with self._lock:
-            model, holdings = self._model, self._holdings
+        with self._writer.lock:
+            stores, size = self._parameters.stores, self._parameters.bytes
             return (
-                f"{len(model.stores):,} tables and parameters with "
-                f"{sum(map(len, model.stores.values())):,} rows in {model.bytes:,} bytes, "
-                f"after replaying {holdings.records:,} records"
+                f"{len(stores):,} tables and parameters with "
+                f"{sum(map(len, stores.values())):,} rows in {size:,} bytes, "
+                f"after replaying {self._writer.records:,} records"
             )
 
-    def accept_share(self, share: MemoryShare) -> None:
-        self._budget.accept(share)
-
     def work(self) -> bool:
-        return self._snapshots.work()
+        """Does a little of the background work, or returns False if there is none."""
+        with self._writer.lock:
+            self._control_handler.saver.watch()
+        return self._compactor.work()
 
     def close(self, *, save: bool = False) -> None:
         """`save` first writes what a shard without a log would lose. `work` must have stopped."""
-        holdings = self._holdings
-        with self._lock:
-            save = save and not (self.finished or holdings.logs_pushes or holdings.frozen)
-            self._fenced = True
-            self._lock.notify_all()
+        with self._writer.lock:
+            save = save and self._state.phase is Phase.SERVING and not self._writer.logs_pushes
+            self._stop()
         try:
             if save:
                 self._snapshot_now()
         finally:
-            with self._lock:
-                holdings.journal.close()
-            if self._source:
-                self._source[1].close()
-
-    def _recover(self, assignment: ShardAssignment, opener: Opener) -> None:
-        holdings, journal = self._holdings, self._holdings.journal
-        with self._lock:
-            if snapshot := journal.snapshot:
-                holdings.load(snapshot.state)
-                for chunk in snapshot.chunks():
-                    if chunk.kind == "staged":
-                        self._replay(chunk.tensors["head"].tobytes(), chunk.tensors["data"])
-                    else:
-                        self._model.stores[chunk.name].load(chunk)
-            elif assignment.restore:
-                restore(holdings, assignment.restore, opener)
-            self._model.resized()
-            for _, head, payload in journal.replay():
-                self._replay(head, payload)
-                holdings.records += 1
-            holdings.replaying = False
-            holdings.group.restart_timers()
-        if not journal.snapshot:
-            self._snapshot_now()
-
-    def _replay(self, head: bytes, payload: Bytes) -> None:
-        request, holdings = Request.FromString(head), self._holdings
-        if request.HasField("push"):
-            writes.push(holdings, request.push, head, payload, Reply())
-        elif request.HasField("apply"):
-            writes.apply_round(holdings, request.apply, head, payload, Reply())
-        else:
-            action = self._actions[request.control.action]
-            action(json.loads(request.control.arguments), head, payload)
+            with self._writer.lock:
+                self._wal.close()
+            self._fetcher.close()
 
     def _snapshot_now(self) -> None:
-        with self._lock:
-            task = self._snapshots.begin_own()
+        with self._writer.lock:
+            task = self._compactor.begin()
         while not task.done:
-            self.work()
+            self._compactor.work()
         if task.error:
             raise task.error
 
-    def _serve(
-        self,
-        request: Request,
-        kind: str | None,
-        head: bytes,
-        payload: Bytes,
-        allocate: Allocate,
-        started: float,
-    ) -> tuple[Reply, Bytes]:
-        if kind == "attend":  # only its arrival is a sign of life, however long it then waits
-            self._holdings.group.hear(request.attend.client)
-        while True:
-            self._check_addressee(request)
-            try:
-                reply, out = self._dispatch(request, kind, head, payload, allocate)
-                break
-            except Wait:
-                left = started + hold_seconds(request) - self._clock.monotonic()
-                if left <= 0:
-                    raise
-                self._lock.wait(min(left, _RECHECK_SECONDS))
-        # Even an answer that wrote nothing, such as that to a duplicate, needs a living owner.
-        self._holdings.journal.check_owner()
-        stats = self.stats
-        if kind == "pull":
-            stats.pulls.add(started, self._clock.monotonic())
-        else:
-            if kind == "push" and request.push.action not in (Push.CHECK, Push.AUDIT):
-                stats.pushes.add(started, self._clock.monotonic())
-            if self._context.diverged and kind in ("push", "apply"):
-                reply.diverged.extend(self._model.diverged())
-            if reply.lost:
-                stats.note_loss(request.push.client or request.apply.client, reply.lost)
-            if kind == "control" or self._snapshots.due():
-                self.has_work.set()
-        stats.bytes_in += len(head) + len(payload)
-        stats.bytes_out += len(out)
-        return reply, out
+    def _stop(self) -> None:
+        with self._writer.lock:
+            self._state.stop()
+            self._writer.lock.notify_all()
 
     def _check_addressee(self, request: Request) -> None:
-        if self._fenced or self._holdings.broken:
+        if self._state.phase is _STOPPED:
             raise Retry("this shard has stopped")
         if (request.cluster, request.shard, request.epoch) != self._identity:
             raise Retry("another shard, or a later incarnation of it, has this address")
 
-    def _dispatch(
-        self, request: Request, kind: str | None, head: bytes, payload: Bytes, allocate: Allocate
-    ) -> tuple[Reply, Bytes]:
-        holdings, reply = self._holdings, Reply()
-        if kind == "control":
-            return self._control(request, head, payload)
-        if kind == "attend":
-            return self._attend(request), NO_BYTES
-        if request.map_version != self._context.layout.version or self._mover.removed:
+    def _check_map(self, request: Request) -> None:
+        if request.map_version != self._context.layout.version or self._state.phase is _REMOVED:
             raise Retry("the cluster has been scaled")
-        if kind == "pull":
-            return reply, reads.pull(self._model, request.pull, payload, allocate, reply)
-        if kind == "push":
-            push = request.push
-            rest = writes.push(holdings, push, head, payload, reply)
-            reply.spare_memory = self._model.spare_memory()
-            reply.spare_log = holdings.journal.headroom() if holdings.logs_pushes else 1 << 62
-            if push.HasField("then_pull") and push.action == Push.APPLY:
-                return reply, self._then_pull(push.then_pull, rest, allocate, reply)
-        elif kind == "apply":
-            writes.apply_round(holdings, request.apply, head, payload, reply)
-            if reply.applied and request.apply.HasField("then_pull"):
-                return reply, self._then_pull(request.apply.then_pull, payload, allocate, reply)
-        else:
-            raise InvalidError(f"a shard does not take {kind!r}; send it to the coordinator")
-        return reply, NO_BYTES
 
-    def _then_pull(self, pull: Pull, ids: Bytes, allocate: Allocate, reply: Reply) -> Bytes:
+    def _locked(
+        self,
+        request: Request,
+        started: float,
+        serve: Callable[[*_Arguments], _T],
+        *arguments: *_Arguments,
+    ) -> _T:
+        """Calls `serve` under the writer's lock, and again for a while if it raises `Wait`."""
+        writer = self._writer
+        with writer.lock:
+            while True:
+                self._check_addressee(request)
+                records = writer.records
+                try:
+                    result = serve(*arguments)
+                    break
+                except Wait:
+                    left = started + hold_seconds(request) - self._clock.monotonic()
+                    if left <= 0:
+                        raise
+                    writer.lock.wait(min(left, _RECHECK_SECONDS))
+            # Every answer needs a living owner, even that to a duplicate. Logging checks it too.
+            if writer.records == records:
+                self._wal.check_owner()
+            if self._compactor.due():
+                self.has_work.set()
+        return result
+
+    def _pull(
+        self, request: Request, pull: Pull, keys: Bytes, allocate: Allocate, reply: Reply
+    ) -> Bytes:
+        lock = self._writer.state_lock
+        lock.acquire_read()
         try:
-            return reads.pull(self._model, pull, ids, allocate, reply)
+            self._check_addressee(request)
+            self._check_map(request)
+            return reads.pull(self._parameters, pull, keys, allocate, reply)
+        finally:
+            lock.release_read()
+
+    def _then_pull(
+        self, request: Request, pull: Pull, keys: Bytes, allocate: Allocate, reply: Reply
+    ) -> tuple[Reply, Bytes]:
+        """The write before it has been applied, so nothing here may look like a refusal."""
+        try:
+            return reply, self._pull(request, pull, keys, allocate, reply)
+        except Retry as error:
+            return Reply(status=Reply.RETRY, message=str(error), unsure=True), NO_BYTES
         except (Error, MemoryError) as error:
             reply.message = f"the pull failed: {error}"
-            return NO_BYTES
+            return reply, NO_BYTES
+
+    def _push(
+        self, request: Request, started: float, header: bytes, payload: Bytes, allocate: Allocate
+    ) -> tuple[Reply, Bytes]:
+        push, reply = request.push, None
+        if self._group_commit and push.action in (Push.APPLY, Push.STAGE):
+            validate = partial(self._validate_grouped, request, header, payload)
+            reply = self._group_commit.submit(
+                push.client, validate, partial(self._answer_grouped, push)
+            )
+        if reply is None:
+            reply = self._locked(request, started, self._commit_push, request, header, payload)
+        if push.HasField("then_pull") and push.action == Push.APPLY:
+            keys = then_pull_keys(push, payload)
+            return self._then_pull(request, push.then_pull, keys, allocate, reply)
+        return reply, NO_BYTES
+
+    def _commit_push(self, request: Request, header: bytes, payload: Bytes) -> Reply:
+        self._check_map(request)
+        push, writer = request.push, self._writer
+        if push.action == Push.CHECK:
+            if room := validation.validate_check(header, payload, push, self._state):
+                writer.reserve(room.new_rows, budgeted=True)
+                if writer.logs_pushes:
+                    self._wal.reserve(room.log_bytes)
+        elif push.action != Push.AUDIT:
+            writer.commit(validation.validate_push(header, payload, push, self._state))
+        return self._answer_push(push)
+
+    def _validate_grouped(self, request: Request, header: bytes, payload: Bytes) -> Command | None:
+        self._check_addressee(request)
+        self._check_map(request)
+        return validation.validate_push(header, payload, request.push, self._state)
+
+    def _answer_grouped(self, push: Push) -> Reply:
+        if self._compactor.due():
+            self.has_work.set()
+        return self._answer_push(push)
+
+    def _answer_push(self, push: Push) -> Reply:
+        history, action, lost = self._state.history, push.action, 0
+        if action in (Push.APPLY, Push.ASSIGN):
+            lost = history.lost_before_last(push.client)
+        elif action == Push.AUDIT:
+            lost = history.audit(push.client, push.acknowledged)
+        reply = Reply()
+        reply.spare_memory = self._parameters.spare_memory()
+        reply.spare_log = self._wal.headroom() if self._writer.logs_pushes else _NO_LOG_LIMIT
+        if lost or self._context.has_diverged:
+            self._add_warnings(reply, push.client, lost)
+        return reply
+
+    def _apply_round(self, request: Request, header: bytes, payload: Bytes) -> Reply:
+        self._check_map(request)
+        apply, state, reply, lost = request.apply, self._state, Reply(), 0
+        outcome = validation.validate_round(header, payload, apply, state)
+        if isinstance(outcome, validation.MissingSums):
+            terms = outcome.terms
+        else:
+            self._writer.commit(outcome)
+            reply.applied = True
+            terms = {name: [total] for name, total in state.staging.square_sums.items()}
+            if apply.client:
+                lost = state.history.audit(apply.client, apply.acknowledged)
+            elif apply.decision.round == state.staging.round:  # This worker keeps no count.
+                lost = state.staging.skipped
+        for name, values in terms.items():
+            reply.square_sums[name].terms.extend(values)
+        self._add_warnings(reply, apply.client, lost)
+        return reply
+
+    def _add_warnings(self, reply: Reply, client: str, lost: int) -> None:
+        if lost:
+            reply.lost = lost
+            self._stats.note_loss(client, lost)
+        if self._context.has_diverged:
+            reply.diverged.extend(self._parameters.diverged())
 
     def _attend(self, request: Request) -> Reply:
         if self._context.shard != LEADER:
             raise InvalidError(f"shard {LEADER} leads the group")
         stale = request.map_version != self._context.layout.version
-        if request.attend.action == Attend.READY and (stale or self._holdings.frozen):
+        if request.attend.action == Attend.READY and (stale or self._state.phase is Phase.FROZEN):
             raise Retry("the cluster is being scaled")
-        return self._holdings.group.attend(request.attend)
+        return self._leader.attend(request.attend)
 
-    def _control(self, request: Request, head: bytes, payload: Bytes) -> Answer:
-        arguments = self._arguments(request)
-        result = None
-        # A step that names an earlier map is a late repeat of one that is done.
-        if arguments.get("version") in (None, self._context.layout.version):
-            result = self._actions[request.control.action](arguments, head, payload)
-        elif request.control.action == "export":  # whose answer would be taken for a chunk
-            raise Retry("the move is over")
-        return result if isinstance(result, Answer) else Answer.of_json(result)
-
-    def _arguments(self, request: Request) -> dict[str, Any]:
-        if not hmac.compare_digest(request.control.key.encode(), self._key.encode()):
-            raise InvalidError("Control is for the cluster's own processes")
-        return dict(json.loads(request.control.arguments))
-
-    def _list_actions(self) -> dict[str, Action]:
-        holdings, mover, snapshots = self._holdings, self._mover, self._snapshots
-
-        def hold(arguments: dict[str, Any], *_: object) -> dict[str, Any]:
-            holdings.group.hold(arguments["seconds"])
-            return decision_to_json(holdings.group.decision)
-
-        return {
-            "create": lambda *given: creation.create(holdings, *given),
-            "fill": lambda *given: creation.fill(holdings, *given),
-            "undo": lambda *given: creation.undo(holdings, *given),
-            "group": lambda given, *_: holdings.group.replay(given["event"], given["data"]),
-            "unlogged": lambda given, *_: holdings.note_rollback(given["epoch"]),
-            "hold": hold,
-            "save": snapshots.begin_save,
-            "poll": snapshots.poll_save,
-            "cancel": snapshots.cancel_save,
-            "freeze": mover.freeze,
-            "thaw": mover.thaw,
-            "prepare": mover.prepare,
-            "export": mover.export,
-            "take": mover.take,
-            "commit": mover.commit,
-            "remove": mover.remove,
-            "share": lambda given, *_: self.accept_share(MemoryShare(*given["share"])),
-            "status": lambda *_: GetStatus().answer(self._status()),
-        }
-
-    def _fetch(self, request: Request) -> Answer:
-        """Take one chunk straight from another shard. Waits for it without the lock."""
-        arguments = self._arguments(request)
-        version, endpoint = arguments["version"], Endpoint(*arguments["endpoint"])
-        if self._source is None or self._source[0] != endpoint:
-            if self._source:
-                self._source[1].close()
-            self._source = endpoint, Peer(self._transport, endpoint, "the source")
-        cluster, to, _ = self._identity
-        header = Request(cluster=cluster, shard=arguments["shard"], epoch=arguments["epoch"])
-        ask = control(self._key, "export", version=version, to=to, cursor=arguments["cursor"])
+    def _control(self, request: Request, started: float, payload: Bytes) -> Answer:
+        self._check_addressee(request)
+        control.authenticate(request.control, self._key)
+        message = control.decode(request.control, payload)
+        if not isinstance(message, control.FetchChunk):
+            return self._locked(request, started, self._control_handler.handle, message)
         try:
-            message = Message(header.SerializeToString() + ask.body)
-            reply, chunk = self._source[1].attempt(message, _FETCH_SECONDS)
-        except (UnavailableError, AuthError) as error:  # A stranger may have a dead source's port.
-            return Answer.of_json({"trouble": str(error)})
-        with self._lock:
-            self._check_addressee(request)
-            if reply.status != Reply.OK or version != self._context.layout.version:
-                return Answer.of_json({"trouble": reply.message})
-            cursor = self._mover.take({}, take_record(version), chunk) if len(chunk) else None
-            self._holdings.journal.check_owner()
-        return Answer.of_json({"cursor": cursor})
-
-    def _status(self) -> ShardStatus:
-        model, context = self._model, self._context
-        figures = {
-            "rows": sum(len(table) for table in model.tables()),
-            "bytes": model.bytes,
-            "memory_limit": model.memory_limit,
-            "buckets": context.buckets,
-            "log_bytes": self._holdings.journal.log_bytes,
-            "snapshot_age_seconds": self._clock.monotonic() - self._snapshots.taken_at,
-            "nonfinite_rows": sum(store.nonfinite.count for store in model.stores.values()),
-            "rollbacks": self._holdings.rollbacks,
-            "evicted_rows": context.evicted,
-            "longest_growth_seconds": context.longest_growth,
-            **self.stats.to_json(),
-            **self._usage(),
-        }
-        stores = {
-            name: StoreStatus(s.step, len(s), s.bytes, s.nonfinite.count)
-            for name, s in model.stores.items()
-        }
-        return ShardStatus(self._facts(), stores, figures, self._holdings.group.status())
+            data = self._fetcher.fetch(message)
+        except UnavailableError as error:
+            return message.answer(control.Fetched(trouble=str(error)))
+        take = self._control_handler.migration.take
+        return message.answer(self._locked(request, started, take, message.version, data))
 
     def _refuse(self, error: Exception, kind: str | None) -> Reply:
         if isinstance(error, FencedError):
-            self._fenced = True
+            self._stop()
         elif isinstance(error, DecodeError):
             error = InvalidError("the request is not a valid ps.v1.Request")
         elif isinstance(error, MemoryError):
@@ -377,5 +368,5 @@ class Shard:
             _log.error("a request failed", exc_info=error)
         reply = reply_to(error)
         if kind == "push" and reply.status not in (Reply.WAIT, Reply.RETRY):
-            self.stats.refused_pushes += 1
+            self._stats.note_refused_push()
         return reply

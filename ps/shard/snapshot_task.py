@@ -1,13 +1,13 @@
-"""A capture on its way to disk, as a shard's own snapshot or as its part of a checkpoint."""
+"""A snapshot on its way to disk, as a shard's own or as its part of a checkpoint."""
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from ps.errors import Error, StorageError
+from ps.protocol.catalog import ChunkEntry
 from ps.protocol.clock import Clock
 from ps.storage.chunks import Chunk, ChunkWriter
-from ps.storage.fs.folder import Folder
+from ps.storage.fs.folder import Opener
 from ps.tables.snapshot import Snapshot
 
 # A save is abandoned once it has made no progress for so many seconds, and sooner if pushes are
@@ -17,29 +17,28 @@ BLOCKING_STALL_SECONDS = 10.0
 _LONGEST_TICK = 1.5  # A longer gap between two looks is a pause of this process, not of the store.
 
 
-class Task:
-    """`advance` is for one thread, and is called without the shard's lock."""
+class SnapshotTask:
+    """Writes a snapshot one chunk at a time. One thread calls `advance`, under no lock."""
 
     def __init__(
         self,
-        capture: Snapshot,
+        snapshot: Snapshot,
         chunks: Iterator[Chunk],
         write: Callable[[Chunk], None],
-        finish: Callable[[], Any],
+        finish: Callable[[], None],
         abort: Callable[[], None],
     ) -> None:
-        self.capture, self._chunks = capture, chunks
+        self.snapshot, self._chunks = snapshot, chunks
         self._write, self._finish, self._abort = write, finish, abort
         self.done = False  # It has finished, or has removed what it wrote.
         self.cancelled = False
-        self.result: Any = None
         self.error: Exception | None = None
 
     def cancel(self, error: Error) -> None:
         """Stops holding up pushes at once. The next `advance` removes what was written."""
         if not (self.done or self.cancelled):
             self.error, self.cancelled = error, True
-            self.capture.close()
+            self.snapshot.close()
 
     def advance(self) -> None:
         try:
@@ -47,43 +46,37 @@ class Task:
                 raise self.error
             if (chunk := next(self._chunks, None)) is not None:
                 self._write(chunk)
-                self.capture.progress += 1
+                self.snapshot.note_progress()
                 return
-            self.capture.close()
-            if self.error:  # A cancelled capture may have ended early.
+            self.snapshot.close()
+            if self.error:  # A cancelled snapshot may have ended early.
                 raise self.error
-            self.result = self._finish()
+            self._finish()
         except Exception as error:
             self.error = self.error or error
-            self.capture.close()
+            self.snapshot.close()
             self._abort()
         self.done = True
 
 
-class SaveTask(Task):
-    """Has a thread of its own, because a call to a store that has stopped answering cannot be
-    interrupted, and neither the shard's snapshots nor the next save may wait behind it.
+class SaveTask(SnapshotTask):
+    """Writes a shard's part of a checkpoint.
+
+    It has a thread of its own, because a call to a store that has stopped answering cannot be
+    interrupted, and neither the shard's own snapshots nor the next save may wait behind it.
     """
 
-    def __init__(
-        self,
-        capture: Snapshot,
-        path: str,
-        open_folder: Callable[[str], Folder],
-        id_: str,
-        shard: int,
-    ) -> None:
-        super().__init__(capture, capture.chunks(), self._write_chunk, self._sync, self._remove)
+    def __init__(self, snapshot: Snapshot, path: str, opener: Opener, id_: str, shard: int) -> None:
+        super().__init__(snapshot, snapshot.chunks(), self._write_chunk, self._sync, self._remove)
         self._path = path
-        self._open: Callable[[], ChunkWriter] = lambda: ChunkWriter(
-            open_folder(path), id_, shard, True
-        )
-        self._writer: ChunkWriter | None = None
-        self._seen = 0  # The capture's progress at the last look.
+        self._open: Callable[[], ChunkWriter] = lambda: ChunkWriter(opener(path), id_, shard, True)
+        self._files: ChunkWriter | None = None
+        self.entries: list[ChunkEntry] = []  # The files that it has written, once it is done.
+        self._seen = 0  # The snapshot's progress at the last look.
         self._looked_at: float | None = None
         self._still = 0.0  # For so many seconds, the progress has not changed.
-        self.stalled = False  # It was abandoned, and its thread may never come back.
         self.waited = 0.0  # The sum of all such seconds.
+        self.stalled = False  # It was abandoned, and its thread may never come back.
 
     def start(self, advanced: Callable[[], None]) -> None:
         def run() -> None:
@@ -95,17 +88,17 @@ class SaveTask(Task):
 
     def watch(self, clock: Clock) -> None:
         """Cancels the save if it has stalled. To be called about once a second, or more often."""
-        now, capture = clock.monotonic(), self.capture
+        now, snapshot = clock.monotonic(), self.snapshot
         last, self._looked_at = self._looked_at, now
-        if last is None or capture.progress != self._seen:
-            self._seen, self._still, capture.has_blocked = capture.progress, 0.0, False
+        if last is None or snapshot.progress != self._seen:
+            self._seen, self._still = snapshot.progress, 0.0
             return
         tick = min(now - last, _LONGEST_TICK)
         self._still, self.waited = self._still + tick, self.waited + tick
-        seconds = BLOCKING_STALL_SECONDS if capture.has_blocked else STALL_SECONDS
+        seconds = BLOCKING_STALL_SECONDS if snapshot.has_blocked else STALL_SECONDS
         if self._still >= seconds:
             self.stalled = True
-            waiting = " while pushes were waiting for it" if capture.has_blocked else ""
+            waiting = " while pushes were waiting for it" if snapshot.has_blocked else ""
             self.cancel(
                 StorageError(
                     f"the save was abandoned because the storage at {self._path} did not answer "
@@ -114,15 +107,13 @@ class SaveTask(Task):
             )
 
     def _write_chunk(self, chunk: Chunk) -> None:
-        self._writer = self._writer or self._open()
-        self._writer.write(chunk)
+        self._files = self._files or self._open()
+        self._files.write(chunk)
 
-    def _sync(self) -> list[dict[str, Any]]:
-        def synced() -> None:
-            self.capture.progress += 1
-
-        return [entry.to_json() for entry in self._writer.finish(synced)] if self._writer else []
+    def _sync(self) -> None:
+        if self._files:
+            self.entries = self._files.finish(self.snapshot.note_progress)
 
     def _remove(self) -> None:
-        if self._writer:
-            self._writer.abort()
+        if self._files:
+            self._files.abort()

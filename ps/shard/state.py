@@ -1,165 +1,179 @@
-"""Everything about a shard that survives a restart, and the log that makes it so."""
+"""A shard's state, and `apply`, through which every write changes it."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated
 
-from ps.arrays import NO_BYTES, Bytes
-from ps.errors import FencedError
+from cattrs import override
+
 from ps.layout import Layout
-from ps.protocol.catalog import Entry
-from ps.protocol.clock import Clock
-from ps.protocol.messages import Retry, Wait, control
-from ps.protocol.push_history import PushHistory
-from ps.settings import Settings
-from ps.shard.sync.group import Group
+from ps.protocol.catalog import StoreRecord
+from ps.protocol.codec import CheckpointGeneration
+from ps.protocol.control import CommitMove
+from ps.protocol.push_history import COORDINATOR, PushHistory
+from ps.protocol.view import LEADER
+from ps.shard import commands
+from ps.shard.move import Move
+from ps.shard.phase import Phase
+from ps.shard.sync.group import Group, StoredGroup
 from ps.shard.sync.staging import Staging
-from ps.storage.wal.log import SnapshotWriter, WriteAheadLog
-from ps.tables.embedding_table import EmbeddingTable
+from ps.tables import update
 from ps.tables.parameter_store import ParameterStore
-from ps.tables.snapshot import Snapshot
-from ps.tables.store import Store
 
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class StoredShard:
+    """What a snapshot keeps of a shard's state, besides the chunks of rows and staged pushes."""
+
+    layout: Layout
+    checkpoint_generation: CheckpointGeneration
+    stores: list[StoreRecord]
+    history: Annotated[PushHistory, override(rename="ledger")]
+    round: int
+    square_sums: dict[str, float]
+    group: StoredGroup
+    rollbacks: int = 0
+
+
 class ShardState:
-    """Used only under the shard's lock."""
+    """Everything that a shard's snapshot and log amount to, and the phase of this incarnation.
 
-    def __init__(
-        self,
-        settings: Settings,
-        model: ParameterStore,
-        journal: WriteAheadLog,
-        epoch: int,
-        clock: Clock,
-        changed: Callable[[], None],
-    ) -> None:
-        self.model = model
-        self.journal = journal
-        self.ledger = PushHistory()
+    Others only read its fields. `Writer` has the two locks that guard them: `apply` needs both, and
+    a read needs either. The phase may also change under the writer's lock alone.
+    """
+
+    def __init__(self, parameters: ParameterStore, run: str, epoch: int) -> None:
+        self.phase = Phase.RECOVERING
+        self.parameters = parameters
+        self.history = PushHistory()
         self.staging = Staging()
-        self.group = Group(clock, settings.run, settings.worker_timeout, self._record, changed)
-        self.frozen = False  # for a move; no write is taken
-        self.logs_pushes = settings.durability != "checkpoint"
-        self.rollbacks = 0  # restarts that went back to before an unlogged push
-        # The rest is not stored.
-        self.has_unlogged = False  # since the start, or since a move made everything durable
-        self._epoch = epoch
-        self._warned_log = False  # it says that unlogged pushes follow the latest snapshot
+        self.group = Group(run)
+        self.move: Move | None = None
+        self.frozen_attempt = -1  # The latest attempt to move that has frozen this shard.
+        self.thawed_attempt = -1  # The latest attempt to move that has been given up.
+        self.rollbacks = 0  # So many restarts have gone back to before an unlogged push.
+        self.epoch = epoch
         self._rolled_back_epoch = 0
-        self.replaying = True
-        self.broken = False  # memory no longer matches the log
-        self.records = 0  # in the log
-        self.unpacked = 0  # The bytes of the rows that the logged bags stand for.
-        self.writes = 0  # logged or not
-        self.captures: list[Snapshot] = []
 
-    def check_writable(self, stores: Iterable[Store] = ()) -> None:
-        if self.frozen:
-            raise Retry("the cluster is being scaled")
-        self.check_captures(stores)
+    def apply(self, command: commands.Command) -> None:
+        """Carries out a command whose new rows have been reserved. It cannot refuse.
 
-    def check_captures(self, stores: Iterable[Store]) -> None:
-        for capture in self.captures:
-            if capture.blocks(stores):
-                raise Wait("a snapshot is catching up", capture.progress)
-
-    @contextmanager
-    def committing(
-        self,
-        head: bytes,
-        payload: Bytes,
-        *,
-        push: bool = False,
-        unpacked: int = 0,
-        essential: bool = False,
-    ) -> Iterator[None]:
-        """Log a request, then let the body carry it out. Whatever can refuse it comes before.
-
-        Only pushes may go unlogged: a shard must never forget a table, a move or a decision. Nor
-        may it forget a round that a move has finished, because other shards then copy its rows.
-        A small record that is `essential` may use the room that is kept for a full disk.
+        The same commands in the same order give the same bits, whether they come from requests or
+        from the log.
         """
-        if not self.replaying:
-            if self.logs_pushes or not push or self.frozen:
-                self.journal.append(head, payload, essential=essential)
-                self.records += 1
-            elif not self._warned_log:
-                notice = control("", "unlogged", epoch=self._epoch).body
-                self.journal.append(notice, NO_BYTES, essential=True)
-                self.records += 1
-                self._warned_log = self.has_unlogged = True
-        if self.replaying or self.logs_pushes:
-            self.unpacked += unpacked
-        self.writes += 1
-        try:
-            yield
-        except Exception as error:
-            if self.replaying:
-                raise
-            _log.exception("a logged request failed; the shard will reload itself")
-            self.broken = True
-            raise FencedError("the shard is reloading after an internal error") from error
+        parameters, history = self.parameters, self.history
+        match command:
+            case commands.ApplyPush():
+                update.apply_gradients(parameters, command.work)
+                history.record(*command.receipt, command.stepped)
+            case commands.StagePush():
+                self.staging.keep(command.client, command.staged)
+            case commands.ApplyRound():
+                update.apply_gradients(parameters, command.work)
+                for client, staged in self.staging.of_round(command.decision):
+                    history.record_merged(client, staged.number)
+                self.staging.finish(command.decision.round, command.square_sums)
+            case commands.DecideRound():
+                self.group.decide(command.decision)
+            case commands.AssignRows():
+                update.assign(command.batch, command.found)
+                history.record(*command.receipt, ())
+            case commands.SetMembership():
+                self.group.set_membership(command.membership)
+            case commands.AddStore():
+                parameters.add_store(command.store)
+            case commands.FillRows():
+                command.store.fill(command.first, command.ids, command.values, command.last)
+                history.record(COORDINATOR, command.number, 0, ())
+            case commands.DropStores():
+                stores = parameters.stores.values()
+                parameters.set_stores([store for store in stores if store.serial != command.serial])
+            case commands.NoteUnlogged():
+                self._note_unlogged(command.epoch)
+            case commands.StartGeneration():
+                parameters.context.set_checkpoint_generation(command.checkpoint_generation)
+            case commands.FreezeWrites():
+                self.frozen_attempt = max(command.attempt, self.frozen_attempt)
+                self._set_move(self.move or Move())
+            case commands.ThawWrites():
+                self.thawed_attempt = command.attempt
+                self._set_move(None)
+            case commands.StartMove():
+                for store in command.move.incoming.values():
+                    store.begin_move(command.target)
+                self._set_move(command.move)
+            case commands.TakeChunk():
+                command.store.load(command.chunk)
+            case commands.FinishMove():
+                self._finish_move(command.message)
+            case _:
+                raise TypeError(f"{type(command).__name__} has no case in ShardState.apply")
 
-    def note_rollback(self, epoch: int) -> None:
-        """Replays the record that an incarnation took pushes which no snapshot holds."""
-        if epoch != self._rolled_back_epoch:
+    def finish_recovery(self) -> None:
+        self.phase = Phase.FROZEN if self.move else Phase.SERVING
+
+    def remove(self) -> None:
+        if self.phase is not Phase.STOPPED:
+            self.phase = Phase.REMOVED
+
+    def stop(self) -> None:
+        self.phase = Phase.STOPPED
+
+    def describe(self) -> StoredShard:
+        """The result shares its history with the state, so it must be encoded under the lock."""
+        context, staging = self.parameters.context, self.staging
+        return StoredShard(
+            context.layout,
+            context.checkpoint_generation,
+            [store.describe() for store in self.parameters.stores.values()],
+            self.history,
+            staging.round,
+            staging.square_sums,
+            self.group.describe(),
+            self.rollbacks,
+        )
+
+    def load(self, stored: StoredShard) -> None:
+        """The inverse of `describe`, for a recovering shard. The chunks follow."""
+        self.parameters.context.set_layout(stored.layout)
+        self.parameters.context.set_checkpoint_generation(stored.checkpoint_generation)
+        self.parameters.declare(stored.stores)
+        self.history = stored.history
+        self.staging = Staging(stored.round, stored.square_sums)
+        self.group.load(stored.group)
+        self.rollbacks = stored.rollbacks
+
+    def _set_move(self, move: Move | None) -> None:
+        self.move = move
+        if self.phase in (Phase.SERVING, Phase.FROZEN):
+            self.phase = Phase.FROZEN if move else Phase.SERVING
+
+    def _finish_move(self, message: CommitMove) -> None:
+        parameters, context, move = self.parameters, self.parameters.context, self.move or Move()
+        context.set_layout(message.layout)
+        context.set_checkpoint_generation(message.checkpoint_generation)
+        stores = parameters.stores if message.abandoned else move.incoming
+        kept = {name: store for name, store in stores.items() if name in message.progress}
+        for name, store in kept.items():
+            store.resume(message.progress[name])
+            store.end_move(store.entry.home if message.abandoned else move.homes[name])
+        parameters.set_stores(kept.values())
+        if context.shard == LEADER:
+            self.rollbacks += message.rollbacks
+        # Pushes and rounds that were under way start again under the new map.
+        self.history = PushHistory()
+        self.staging.restart(message.round)
+        self._set_move(None)
+
+    def _note_unlogged(self, epoch: int) -> None:
+        """The unlogged pushes of any incarnation but this one are gone."""
+        if epoch not in (self.epoch, self._rolled_back_epoch):
             self._rolled_back_epoch = epoch
             self.rollbacks += 1
             _log.warning(
                 "shard %d has lost the pushes after its last snapshot; a higher durability would "
                 "have kept them",
-                self.model.context.shard,
+                self.parameters.context.shard,
             )
-
-    def begin_snapshot(self) -> SnapshotWriter:
-        """The log that follows a snapshot must say afresh if it lacks pushes."""
-        writer, self._warned_log = self.journal.begin_snapshot(), False
-        return writer
-
-    def to_json(self) -> dict[str, Any]:
-        context = self.model.context
-        return {
-            "layout": context.layout.to_json(),
-            "era": context.era,
-            "stores": [describe(store) for store in self.model.stores.values()],
-            "ledger": self.ledger.to_json(),
-            "round": self.staging.round,
-            "square_sums": self.staging.square_sums,
-            "group": self.group.to_json(),
-            "rollbacks": self.rollbacks,
-        }
-
-    def load(self, state: dict[str, Any]) -> None:
-        """The inverse of `to_json`; the rows follow as chunks."""
-        context = self.model.context
-        context.set_layout(Layout.from_json(state["layout"]))
-        context.era = state["era"]
-        self.declare(state["stores"])
-        self.ledger = PushHistory.from_json(state["ledger"])
-        self.staging.finish(state["round"], state["square_sums"])
-        self.group.load(state["group"])
-        self.rollbacks = state.get("rollbacks", 0)
-
-    def declare(self, descriptions: Iterable[dict[str, Any]]) -> None:
-        """Make the stores that `describe` described, with room for their rows."""
-        stores = []
-        for data in descriptions:
-            if (store := self.model.new_store(Entry.from_json(data), data["serial"])) is not None:
-                store.resume(data)
-                if isinstance(store, EmbeddingTable):
-                    store.reserve(data["rows"])
-                stores.append(store)
-        self.model.set_stores(stores)
-
-    def _record(self, event: str, data: dict[str, Any]) -> None:
-        head = control("", "group", event=event, data=data).body
-        with self.committing(head, NO_BYTES, essential=True):
-            pass
-
-
-def describe(store: Store) -> dict[str, Any]:
-    entry = store.entry.to_json()
-    return {**entry, "serial": store.serial, "rows": len(store), **store.progress()}

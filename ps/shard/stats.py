@@ -1,5 +1,6 @@
 """A shard's counters, since its process started."""
 
+import threading
 from collections import deque
 from typing import Any
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from ps.protocol.clock import Clock
 
-_RECENT = 1024  # calls that quantiles are taken over
-_WINDOW = 10.0  # seconds that rates are taken over
+_RECENT = 1024  # Quantiles are taken over so many calls,
+_WINDOW = 10.0  # and rates over so many seconds.
 
 
-class Calls:
+class _Calls:
+    """The number and the times of one kind of call."""
+
     def __init__(self) -> None:
         self.count = 0
         self.seconds = 0.0
@@ -35,29 +38,48 @@ class Calls:
 
 
 class Stats:
+    """Counts the requests that a shard has answered. Any thread may call it."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._started = clock.monotonic()
-        self.pulls, self.pushes = Calls(), Calls()
-        self.refused_pushes = self.bytes_in = self.bytes_out = 0
+        self._lock = threading.Lock()  # It guards all the fields below.
+        self._calls = {"pull": _Calls(), "push": _Calls()}
+        self._refused_pushes = self._bytes_in = self._bytes_out = 0
         self._lost: dict[str, int] = {}
+
+    def add(self, kind: str | None, started: float, bytes_in: int, bytes_out: int) -> None:
+        """Counts an answered request. Only one whose `kind` is "pull" or "push" is timed."""
+        ended = self._clock.monotonic()
+        with self._lock:
+            if kind in self._calls:
+                self._calls[kind].add(started, ended)
+            self._bytes_in += bytes_in
+            self._bytes_out += bytes_out
+
+    def note_refused_push(self) -> None:
+        with self._lock:
+            self._refused_pushes += 1
 
     def note_loss(self, client: str, pushes: int) -> None:
         """A process starts once, so to hear of a client's loss again is to hear of the same."""
-        self._lost[client] = max(pushes, self._lost.get(client, 0))
+        with self._lock:
+            self._lost[client] = max(pushes, self._lost.get(client, 0))
 
-    def to_json(self) -> dict[str, Any]:
-        now = self._clock.monotonic()
-        return {
-            "uptime_seconds": now - self._started,
-            "pulls": self.pulls.count,
-            "pushes": self.pushes.count,
-            "refused_pushes": self.refused_pushes,
-            "lost_pushes": sum(self._lost.values()),
-            "bytes_in": self.bytes_in,
-            "bytes_out": self.bytes_out,
-            "pulls_per_second": self.pulls.rate(now, self._started),
-            "pushes_per_second": self.pushes.rate(now, self._started),
-            "pull_seconds": self.pulls.latency(),
-            "push_seconds": self.pushes.latency(),
-        }
+    def figures(self) -> dict[str, Any]:
+        """Returns the counters under the names that the cluster's status gives them."""
+        now, pulls, pushes = self._clock.monotonic(), self._calls["pull"], self._calls["push"]
+        with self._lock:
+            return {
+                "uptime_seconds": now - self._started,
+                "pulls": pulls.count,
+                "pushes": pushes.count,
+                "refused_pushes": self._refused_pushes,
+                "lost_pushes": sum(self._lost.values()),
+                "bytes_in": self._bytes_in,
+                "bytes_out": self._bytes_out,
+                "pulls_per_second": pulls.rate(now, self._started),
+                "pushes_per_second": pushes.rate(now, self._started),
+                "pull_seconds": pulls.latency(),
+                "push_seconds": pushes.latency(),
+            }

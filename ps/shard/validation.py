@@ -1,166 +1,236 @@
-"""Pushes and rounds. Check, log, apply and record are one critical section."""
+"""Turns a request into a command, or refuses it. Nothing here changes the state.
+
+Each function returns None for a request that has nothing left to do, such as a repeat. It raises
+`Wait` or `Retry` for one that cannot be taken yet, and an `Error` for one that is wrong. It runs
+under the writer's lock, so pulls go on beside it.
+"""
 
 from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from ps.arrays import NO_BYTES, Bytes, aligned_bytes
-from ps.errors import InvalidError
+from ps.arrays import Bytes
+from ps.errors import InvalidError, NotFoundError
+from ps.protocol import control
+from ps.protocol.catalog import Entry
+from ps.protocol.messages import Retry, Wait
 from ps.protocol.payloads import key_bytes
-from ps.protocol.v1.ps_pb2 import Apply, Push, Reply
+from ps.protocol.push_history import COORDINATOR
+from ps.protocol.v1.ps_pb2 import Apply, Push
+from ps.shard import commands
+from ps.shard.commands import Command
+from ps.shard.move import Move, keeps
+from ps.shard.phase import Phase
+from ps.shard.requests import plan_of, read_keys, read_push
 from ps.shard.state import ShardState
-from ps.shard.sync.staging import Staged, shares
-from ps.tables import update
-from ps.tables.batch import (
-    Batch,
-    BatchPlan,
-    check_gradients,
-    check_kinds,
-    check_weights,
-    read_keys,
-    read_push,
-)
+from ps.shard.sync.staging import square_sum_terms
+from ps.tables.batch import BatchPlan
+from ps.tables.checks import check_gradients, check_kinds, check_weights
+from ps.tables.parameter_store import NewRows
+from ps.tables.store import Store
 
 _CLIENT_LENGTH = 64
 
 
-def push(holdings: ShardState, request: Push, head: bytes, payload: Bytes, reply: Reply) -> Bytes:
-    """Returns the part of the payload that is for `then_pull`."""
-    client, number, action = request.client, request.number, request.action
-    if action == Push.AUDIT:
-        reply.lost = holdings.ledger.audit(client, request.acknowledged)
-        return NO_BYTES
-    if not 0 < len(client) <= _CLIENT_LENGTH or not number:
-        raise InvalidError(f"a push needs a client of 1 to {_CLIENT_LENGTH} bytes and a number")
-    plan = holdings.model.plan(request.parts)
-    if plan.bagged:
-        _check_bags(request, plan)
-    if action == Push.CHECK:
-        _check(holdings, request, plan, head, payload)
-        return NO_BYTES
+class Room(NamedTuple):
+    """What a push will need, for a client that asks before it sends the push to any shard."""
+
+    new_rows: NewRows
+    log_bytes: int
+
+
+class MissingSums(NamedTuple):
+    """A round cannot be applied without sums over all shards. These are this shard's terms."""
+
+    terms: dict[str, list[float]]
+
+
+def validate_push(header: bytes, payload: Bytes, push: Push, state: ShardState) -> Command | None:
+    """Validates an APPLY, an ASSIGN or a STAGE."""
+    plan, action = _plan_of_push(push, state), push.action
     if action == Push.STAGE:
-        _stage(holdings, request, head, payload)
-        return NO_BYTES
-    batch, rest = read_push(plan, request, payload)
-    receipt = holdings.ledger.duplicate(client, number)
-    if receipt is None:
-        holdings.check_writable(plan.of_all.stores)
-        limited = not (request.checked or holdings.replaying)
-        if action == Push.APPLY:
-            stepped = _apply(holdings, batch, head, payload, limited)
-        elif action == Push.ASSIGN:
-            stepped = _assign(holdings, batch, head, payload, limited)
-        else:
-            raise InvalidError(f"there is no push action {action}")
-        receipt = holdings.ledger.record(client, number, request.acknowledged, stepped)
-    if receipt.lost:
-        reply.lost = receipt.lost
-    return rest
+        return _validate_stage(header, payload, push, state)
+    batch = read_push(plan, push, payload)
+    if state.history.duplicate(push.client, push.number):
+        return None
+    _check_writable(state, plan.of_all.stores)
+    if action == Push.APPLY:
+        for name in plan.of_all.summed:
+            if name not in batch.square_sums and name not in batch.resumed:
+                raise InvalidError(f"a push to {name!r} needs its entry in square_sums")
+        return commands.ApplyPush(header, payload, push, batch, state)
+    if action == Push.ASSIGN:
+        check_weights(batch)
+        return commands.AssignRows(header, payload, push, batch, state)
+    raise InvalidError(f"there is no push action {action}")
 
 
-def apply_round(
-    holdings: ShardState, request: Apply, head: bytes, payload: Bytes, reply: Reply
-) -> None:
-    staging, model, decision = holdings.staging, holdings.model, request.decision
-    if decision.round > staging.round:
-        # Even when frozen, because a move first finishes the decided round.
-        holdings.check_captures(model.stores.values())
-        batch = staging.merge(model, decision)
-        batch.square_sums = totals = dict(request.square_sums)
-        if not totals.keys() >= set(batch.plan.summed):
-            for name, terms in shares(model, batch).items():
-                reply.square_sums[name].terms.extend(terms)
-            return
-        if not all(0 <= total < float("inf") for total in totals.values()):
-            raise InvalidError(f"sums of squares cannot be {totals}")
-        prepared = update.prepare(model, batch, limited=False)
-        with holdings.committing(head, payload, push=True, essential=not len(payload)):
-            update.apply_gradients(model, prepared)
-            for client, staged in staging.of_round(decision):
-                holdings.ledger.record_merged(client, staged.number)
-            staging.skipped = decision.round - staging.round - 1
-            staging.finish(decision.round, totals)
-    reply.applied = True
-    if request.client:
-        reply.lost = holdings.ledger.audit(request.client, request.acknowledged)
-    elif decision.round == staging.round:  # a worker that keeps no count
-        reply.lost = staging.skipped
-    for name, total in staging.square_sums.items():
-        reply.square_sums[name].terms.append(total)
-
-
-def _apply(
-    holdings: ShardState, batch: Batch, head: bytes, payload: Bytes, limited: bool
-) -> tuple[str, ...]:
-    for name in batch.plan.of_all.summed:
-        if name not in batch.square_sums and name not in batch.resumed:
-            raise InvalidError(f"a push to {name!r} needs its entry in square_sums")
-    prepared = update.prepare(holdings.model, batch, limited)
-    unpacked = update.unpacked_bytes(prepared) if batch.bags else 0
-    with holdings.committing(head, payload, push=True, unpacked=unpacked):
-        update.apply_gradients(holdings.model, prepared)
-    names = batch.plan.of_all.names
-    return tuple(name for name in names if name not in batch.resumed) if batch.resumed else names
-
-
-def _assign(
-    holdings: ShardState, batch: Batch, head: bytes, payload: Bytes, limited: bool
-) -> tuple[str, ...]:
-    model = holdings.model
-    check_weights(batch)
-    found = model.find(batch)
-    model.reserve(model.new_rows(batch, found), limited)
-    with holdings.committing(head, payload, push=True):
-        update.assign(model, batch, found)
-    return ()
-
-
-def _check(
-    holdings: ShardState, request: Push, plan: BatchPlan, head: bytes, payload: Bytes
-) -> None:
-    model = holdings.model
-    batch, shape = read_keys(plan, request.parts, payload, request.encoding)
-    if holdings.ledger.duplicate(request.client, request.number):
-        return
-    holdings.check_writable()
-    if not request.assigning:
-        batch.dense_rows = request.dense_rows
+def validate_check(header: bytes, payload: Bytes, push: Push, state: ShardState) -> Room | None:
+    """Validates a CHECK, which has a push's ids without its values."""
+    parameters = state.parameters
+    batch, shape = read_keys(_plan_of_push(push, state), push.parts, payload, push.encoding)
+    if state.history.duplicate(push.client, push.number):
+        return None
+    _check_writable(state, ())
+    if not push.assigning:
+        batch.dense_rows = push.dense_rows
         check_kinds(batch)
-    new_rows = model.new_rows(batch, model.find(batch))
+    new_rows = parameters.new_rows(batch, parameters.find(batch))
     if batch.bags:
-        bagged = batch.of_bags([model.recent_bags.seen(part).ids for part in batch.bags])
-        new_rows |= model.new_rows(bagged, model.find(bagged))
-    model.reserve(new_rows, limited=True)
-    if holdings.logs_pushes:
-        pulled = key_bytes(request.then_pull.parts)
-        holdings.journal.reserve(2 * len(head) + shape.push_bytes + pulled)
+        bagged = batch.of_bags([parameters.distinct_ids(p, keep=True).ids for p in batch.bags])
+        new_rows |= parameters.new_rows(bagged, parameters.find(bagged))
+    return Room(new_rows, 2 * len(header) + shape.push_bytes + key_bytes(push.then_pull.parts))
 
 
-def _check_bags(request: Push, plan: BatchPlan) -> None:
-    if request.action == Push.ASSIGN or request.assigning:
-        raise InvalidError("bags carry gradients, so they cannot be assigned")
-    name, times = Counter(plan.of_all.names).most_common(1)[0]
-    if times > 1:
-        raise InvalidError(f"{name!r} is named twice")
+def validate_round(
+    header: bytes, payload: Bytes, request: Apply, state: ShardState
+) -> Command | MissingSums | None:
+    """Takes a round even from a frozen shard, because a move first finishes the decided one."""
+    if request.decision.round <= state.staging.round:
+        return None
+    _check_snapshots(state, state.parameters.stores.values())
+    backend, totals = state.parameters.context.backend, dict(request.square_sums)
+    mean = state.staging.merge(backend, request.decision)
+    if not totals.keys() >= set(mean.plan.summed):
+        return MissingSums(square_sum_terms(backend, mean))
+    if not all(0 <= total < float("inf") for total in totals.values()):
+        raise InvalidError(f"sums of squares cannot be {totals}")
+    return commands.ApplyRound(header, payload, request, mean, state)
 
 
-def _stage(holdings: ShardState, request: Push, head: bytes, payload: Bytes) -> None:
-    model, staging = holdings.model, holdings.staging
-    if not staging.is_news(request.client, request.number, request.round):
-        return
-    if not holdings.replaying:
-        holdings.check_writable()
-    if request.dense_rows or request.resumed:
+def validate_control(message: control.ControlMessage[Any], state: ShardState) -> Command | None:
+    """Validates a write that the coordinator asks for."""
+    stores = state.parameters.stores
+    match message:
+        case control.CreateStore():
+            return _validate_create(message, state)
+        case control.FillStore():
+            return _validate_fill(message, state)
+        case control.DropStore():
+            made = any(store.serial == message.serial for store in stores.values())
+            return commands.DropStores(message) if made else None
+        case control.BeginSave():
+            generation = state.parameters.context.checkpoint_generation
+            if message.checkpoint_generation <= generation or state.move:
+                raise NotFoundError("the shard restarted during the save")
+            return commands.StartGeneration(message)
+        case control.Freeze():
+            if message.attempt <= state.thawed_attempt:
+                raise InvalidError("that move has been given up")
+            repeat = state.move and message.attempt <= state.frozen_attempt
+            return None if repeat else commands.FreezeWrites(message)
+        case control.Thaw():
+            return commands.ThawWrites(message) if message.attempt >= state.frozen_attempt else None
+        case control.PrepareMove():
+            return _validate_prepare(message, state)
+        case control.CommitMove():
+            _wait_for_snapshots(state)
+            if not message.abandoned:
+                check_prepared(state)
+            return commands.FinishMove(message)
+    raise InvalidError(f"a shard does not take the control action {message.action!r}")
+
+
+def validate_chunk(data: Bytes, state: ShardState) -> commands.TakeChunk:
+    """Validates a chunk that this shard has fetched from another."""
+    parameters, move = state.parameters, check_prepared(state)
+    command = commands.TakeChunk(data, state)
+    if growth := command.chunk.rows * command.store.row_footprint:
+        held = {*parameters.stores.values(), *move.incoming.values()}
+        incoming = sum(store.bytes for store in held) - parameters.bytes
+        parameters.check_budget(incoming + growth, "moved rows")
+    return command
+
+
+def failed_attempt(message: control.CreateStore, state: ShardState) -> Command | None:
+    """Drops what an earlier attempt left under that name, since there may not be room for both."""
+    existing = state.parameters.stores.get(message.spec.name)
+    if existing is None or existing.serial >= message.serial:
+        return None
+    return commands.DropStores(control.DropStore(existing.serial))
+
+
+def check_prepared(state: ShardState) -> Move:
+    if state.move is None or state.move.target is None:
+        raise InvalidError("no move has been prepared")
+    return state.move
+
+
+def _plan_of_push(push: Push, state: ShardState) -> BatchPlan:
+    if not 0 < len(push.client) <= _CLIENT_LENGTH or not push.number:
+        raise InvalidError(f"a push needs a client of 1 to {_CLIENT_LENGTH} bytes and a number")
+    plan = plan_of(state.parameters, push.parts)
+    if plan.bagged:
+        if push.action == Push.ASSIGN or push.assigning:
+            raise InvalidError("bags carry gradients, so they cannot be assigned")
+        name, times = Counter(plan.of_all.names).most_common(1)[0]
+        if times > 1:
+            raise InvalidError(f"{name!r} is named twice")
+    return plan
+
+
+def _validate_stage(header: bytes, payload: Bytes, push: Push, state: ShardState) -> Command | None:
+    if not state.staging.is_news(push.client, push.number, push.round):
+        return None
+    _check_writable(state, ())
+    if push.dense_rows or push.resumed:
         raise InvalidError("a staged push cannot be resumed")
-    kept = aligned_bytes(len(payload))
-    kept[:] = payload
-    batch, _ = read_push(model.plan(request.parts), request, kept)
-    unpacked = 0
-    if batch.bags:
-        batch = update.without_bags(model, batch)
-        unpacked = batch.values.nbytes
-    check_gradients(batch)
-    staging.check_kinds(request.client, batch)
-    new_rows = model.new_rows(batch, model.find(batch))
-    model.reserve(staging.new_rows(request.client, new_rows), not holdings.replaying)
-    with holdings.committing(head, kept, push=True, unpacked=unpacked):
-        staged = Staged(request.number, request.round, batch, new_rows, head, kept)
-        staging.keep(request.client, staged)
+    command = commands.StagePush(header, payload, push, state)
+    check_gradients(command.staged.batch)
+    state.staging.check_kinds(push.client, command.staged.batch)
+    return command
+
+
+def _validate_create(message: control.CreateStore, state: ShardState) -> Command | None:
+    parameters, name = state.parameters, message.spec.name
+    if name in parameters.stores and parameters.stores[name].serial >= message.serial:
+        return None
+    store = parameters.new_store(Entry(message.spec, message.home), message.serial)
+    if store is None:
+        raise InvalidError(f"this shard is to hold nothing of {name!r}")
+    parameters.check_budget(store.bytes + store.growth(message.rows), repr(name))
+    return commands.AddStore(message, store)
+
+
+def _validate_fill(message: control.FillStore, state: ShardState) -> Command | None:
+    """A late repeat of a piece must not overwrite rows that have been trained since."""
+    store = state.parameters.stores.get(message.name)
+    if store is None or store.serial != message.serial:
+        return None
+    if state.history.duplicate(COORDINATOR, commands.piece_number(message)):
+        return None
+    _check_writable(state, [store])
+    return commands.FillRows(message, state)
+
+
+def _validate_prepare(message: control.PrepareMove, state: ShardState) -> Command | None:
+    if state.move and state.move.target:
+        return None
+    _wait_for_snapshots(state)
+    parameters, growth = state.parameters, 0
+    for entry in message.entries:
+        held = parameters.stores.get(entry.spec.name)
+        start, stop = entry.span(message.target, parameters.context.shard)
+        if start < stop and (held is None or not keeps(held, entry, message.target)):
+            growth += (stop - start) * entry.spec.row_bytes
+            parameters.check_budget(growth, f"the moved rows of {entry.spec.name!r}")
+    return commands.StartMove(message, state)
+
+
+def _check_writable(state: ShardState, stores: Iterable[Store]) -> None:
+    if state.phase is Phase.FROZEN:
+        raise Retry("the cluster is being scaled")
+    if state.parameters.snapshots:
+        _check_snapshots(state, stores)
+
+
+def _check_snapshots(state: ShardState, stores: Iterable[Store]) -> None:
+    for snapshot in state.parameters.snapshots:
+        if snapshot.blocks(stores):
+            raise Wait("a snapshot is catching up", snapshot.progress)
+
+
+def _wait_for_snapshots(state: ShardState) -> None:
+    """A move replaces stores and changes the map, which no snapshot could follow."""
+    if snapshots := state.parameters.snapshots:
+        raise Wait("a snapshot is being written", snapshots[0].progress)

@@ -1,65 +1,46 @@
-"""Bags on a shard: checking them, finding their distinct ids, and pooling their rows."""
+"""Bags on a shard: pooling their rows, and spreading their gradients over their ids."""
 
-from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
 from ps.arrays import Floats, Ints
-from ps.errors import InvalidError
 from ps.kernels import wire
 from ps.kernels.backend import Groups
 from ps.kernels.routing import grouping
 from ps.kernels.routing.bags import safe_magnitude
 from ps.kernels.routing.grouping import Distinct
-from ps.protocol.payloads import BagKeys
-from ps.tables.embedding_table import EmbeddingTable
+from ps.tables.store import Store
 
-_KEPT_IDS = 1 << 21
-_KEPT_LISTS = 256
-_INITIAL_BYTES = 64 << 20  # of the rows that are made at once for ids that have none
+_INITIAL_BYTES = 64 << 20  # At most so many bytes of initial rows are made at once.
 
 
 class BagPart(NamedTuple):
-    """One entry of `Parts.bags`, checked. Only a push's has `values`: a gradient for each bag."""
+    """The bags of one table in a batch. Bag i has the ids `ids[bounds[i] : bounds[i + 1]]`."""
 
-    table: EmbeddingTable
+    table: Store
     ids: Ints
     bounds: Ints
     weights: Floats | None
-    values: Floats
-
-    @classmethod
-    def of(cls, table: EmbeddingTable, keys: BagKeys, values: Floats) -> "BagPart":
-        name = table.spec.name
-        bounds = np.zeros(len(keys.sizes) + 1, np.int64)
-        np.cumsum(keys.sizes, dtype=np.int64, out=bounds[1:])
-        if bounds[-1] != len(keys.ids):
-            raise InvalidError(
-                f"the sizes of the bags of {name!r} add up to {bounds[-1]:,}, "
-                f"but there are {len(keys.ids):,} ids"
-            )
-        if keys.weights is not None and wire.exceeds(keys.weights, wire.LARGEST[wire.FLOAT32]):
-            raise InvalidError(f"the weights of the bags of {name!r} have NaN or infinity")
-        return cls(table, keys.ids, bounds, keys.weights, values.reshape(-1, table.spec.width))
+    values: Floats  # In a push this has a gradient for each bag, and otherwise it is empty.
 
     def may_overflow(self, limit: float) -> bool:
-        """False if the ids' merged gradients are sure to be finite and within `limit`."""
+        """Returns False if the ids' merged gradients are sure to be finite and within `limit`."""
         largest = 1.0 if self.weights is None else float(np.abs(self.weights).max(initial=0))
         return wire.exceeds(self.values.reshape(-1), safe_magnitude(limit, len(self.ids), largest))
 
     def by_id(self, distinct: Distinct) -> Groups:
-        """Each distinct id's gradient, as a sum of `values` in order of occurrence."""
+        """Returns each distinct id's gradient, as a sum of `values` in order of occurrence."""
         bags = Groups(self.bounds, distinct.places, self.weights)
         return grouping.transposed(bags, len(distinct.ids))
 
     def by_occurrence(self) -> Groups:
-        """A gradient for each of `ids`."""
+        """Returns a gradient for each of `ids`, as a multiple of its bag's."""
         bags = np.repeat(np.arange(len(self.values)), np.diff(self.bounds))
         return Groups(np.arange(len(bags) + 1), bags, self.weights)
 
     def pool(self, distinct: Distinct, slots: Ints, out: Floats) -> None:
-        """`slots` are those of the distinct ids."""
+        """Fills `out` with each bag's weighted sum. `slots` are those of the distinct ids."""
         table, absent, initial = self.table, slots < 0, out[:0]
         if unseen := np.count_nonzero(absent):
             if 4 * table.spec.width * unseen > _INITIAL_BYTES and len(out) > 1:
@@ -87,29 +68,3 @@ class BagPart(NamedTuple):
             half.pool(
                 Distinct(distinct.ids[used.ids], used.places), slots[used.ids], out[start:stop]
             )
-
-
-class RecentBags:
-    """The distinct ids of recent pulls' bags. A push usually has the same, and takes them over."""
-
-    def __init__(self) -> None:
-        self._kept: deque[tuple[bytes, Distinct]] = deque()
-        self._ids = 0
-
-    def seen(self, part: BagPart) -> Distinct:
-        """For a pull or a check, which a push will follow."""
-        found = self.take(part)
-        if len(part.ids) <= _KEPT_IDS:
-            self._kept.appendleft((part.ids.tobytes(), found))
-            self._ids += len(part.ids)
-        while self._ids > _KEPT_IDS or len(self._kept) > _KEPT_LISTS:
-            self._ids -= len(self._kept.pop()[1].places)
-        return found
-
-    def take(self, part: BagPart) -> Distinct:
-        for place, (ids, found) in enumerate(self._kept):
-            if len(ids) == part.ids.nbytes and ids.startswith(part.ids.data):
-                del self._kept[place]
-                self._ids -= len(part.ids)
-                return found
-        return grouping.distinct(part.ids)

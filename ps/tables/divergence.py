@@ -10,7 +10,7 @@ _VALUES_AT_ONCE = 1 << 20
 
 
 class NonFiniteRows:
-    """A mark for each slot of one store. It takes no memory or time until there is such a row.
+    """Marks the rows of one store that are not finite. It costs nothing until there is one.
 
     A bfloat16 weight saturates where others become infinite, so all beyond `largest` count.
     """
@@ -21,7 +21,7 @@ class NonFiniteRows:
         self.count = 0
 
     def check(self, slots: Ints | slice) -> None:
-        """Read rows that have been written. Slots may repeat, and negative ones are skipped."""
+        """Reads rows that have been written. Slots may repeat, and negative ones are skipped."""
         if isinstance(slots, slice):
             slots = np.arange(slots.start, slots.stop)
         else:

@@ -1,79 +1,70 @@
-"""A shard's rows of a table."""
+"""A shard's rows of an embedding table."""
 
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ps import limits
-from ps.arrays import Floats, Ints
+from ps.arrays import NO_INTS, Floats, Ints
 from ps.errors import LimitError
 from ps.kernels.backend import WEIGHTS
 from ps.kernels.index.hash_index import BYTES_PER_ROW, HashIndex
 from ps.kernels.index.loops import MISSING
 from ps.kernels.index.tags import STEP_SHIFT
-from ps.kernels.initial import initial_rows
-from ps.layout import buckets_of
+from ps.layout import BUCKETS, Layout, buckets_of
 from ps.protocol.catalog import Entry
-from ps.protocol.spec import Spec
 from ps.storage.chunks import Chunk
-from ps.tables import retention
-from ps.tables.store import Context, Store
+from ps.tables import eviction
+from ps.tables.admission import Admission
+from ps.tables.context import StoreContext
+from ps.tables.cursor import TableCursor
+from ps.tables.duplicates import last_of_each
+from ps.tables.store import RECORD_BYTES, Store
 
-_MOVE_BYTES = 4 << 20
-_IDLE_BYTES = 8 << 20
-
-
-class Watcher(Protocol):
-    """Told of rows just before they change."""
-
-    def writing(self, slots: Ints) -> None:
-        """Slots may repeat, and are negative for rows that do not exist."""
-
-    def removing(self, slots: Ints, movers: Ints) -> None: ...
+_COPY_BYTES = 4 << 20  # Rows are made or copied so many bytes at a time, which bounds the memory.
+_IDLE_BYTES = 8 << 20  # Less unused memory than this is not worth giving back.
 
 
 class EmbeddingTable(Store):
-    """Averages are lazy: a row's cover the steps before the one in its tag, and catch up on use."""
+    """The rows whose ids fall into the shard's buckets. A row is made by its first write.
+
+    Rows stay packed: the last one moves into an evicted row's slot. Moving averages are lazy. A
+    row's averages include all the steps before the one in its tag, and catch up when it is used.
+    """
 
     index: HashIndex
 
-    def __init__(self, context: Context, entry: Entry, serial: int) -> None:
+    def __init__(self, context: StoreContext, entry: Entry, serial: int) -> None:
         super().__init__(context, entry, serial)
         spec = self.spec
         self.index = HashIndex()
-        self.admission = retention.Admission(spec) if spec.min_count > 1 else None
-        self.evicts = spec.max_age is not None or spec.max_rows is not None
-        self._peak = 0  # the most rows since memory was last given back
-        self.watchers: list[Watcher] = []
-        # The buckets whose rows `load` takes; while rows move here, more than the shard owns.
-        self.accepted: NDArray[np.bool_] = context.owned
-
-    @property
-    def hooks(self) -> bool:  # type: ignore[override]
-        return bool(self.evicts or self.watchers or self.spec.averages)
+        self.row_footprint = spec.row_bytes + BYTES_PER_ROW
+        self._admission = Admission(spec) if spec.min_count > 1 else None
+        self._evicts = eviction.evicts(spec)
+        self._peak = 0  # The most rows that it has had since it last gave memory back.
+        self._set_cursors([])
+        # The buckets whose rows `load` takes. While rows move here, they are more than it owns.
+        self._accepted: NDArray[np.bool_] = context.owned
 
     def __len__(self) -> int:
         return len(self.index)
 
     @property
-    def bytes(self) -> int:
-        return len(self) * footprint(self.spec) + self.fixed_bytes
+    def fixed_bytes(self) -> int:
+        return self._admission.bucket_bytes * self.context.buckets if self._admission else 0
 
     @property
-    def fixed_bytes(self) -> int:
-        return self.admission.bucket_bytes * self.context.buckets if self.admission else 0
+    def disk_bytes(self) -> int:
+        return super().disk_bytes + len(self) * RECORD_BYTES + self.fixed_bytes
 
     def growth(self, new: int) -> int:
-        """The lasting memory that so many new rows would take."""
-        cap = retention.row_cap(self.spec, self.context.buckets)
-        return (new if cap is None else min(new, max(cap - len(self), 0))) * footprint(self.spec)
+        cap = eviction.row_cap(self.spec, self.context.buckets)
+        return (new if cap is None else min(new, max(cap - len(self), 0))) * self.row_footprint
 
     def reserve(self, new: int) -> None:
-        """Raises `MemoryError`."""
         needed, capacity = len(self) + new, self.rows.capacity
         if needed <= capacity and needed <= self.index.capacity:
             return
@@ -89,56 +80,36 @@ class EmbeddingTable(Store):
             except MemoryError:
                 self.rows.resize(needed)
         self.index.reserve(needed)
-        pause = time.perf_counter() - started
-        self.context.longest_growth = max(self.context.longest_growth, pause)
+        self.longest_growth = max(self.longest_growth, time.perf_counter() - started)
 
     def before_update(self, ids: Ints, slots: Ints) -> None:
-        if self.admission:
-            self.admission.screen(ids, slots)
+        if self._admission:
+            self._admission.screen(ids, slots)
         self._open(ids, slots, self.step)
 
     def after_update(self, ids: Ints) -> None:
-        if self.evicts:
+        if self._evicts:
             before, buckets = len(self), self.context.buckets
-            self.remove(retention.too_old(self.spec, self.index, self.step))
-            self.remove(retention.too_many(self.spec, self.index, buckets, self.step, ids))
-            self.context.evicted += before - len(self)
+            self._remove(eviction.too_old(self.spec, self.index, self.step))
+            self._remove(eviction.too_many(self.spec, self.index, buckets, self.step, ids))
+            self.evicted += before - len(self)
             # The budget counts only live rows, so a table that has shrunk must free its pages.
             self._peak = max(self._peak, before)
             idle = self._peak - len(self)
-            if idle > self._peak // 4 and idle * footprint(self.spec) > _IDLE_BYTES:
+            if idle > self._peak // 4 and idle * self.row_footprint > _IDLE_BYTES:
                 self._shrink()
 
     def assign(self, ids: Ints, slots: Ints, values: Floats) -> None:
         self._overwrite(ids, slots, values, slots == MISSING)
         self.after_update(ids)
 
-    def fill(self, ids: Ints, slots: Ints, values: Floats) -> None:
-        """Give distinct rows their first values. Nothing is evicted until `after_update`."""
-        self._overwrite(ids, slots, values, slice(None))
-
-    def _overwrite(
-        self, ids: Ints, slots: Ints, values: Floats, new: NDArray[np.bool_] | slice
-    ) -> None:
-        """The averages of the `new` rows start from these values."""
-        # An assignment comes after its step's averaging, so the row counts as of the next step.
-        self._open(ids, slots, self.step + 1)
-        self.rows.write(WEIGHTS, slots, values)
-        self.check_finite(slots)
-        for column in self.spec.averages:
-            self.rows.blend(column, slots[new], 0.0)
-        self.index.touch(slots, self.step + 1, self.context.era)
-
-    def initial(self, ids: Ints) -> Floats:
-        spec = self.spec
-        return initial_rows(spec.init, spec.key, ids, spec.width, spec.dtype)
-
-    def fill_initial(self, ids: Ints, slots: Ints, out: Floats) -> None:
-        """Put the initial row into `out` for each id that has no slot."""
-        absent, most = np.flatnonzero(slots < 0), max(_MOVE_BYTES // (4 * self.spec.width), 1)
-        for start in range(0, len(absent), most):
-            part = absent[start : start + most]
-            out[part] = self.initial(ids[part])
+    def fill(self, first: int, ids: Ints, values: Floats, last: bool) -> None:
+        """Nothing is evicted before the last piece, so the pieces' size does not show."""
+        winners = last_of_each(ids)
+        ids, values = ids[winners], values[winners]
+        self._overwrite(ids, self.index.find(ids, self.context.owned), values, slice(None))
+        if last:
+            self.after_update(NO_INTS)
 
     def read(self, column: str, ids: Ints, slots: Ints) -> Floats:
         out = np.zeros((len(ids), self.spec.columns[column]), np.float32)
@@ -153,22 +124,29 @@ class EmbeddingTable(Store):
         out[stored] = values
         return out
 
-    def export(self, slots: Ints | slice) -> Chunk:
-        records = {"ids": self.index.ids[slots].copy(), "tags": self.index.tags[slots].copy()}
-        return Chunk(self.spec.name, "rows", records | self._read_all(slots))
+    def fill_initial(self, ids: Ints, slots: Ints, out: Floats) -> None:
+        absent, most = np.flatnonzero(slots < 0), max(_COPY_BYTES // (4 * self.spec.width), 1)
+        for start in range(0, len(absent), most):
+            part = absent[start : start + most]
+            out[part] = self.initial(ids[part])
+
+    def open_cursor(self) -> TableCursor:
+        cursor = TableCursor(self.spec, self.index, self._export, self._forget_cursor)
+        self._set_cursors([*self._cursors, cursor])
+        return cursor
 
     def fixed_chunks(self, rows: int) -> Iterator[Chunk]:
-        if self.admission:
+        if self._admission:
             owned = np.flatnonzero(self.context.owned)
-            count = max(rows * self.spec.row_bytes // self.admission.bucket_bytes, 1)
+            count = max(rows * self.spec.row_bytes // self._admission.bucket_bytes, 1)
             for start in range(0, len(owned), count):
-                counts = self.admission.export(owned[start : start + count])
+                counts = self._admission.export(owned[start : start + count])
                 yield Chunk(self.spec.name, "counts", counts)
 
     def share_of(self, chunk: Chunk) -> Chunk | None:
         tensors = chunk.tensors
         buckets = tensors["buckets"] if chunk.kind == "counts" else buckets_of(tensors["ids"])
-        mine = self.accepted[buckets]
+        mine = self._accepted[buckets]
         if not mine.all():
             tensors = {key: tensor[mine] for key, tensor in tensors.items()}
         return Chunk(chunk.name, chunk.kind, tensors) if mine.any() else None
@@ -178,43 +156,101 @@ class EmbeddingTable(Store):
             return
         tensors = share.tensors
         if chunk.kind == "counts":
-            assert self.admission
-            self.admission.sketches[tensors["buckets"]] = tensors["sketches"]
+            assert self._admission
+            self._admission.load(tensors["buckets"], tensors["sketches"])
             return
         ids = tensors["ids"]
-        slots = self.index.find(ids, self.accepted)
+        slots = self.index.find(ids, self._accepted)
         if chunk.kind == "deleted":
-            self.remove(np.unique(slots[slots >= 0]))
+            self._remove(np.unique(slots[slots >= 0]))
             return
         before = len(self)
         self.reserve(int(np.count_nonzero(slots == MISSING)))
         self.index.insert(ids, slots, 0)
-        self.context.generation += 1
+        self._on_slots_changed()
         target = slice(before, len(self)) if len(self) - before == len(ids) else slots
         self.index.tags[target] = tensors["tags"]
         self._load_rows(target, tensors)
 
-    def remove(self, slots: Ints) -> None:
-        """Remove sorted, distinct slots. The last rows move into the gaps."""
+    def begin_move(self, target: Layout) -> None:
+        self._accepted = self.context.owned | (target.owner_array == self.context.shard)
+
+    def leaving_chunk(
+        self, target: Layout, home: int, to: int, position: int
+    ) -> tuple[Chunk | None, int]:
+        """Positions below BUCKETS stand for the buckets' counts, and the slots follow them."""
+        leaving, admission = self.context.owned & (target.owner_array == to), self._admission
+        if position < BUCKETS:
+            buckets = position + np.flatnonzero(leaving[position:])
+            if not (admission and len(buckets)):
+                return None, BUCKETS if leaving.any() else 0
+            buckets = buckets[: self._per_move(admission.bucket_bytes)]
+            return Chunk(self.spec.name, "counts", admission.export(buckets)), int(buckets[-1]) + 1
+        start = position - BUCKETS
+        stop = start + self._per_move() * min(self.context.buckets // int(leaving.sum()), 16)
+        slots = start + np.flatnonzero(leaving[buckets_of(self.index.ids[start:stop].copy())])
+        chunk = self._export(slots) if len(slots) else None
+        return chunk, BUCKETS + stop if stop < len(self) else 0
+
+    def end_move(self, home: int) -> None:
+        super().end_move(home)
+        self._accepted = owned = self.context.owned
+        self._remove(np.flatnonzero(~owned[buckets_of(self.index.ids.copy())]))
+        self._shrink()
+
+    def _set_cursors(self, cursors: list[TableCursor]) -> None:
+        self._cursors = cursors
+        self.has_hooks = bool(self._evicts or cursors or self.spec.averages)
+
+    def _forget_cursor(self, cursor: TableCursor) -> None:
+        self._set_cursors([other for other in self._cursors if other is not cursor])
+
+    def _export(self, slots: Ints | slice) -> Chunk:
+        records = {"ids": self.index.ids[slots].copy(), "tags": self.index.tags[slots].copy()}
+        return Chunk(self.spec.name, "rows", records | self._read_all(slots))
+
+    def _overwrite(
+        self, ids: Ints, slots: Ints, values: Floats, new: NDArray[np.bool_] | slice
+    ) -> None:
+        """The averages of the `new` rows start from these values."""
+        # An assignment comes after its step's averaging, so the row counts as of the next step.
+        self._open(ids, slots, self.step + 1)
+        self.rows.write(WEIGHTS, slots, values)
+        self.check_finite(slots)
+        for column in self.spec.averages:
+            self.rows.blend(column, slots[new], 0.0)
+        self.index.touch(slots, self.step + 1, self.context.checkpoint_generation)
+
+    def _open(self, ids: Ints, slots: Ints, step: int) -> None:
+        """Makes these rows ready to be written at `step`, and gives a slot to each MISSING one."""
+        for cursor in self._cursors:
+            cursor.before_write(slots)
+        if self.spec.averages:
+            stored = np.unique(slots[slots >= 0])
+            for column in self.spec.averages:
+                self.rows.blend(column, stored, self._keep(column, stored, step - 1))
+        before = len(self)
+        self.index.insert(ids, slots, step << STEP_SHIFT)
+        if len(self) > before:
+            self._on_slots_changed()
+            new = slice(before, len(self))
+            self._start_rows(new, self.initial(self.index.ids[new].copy()))
+
+    def _remove(self, slots: Ints) -> None:
+        """Removes sorted, distinct slots. The last rows move into the gaps."""
         if not len(slots):
             return
         movers = self.index.movers(slots)
-        for watcher in self.watchers:
-            watcher.removing(slots, movers)
+        for cursor in self._cursors:
+            cursor.before_removal(slots, movers)
         self.index.remove(slots, movers)
         self.nonfinite.remove(slots, movers)
-        self.context.generation += 1
-        count = max(_MOVE_BYTES // self.spec.row_bytes, 1)
+        self._on_slots_changed()
+        count = max(_COPY_BYTES // self.spec.row_bytes, 1)
         for start in range(0, len(movers), count):
             sources = movers[start : start + count]
             for column, values in self._read_all(sources).items():
                 self.rows.write(column, slots[start : start + len(sources)], values)
-
-    def drop_foreign(self) -> None:
-        """Give up what the shard no longer owns, and its memory."""
-        self.accepted = owned = self.context.owned
-        self.remove(np.flatnonzero(~owned[buckets_of(self.index.ids.copy())]))
-        self._shrink()
 
     def _shrink(self) -> None:
         self._peak = len(self)
@@ -223,27 +259,8 @@ class EmbeddingTable(Store):
             if len(self) < self.index.capacity // 2:
                 self.index.resize(len(self) + len(self) // 4 + 16)
 
-    def _open(self, ids: Ints, slots: Ints, step: int) -> None:
-        """Make these rows ready to be written at `step`."""
-        for watcher in self.watchers:
-            watcher.writing(slots)
-        if self.spec.averages:
-            stored = np.unique(slots[slots >= 0])
-            for column in self.spec.averages:
-                self.rows.blend(column, stored, self._keep(column, stored, step - 1))
-        before = len(self)
-        self.index.insert(ids, slots, step << STEP_SHIFT)
-        if len(self) > before:
-            self.context.generation += 1
-            new = slice(before, len(self))
-            self._start_rows(new, self.initial(self.index.ids[new].copy()))
-
     def _keep(self, column: str, slots: Ints, last: int) -> Floats:
+        """Returns how much of each row's average is left after the steps up to `last`."""
         assert self.spec.optimizer
         keep = self.spec.optimizer.keep(column, self.index.tags[slots] >> STEP_SHIFT, last)
         return np.asarray(keep, np.float32)
-
-
-def footprint(spec: Spec) -> int:
-    """The memory of one row, with its share of the index."""
-    return spec.row_bytes + BYTES_PER_ROW

@@ -1,7 +1,7 @@
-"""All that a shard holds: finding rows, reading them, and making room for more."""
+"""All the tables and dense slices of a shard: finding rows, reading them, and making room."""
 
-from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -9,132 +9,175 @@ import numpy as np
 from ps.arrays import Floats, Ints
 from ps.errors import InvalidError, LimitError, NotFoundError
 from ps.kernels.routing import grouping
-from ps.protocol.catalog import Entry
-from ps.protocol.v1.ps_pb2 import Parts
-from ps.tables.bags import RecentBags
+from ps.kernels.routing.grouping import Distinct
+from ps.layout import Layout
+from ps.protocol.catalog import Entry, StoreRecord
+from ps.tables.bags import BagPart
 from ps.tables.batch import Batch, BatchPlan
+from ps.tables.context import StoreContext
 from ps.tables.dense_slice import DenseSlice
 from ps.tables.embedding_table import EmbeddingTable
-from ps.tables.store import Context, Store
+from ps.tables.recent import RecentLists
+from ps.tables.snapshot import BaseCheckpoint, Snapshot
+from ps.tables.store import Store
 
 _PLANS = 256
-_PULLS = 8
-_WORTH_KEEPING = range(1 << 10, 1 << 17)  # ids in a pull
+_WORTH_KEEPING = range(1 << 10, 1 << 17)  # The slots of a pull with so many ids are kept.
+
+Names = tuple[str, ...]
+NewRows = Mapping[Store, int]
 
 
 class Found(NamedTuple):
+    """The result of looking up a batch's ids."""
+
     slots: Ints
-    missing: Ints  # how many ids of each part have no row
+    missing: Ints  # How many ids of each listed store have no row.
     any_missing: bool
+    slots_version: int  # It holds for as long as `ParameterStore.slots_version` is this.
 
 
 class ParameterStore:
-    def __init__(self, context: Context, memory_limit: int) -> None:
+    """The stores of one shard by name, with the caches that span them, which it keeps valid.
+
+    `plan`, `find`, `gather` and `pool` may run on many threads at once, beside one thread that
+    calls anything else that changes no store. Whatever changes a store must run alone.
+    """
+
+    def __init__(self, context: StoreContext, memory_limit: int) -> None:
         self.context = context
-        self.memory_limit = memory_limit
-        self.stores: dict[str, Store] = {}
-        self._plans: dict[tuple[tuple[str, ...], ...], BatchPlan] = {}
-        self.recent_bags = RecentBags()
-        self._pulled: deque[tuple[tuple[object, ...], Found]] = deque(maxlen=_PULLS)
+        self.slots_version = 0  # It rises whenever any row gets, changes or loses its slot.
+        self.snapshots: tuple[Snapshot, ...] = ()  # These are being written.
+        self._stores: dict[str, Store] = {}
+        self._memory_limit = memory_limit
         self._bytes: int | None = None
+        self._plans: dict[tuple[Names, Names, Names], BatchPlan] = {}
+        self._pulled_slots: RecentLists[Found] = RecentLists(8, 1 << 20)
+        self._pulled_bags: RecentLists[Distinct] = RecentLists(256, 1 << 21)
         self._scratch = np.empty(0, np.int32)
+
+    @property
+    def stores(self) -> Mapping[str, Store]:
+        return self._stores
 
     @property
     def bytes(self) -> int:
         if self._bytes is None:
-            self._bytes = sum(store.bytes for store in self.stores.values())
+            self._bytes = sum(store.bytes for store in self._stores.values())
         return self._bytes
 
-    def resized(self) -> None:
-        """To be called when rows have come or gone."""
-        self._bytes = None
+    @property
+    def memory_limit(self) -> int:
+        return self._memory_limit
 
-    def tables(self) -> list[EmbeddingTable]:
-        return [store for store in self.stores.values() if isinstance(store, EmbeddingTable)]
+    def set_memory_limit(self, limit: int) -> None:
+        """Any thread may call this. Rows beyond a lower limit stay where they are."""
+        self._memory_limit = limit
 
-    def new_store(self, entry: Entry, serial: int) -> Store | None:
-        """An unfilled store, or None if this shard holds nothing of it."""
+    def new_store(self, entry: Entry, serial: int, layout: Layout | None = None) -> Store | None:
+        """Returns an unfilled store, or None if this shard holds nothing of it under the layout."""
         context = self.context
         if entry.spec.is_table:
             return EmbeddingTable(context, entry, serial)
-        span = entry.span(context.layout, context.shard)
+        span = entry.span(layout or context.layout, context.shard)
         return DenseSlice(context, entry, serial, span) if span[0] < span[1] else None
 
+    def declare(self, records: Iterable[StoreRecord]) -> None:
+        """Makes the stores that the records describe, with room for their rows."""
+        stores = []
+        for record in records:
+            if (store := self.new_store(record.entry, record.serial)) is not None:
+                store.resume(record.progress)
+                store.reserve(record.rows)
+                stores.append(store)
+        self.set_stores(stores)
+
     def set_stores(self, stores: Iterable[Store]) -> None:
-        self.stores = {store.spec.name: store for store in stores}
+        self._stores = {store.spec.name: store for store in stores}
+        for store in self._stores.values():
+            store.notify(self._on_slots_changed)
         self._plans.clear()
-        self._pulled.clear()
-        self.resized()
+        self._on_slots_changed()
 
     def add_store(self, store: Store) -> None:
-        """Takes the same time however many stores there are. Its name must be new."""
-        self._bytes = self.bytes + store.bytes
-        self.stores[store.spec.name] = store
+        """Replaces any store of the same name. A new name takes the same time in any catalog."""
+        if store.spec.name in self._stores:
+            self.set_stores({**self._stores, store.spec.name: store}.values())
+        else:
+            self._bytes = self.bytes + store.bytes
+            self._stores[store.spec.name] = store
+            store.notify(self._on_slots_changed)
 
     def diverged(self) -> list[str]:
-        """The names whose weights hold NaN or infinity."""
-        return [name for name, store in self.stores.items() if store.nonfinite.count]
+        """Returns the names whose weights hold NaN or infinity."""
+        return [name for name, store in self._stores.items() if store.nonfinite.count]
 
-    def plan(self, parts: Parts) -> BatchPlan:
-        bagged = tuple([bags.name for bags in parts.bags]) if parts.bags else ()
-        key = names, whole, _ = tuple(parts.names[:]), tuple(parts.whole[:]), bagged
+    def open_snapshot(
+        self,
+        names: Iterable[str],
+        lock: AbstractContextManager[object],
+        base: BaseCheckpoint | None = None,
+    ) -> Snapshot:
+        """Takes a snapshot of those of the names that are here. See `Snapshot` for `lock`."""
+        stores = [self._stores[name] for name in names if name in self._stores]
+        snapshot = Snapshot(self.context, stores, lock, base)
+        self.snapshots = (*self.snapshots, snapshot)
+        return snapshot
+
+    def forget_snapshot(self, snapshot: Snapshot) -> None:
+        self.snapshots = tuple(other for other in self.snapshots if other is not snapshot)
+
+    def plan(self, listed: Names, whole: Names, bagged: Names) -> BatchPlan:
+        key, stores = (listed, whole, bagged), self._stores
         if plan := self._plans.get(key):
             return plan
         seen = set()
-        for name in names + whole + bagged:
-            if name not in self.stores:
+        for name in listed + whole + bagged:
+            if name not in stores:
                 raise NotFoundError(f"this shard holds nothing called {name!r}")
-        for name in names + whole:
+        for name in listed + whole:
             if name in seen:
                 raise InvalidError(f"{name!r} is named twice")
             seen.add(name)
-        pieces = []
         for name in whole:
-            if not isinstance(store := self.stores[name], DenseSlice):
+            if stores[name].spec.is_table:
                 raise InvalidError(f"{name!r} is a table, so it needs ids")
-            pieces.append(store)
-        tables = []
         for name in bagged:
-            if not isinstance(store := self.stores[name], EmbeddingTable):
+            if not stores[name].spec.is_table:
                 raise InvalidError(f"{name!r} is not a table, so it takes no bags")
-            tables.append(store)
         if len(self._plans) >= _PLANS:
             self._plans.clear()
-        plan = self._plans[key] = BatchPlan([self.stores[name] for name in names], pieces, tables)
+        plan = self._plans[key] = BatchPlan(*([stores[name] for name in names] for names in key))
         return plan
 
-    def find_again(self, batch: Batch) -> Found:
-        """A push usually has the ids of a recent pull, whose slots it then takes over."""
-        if len(batch.ids) in _WORTH_KEEPING:
-            key = self._key(batch)
-            for place, (known, found) in enumerate(self._pulled):
-                if known == key:
-                    del self._pulled[place]
-                    return found
-        return self.find(batch)
-
-    def _find_and_keep(self, batch: Batch) -> Found:
-        found = self.find(batch)
-        if len(batch.ids) in _WORTH_KEEPING:
-            self._pulled.appendleft((self._key(batch), found))
-        return found
-
-    def _key(self, batch: Batch) -> tuple[object, ...]:
-        data = batch.ids.tobytes(), batch.counts.tobytes(), tuple(batch.plan.listed)
-        return self.context.generation, *data
-
     def find(self, batch: Batch) -> Found:
-        plan, owned = batch.plan, self.context.owned
-        slots, missing, total = plan.indexes.find(batch.counts, batch.ids, owned)
+        plan = batch.plan
+        slots, missing, total = plan.indexes.find(batch.counts, batch.ids, self.context.owned)
         if total < 0:
             part = int(np.searchsorted(np.cumsum(batch.counts), -1 - total, "right"))
             raise InvalidError(
                 f"id {batch.ids[-1 - total]} of {plan.names[part]!r} is out of range or belongs "
                 "to another shard"
             )
-        return Found(slots, missing, total > 0)
+        return Found(slots, missing, total > 0, self.slots_version)
+
+    def find_again(self, batch: Batch) -> Found:
+        """`find` for a push, which takes over the slots of a recent pull with the same ids."""
+        if len(batch.ids) in _WORTH_KEEPING:
+            found = self._pulled_slots.take(batch.ids, _label(batch))
+            if found and found.slots_version == self.slots_version:
+                return found
+        return self.find(batch)
+
+    def distinct_ids(self, bags: BagPart, *, keep: bool) -> Distinct:
+        """A pull or a check asks to `keep` the result, and the push that follows takes it over."""
+        distinct = self._pulled_bags.take(bags.ids) or grouping.distinct(bags.ids)
+        if keep:
+            self._pulled_bags.keep(bags.ids, distinct)
+        return distinct
 
     def has_repeats(self, batch: Batch) -> bool:
+        """Returns whether any store has an id twice. It is for one thread at a time."""
         size = grouping.table_size(len(batch.ids))
         scratch = self._scratch if size <= len(self._scratch) else np.empty(size, np.int32)
         if size <= 1 << 22:
@@ -142,55 +185,74 @@ class ParameterStore:
         return grouping.first_repeat(batch.ids, batch.counts, scratch) >= 0
 
     def gather(self, batch: Batch, out: Floats) -> None:
+        """Fills flat `out` with the weights of the listed rows, and then of the whole slices."""
         plan, backend = batch.plan, self.context.backend
         if len(batch.ids):
-            slots, missing, any_missing = self._find_and_keep(batch)
+            slots, missing, any_missing, _ = self._find_and_keep(batch)
             backend.gather(plan.rows, batch.counts, slots, out[: batch.size])
             if any_missing:
                 for (store, ids, values), absent in zip(batch.spans(), missing, strict=True):
                     if absent:
-                        assert isinstance(store, EmbeddingTable)
                         rows = out[values].reshape(-1, store.spec.width)
                         store.fill_initial(batch.ids[ids], slots[ids], rows)
-        start = batch.size
-        for piece in plan.whole:
-            backend.gather_all(piece.rows, out[start : start + piece.size])
-            start += piece.size
+        if plan.whole:
+            start = batch.size
+            for store, size in zip(plan.whole, plan.whole_sizes, strict=True):
+                backend.gather_all(store.rows, out[start : start + size])
+                start += size
 
     def pool(self, batch: Batch, out: Floats) -> None:
-        """Fill flat `out` with a row for each of the batch's bags."""
-        groups = [self.recent_bags.seen(part) for part in batch.bags]
+        """Fills flat `out` with a row for each of the batch's bags."""
+        groups = [self.distinct_ids(part, keep=True) for part in batch.bags]
         slots = self._find_and_keep(batch.of_bags([group.ids for group in groups])).slots
         for part, group in zip(batch.bags, groups, strict=True):
             count, width = len(part.bounds) - 1, part.table.spec.width
             part.pool(group, slots[: len(group.ids)], out[: count * width].reshape(count, width))
             slots, out = slots[len(group.ids) :], out[count * width :]
 
-    def new_rows(self, batch: Batch, found: Found) -> dict[EmbeddingTable, int]:
+    def new_rows(self, batch: Batch, found: Found) -> dict[Store, int]:
+        """Returns the most rows that writing the batch can add to each table."""
         if not found.any_missing:
             return {}
         pairs = zip(batch.plan.listed, found.missing.tolist(), strict=True)
-        return {store: new for store, new in pairs if new and isinstance(store, EmbeddingTable)}
+        return {store: new for store, new in pairs if new}
 
-    def reserve(self, new_rows: Mapping[EmbeddingTable, int], limited: bool) -> None:
-        """Afterwards, adding so many rows cannot run out of memory."""
-        if new_rows and limited:
-            largest = max(new_rows, key=lambda table: table.growth(new_rows[table]))
-            growth = sum(table.growth(new) for table, new in new_rows.items())
-            self.check_budget(growth, f"new rows of {largest.spec.name!r}")
+    def check_new_rows(self, new_rows: NewRows) -> None:
+        """Raises `LimitError` if so many new rows would take the shard over its memory limit."""
+        largest = max(new_rows, key=lambda table: table.growth(new_rows[table]))
+        growth = sum(table.growth(new) for table, new in new_rows.items())
+        self.check_budget(growth, f"new rows of {largest.spec.name!r}")
+
+    def reserve(self, new_rows: NewRows) -> None:
+        """Afterwards, adding so many rows cannot run out of memory. It may move the arrays."""
         for table, new in new_rows.items():
             table.reserve(new)
 
     def check_budget(self, growth: int, what: str) -> None:
-        if growth and self.bytes + growth > self.memory_limit:
+        if growth and self.bytes + growth > self._memory_limit:
             raise LimitError(
                 f"no memory for {what}: it holds {self.bytes:,} bytes, needs {growth:,} more, and "
-                f"its memory_limit is {self.memory_limit:,}; add shards, raise the limit, or bound "
-                "tables with max_rows"
+                f"its memory_limit is {self._memory_limit:,}; add shards, raise the limit, or "
+                "bound tables with max_rows"
             )
 
     def spare_memory(self) -> int:
         """A GPU can run out whatever the limit says, so there every push has to ask first."""
         if self.context.backend.name == "cuda":
             return 0
-        return max(self.memory_limit - self.bytes, 1)
+        return max(self._memory_limit - self.bytes, 1)
+
+    def _find_and_keep(self, batch: Batch) -> Found:
+        found = self.find(batch)
+        if len(batch.ids) in _WORTH_KEEPING:
+            self._pulled_slots.keep(batch.ids, found, _label(batch))
+        return found
+
+    def _on_slots_changed(self) -> None:
+        self.slots_version += 1
+        self._bytes = None
+
+
+def _label(batch: Batch) -> object:
+    """Returns what decides a batch's slots, besides its ids and the slots' version."""
+    return batch.plan.names[: len(batch.counts)], batch.counts.tobytes()

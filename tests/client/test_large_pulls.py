@@ -11,7 +11,7 @@ import ps
 from ps.client import pieces
 from ps.shard import reads
 from ps.tables import bags
-from ps.tables import embedding_table as table
+from ps.tables.store import Store
 from tests.local import LocalCluster
 
 IDS = np.arange(3000).reshape(30, 100) % 2900
@@ -64,10 +64,8 @@ def test_pooling_unseen_rows_a_few_at_a_time_gives_the_same_bits(cluster, monkey
 @pytest.mark.parametrize("wanted", [IDS, ps.Bags(IDS, pool="shards")], ids=["rows", "bags"])
 def test_a_shard_never_makes_all_unseen_rows_at_once(cluster, monkeypatch, wanted):
     monkeypatch.setattr(bags, "_INITIAL_BYTES", 4 << 20)
-    initial, made = table.Table.initial, []
-    monkeypatch.setattr(
-        table.Table, "initial", lambda t, ids: made.append(len(ids)) or initial(t, ids)
-    )
+    initial, made = Store.initial, []
+    monkeypatch.setattr(Store, "initial", lambda t, ids: made.append(len(ids)) or initial(t, ids))
     with cluster.connect() as client:
         client.pull("wide", wanted)
     assert 0 < max(made) * 4 * 4096 <= 4 << 20

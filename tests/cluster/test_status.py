@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import ps
 from ps.cli import app, common
 from ps.cluster.metrics import exposition
-from ps.shard.service import Shard
+from ps.shard.control import ControlHandler
 from tests.cluster.test_metrics import samples
 from tests.local import LocalCluster
 
@@ -22,11 +22,15 @@ ROWS = 600
 @pytest.fixture(scope="module")
 def statuses():
     """Of a whole cluster, and with all but its last shard stuck. Shard N reports N bad rows."""
-    report = Shard._status
+    report = ControlHandler._status
+
+    def index_of(shard):
+        return shard._state.parameters.context.shard
 
     def with_bad_rows(shard):
-        status, count = report(shard), shard._context.shard
-        status["stores"]["t"][3] = status["nonfinite_rows"] = count
+        status, count = report(shard), index_of(shard)
+        status.stores["t"] = status.stores["t"]._replace(nonfinite_rows=count)
+        status.figures["nonfinite_rows"] = count
         return status
 
     with LocalCluster(4) as cluster, cluster.connect() as client, contextlib.ExitStack() as stack:
@@ -36,10 +40,12 @@ def statuses():
             client.create_parameter(f"w{shard}", np.zeros((5, 2)), optimizer=ps.Sgd(lr=1.0))
         shards = []
         patch = stack.enter_context(pytest.MonkeyPatch.context())
-        patch.setattr(Shard, "_status", lambda shard: shards.append(shard) or with_bad_rows(shard))
+        patch.setattr(
+            ControlHandler, "_status", lambda shard: shards.append(shard) or with_bad_rows(shard)
+        )
         whole = client.status()
-        for shard in [shard for shard in shards if shard._context.shard < 3]:
-            stack.enter_context(shard._lock)
+        for shard in [shard for shard in shards if index_of(shard) < 3]:
+            stack.enter_context(shard._writer.lock)
         with cluster.connect(timeout=2) as impatient:  # It has less time than a probe may take.
             return SimpleNamespace(whole=whole, stuck=impatient.status())
 

@@ -11,8 +11,9 @@ from ps.layout import Layout
 from ps.node import machine
 from ps.protocol.control import MemoryShare, ProcessFacts
 from ps.shard import registration
-from ps.shard.budget import Budget
+from ps.shard.budget import MemoryBudget
 from ps.shard.service import Shard
+from ps.tables.parameter_store import ParameterStore
 from tests.cluster.support import wait_until
 from tests.local import LocalCluster
 from tests.training import counter, ones
@@ -133,8 +134,8 @@ def test_containers_share_their_machine_and_each_has_its_own_limit():
 
 
 def test_neither_partial_knowledge_nor_a_late_answer_raises_a_limit():
-    model = SimpleNamespace(memory_limit=45)
-    budget = Budget(model)
+    model = ParameterStore(context=None, memory_limit=45)
+    budget = MemoryBudget(model)
     budget.accept(
         share_of(
             0, ClusterState("cluster", Layout.even(2)), {0: ProcessFacts(memory_pools={"a": 90})}

@@ -8,7 +8,7 @@ import pytest
 
 import ps
 from ps.kernels.cuda.source import update_source
-from ps.shard import registration as enrolment
+from ps.shard import registration
 from tests.cluster.support import wait_until
 from tests.kernels.emulator import emulated_gpu
 from tests.local import LocalCluster
@@ -19,7 +19,7 @@ IDS = range(50)
 
 @pytest.fixture(autouse=True)
 def frequent_reports(monkeypatch):
-    monkeypatch.setattr(enrolment, "REPORT_SECONDS", 0.05)
+    monkeypatch.setattr(registration, "REPORT_SECONDS", 0.05)
 
 
 @contextlib.contextmanager

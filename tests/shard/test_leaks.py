@@ -9,9 +9,9 @@ import weakref
 import pytest
 
 import ps
-from ps.shard import registration as enrolment
+from ps.shard import registration
 from ps.tables import update
-from ps.tables.embedding_table import Table
+from ps.tables.embedding_table import EmbeddingTable
 from tests.cluster.support import wait_until
 from tests.kernels.emulator import emulated_gpu
 from tests.local import LocalCluster
@@ -58,7 +58,7 @@ def no_collections():
 def test_a_reload_first_frees_the_old_rows(no_collections, monkeypatch, device):
     """One push fails once it is logged, and once more when the first reload replays it."""
     rows, alive, failures = weakref.WeakSet(), [], []
-    make_table, apply_gradients = Table.__init__, update.apply_gradients
+    make_table, apply_gradients = EmbeddingTable.__init__, update.apply_gradients
 
     def watched(self, *arguments):
         alive.append(len(rows))
@@ -70,8 +70,8 @@ def test_a_reload_first_frees_the_old_rows(no_collections, monkeypatch, device):
             raise failures.pop()("for the test")
         apply_gradients(*arguments)
 
-    monkeypatch.setattr(enrolment, "REPORT_SECONDS", 0.05)
-    monkeypatch.setattr(Table, "__init__", watched)
+    monkeypatch.setattr(registration, "REPORT_SECONDS", 0.05)
+    monkeypatch.setattr(EmbeddingTable, "__init__", watched)
     monkeypatch.setattr(update, "apply_gradients", failing)
     with (
         emulated_gpu() as card,

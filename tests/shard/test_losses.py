@@ -151,7 +151,7 @@ def test_a_staged_gradient_that_dies_with_its_shard_is_reported(cluster):
     early, late = (cluster.connect(mode="sync", rank=rank, workers=2) for rank in range(2))
     with heard() as messages, early, late:
         waiting = early.push_async(ones(IDS))
-        while not cluster.shards[0]._registration.shard._holdings.group._ready:
+        while not cluster.shards[0]._registration.shard._leader._ready:
             assert not waiting.done()
         crash(cluster, 1)
         late.push(ones(IDS))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import ps
 from ps.arrays import aligned_bytes
-from ps.protocol.messages import control
+from ps.protocol.control import Freeze
 from ps.protocol.payloads import pack_rows
 from ps.protocol.v1.ps_pb2 import Apply, Bags, Create, Decision, Parts, Pull, Push, Reply, Request
 from tests import training
@@ -146,7 +146,7 @@ MINE, FOREIGN = 3, 0  # ids on shard 0 and on shard 1 of two
         ((Request(pull=Pull(parts=Parts(names=["mean"], counts=[2**63]))), b""), "limit"),
         ((Request(pull=Pull(parts=Parts(whole=["mean"]))), b""), "needs ids"),
         ((Request(pull=Pull(parts=Parts(whole=["split"] * 2))), b""), "twice"),
-        ((control("guess", "freeze", version=1).body, b""), "own processes"),
+        ((Freeze(version=1).encode("guess").body, b""), "own processes"),
         ((Request(), b""), "does not take"),
         ((b"\xff\xff", b""), "not a valid"),
     ],

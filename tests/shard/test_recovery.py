@@ -10,7 +10,7 @@ import pytest
 
 import ps
 from ps.coordinator.state_file import read_state
-from ps.shard import compaction as snapshots
+from ps.shard import compaction
 from ps.storage.fs.local import LocalFolder
 from ps.storage.fs.opener import open_folder
 from tests import training
@@ -22,8 +22,8 @@ IDS = np.arange(200)
 
 @pytest.mark.parametrize("durability", ["log", "fsync"])
 def test_restarts_change_no_bit(undisturbed, transport, durability, monkeypatch):
-    monkeypatch.setattr(snapshots, "LEAST_REPLAY", 1 << 20)
-    monkeypatch.setattr(snapshots, "LOG_RATIO", 0.5)
+    monkeypatch.setattr(compaction, "LEAST_REPLAY", 1 << 20)
+    monkeypatch.setattr(compaction, "LOG_RATIO", 0.5)
     with LocalCluster(3, durability=durability) as cluster:
         with cluster.connect(transport=transport) as client:
             training.create(client)
@@ -197,7 +197,7 @@ def test_other_work_does_not_extend_a_wait_for_a_dead_shard():
 
 
 def test_the_log_stays_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "LEAST_LOG", 2 << 20)
+    monkeypatch.setattr(compaction, "LEAST_LOG", 2 << 20)
     with LocalCluster(1, state_dir=tmp_path) as cluster, cluster.connect() as client:
         counter(client, dim=256)
         for _ in range(500):  # 100 MB
@@ -210,7 +210,7 @@ def test_the_log_stays_bounded(tmp_path, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"mode": "sync", "rank": 0, "workers": 1}])
 def test_bags_count_toward_compaction_as_the_rows_that_they_stand_for(monkeypatch, options):
     """Their records are small, but take as long to replay as those rows."""
-    monkeypatch.setattr(snapshots, "LEAST_REPLAY", 8 << 20)
+    monkeypatch.setattr(compaction, "LEAST_REPLAY", 8 << 20)
     bags = ps.Bags(IDS.reshape(1, -1))
     with LocalCluster(1) as cluster, cluster.connect(**options) as client:
         counter(client, dim=1024)

@@ -77,7 +77,7 @@ class Cluster:
     def stores(self, name):
         """Looks behind the protocol, for what each shard holds."""
         latest = {index: shard for (index, _), shard in sorted(self._shards.items())}
-        held = (latest[index]._model.stores for index in self.current)
+        held = (latest[index]._parameters.stores for index in self.current)
         return [stores[name] for stores in held if name in stores]
 
     def kill_all(self):

@@ -3,7 +3,7 @@
 from collections import Counter
 from posixpath import dirname
 
-from ps.shard.service import shard_folder
+from ps.storage.fs.paths import shard_folder
 
 _WRITES = ("create", "write", "truncate", "allocate", "sync", "rename", "remove")
 

@@ -17,11 +17,9 @@ from ps.client import pieces
 from ps.coordinator import catalog_pages as pages
 from ps.coordinator import shard_caller as fleet
 from ps.errors import Error
-from ps.shard import compaction as snapshots
-from ps.shard import migration as mover
-from ps.shard import service as shard
+from ps.shard import compaction, service
 from ps.storage.wal.log import WriteAheadLog
-from ps.tables import snapshot as capture
+from ps.tables import snapshot, store
 from tests.simulator.cluster import TIMEOUT
 from tests.simulator.disk import Disk
 from tests.simulator.network import Network
@@ -134,24 +132,24 @@ class World:
 
     def _miniature(self):
         """Sizes at which a few dozen rows take several segments, snapshots and chunks."""
-        choose, start_capture = self.random.choice, capture.Snapshot.__init__
+        choose, start_snapshot = self.random.choice, snapshot.Snapshot.__init__
         chunk_bytes = choose([150, 400, 4000])
 
-        def small_capture(self, *arguments, **options):
-            start_capture(self, *arguments, **options)
+        def small_snapshot(self, *arguments, **options):
+            start_snapshot(self, *arguments, **options)
             assert self._chunk_bytes > chunk_bytes
             self._chunk_bytes = chunk_bytes
 
         return [
             (
-                shard,
+                service,
                 "WriteAheadLog",
                 partial(WriteAheadLog, segment_bytes=choose([600, 2000, 8000])),
             ),
-            (snapshots, "LEAST_REPLAY", snapshots.RECORD_COST * choose([3, 8, 30])),
-            (mover, "_CHUNK_BYTES", choose([200, 4000])),
-            (capture, "_LEAST_COPY", choose([0, 60, 4000])),
-            (capture.Snapshot, "__init__", small_capture),
+            (compaction, "LEAST_REPLAY", compaction.RECORD_COST * choose([3, 8, 30])),
+            (store, "_MOVE_BYTES", choose([200, 4000])),
+            (snapshot, "_LEAST_COPY", choose([0, 60, 4000])),
+            (snapshot.Snapshot, "__init__", small_snapshot),
             (limits, "PIECE_BYTES", choose([40, 4000, 4000])),
             (pieces, "PIECE_BYTES", choose([150, 4000, 4000, 4000])),
             (pages, "PAGE_ENTRIES", choose([2, 32])),

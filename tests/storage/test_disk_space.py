@@ -63,8 +63,8 @@ def push(client, ids=IDS):
 def drain_logs(cluster):
     """Takes away the room that the logs have allocated ahead, as a record of that size would."""
     for node in cluster.shards.values():
-        with node._registration.shard._lock:
-            journal = node._registration.shard._holdings.journal
+        with node._registration.shard._writer.lock:
+            journal = node._registration.shard._wal
             journal._files._trim(1 << 40, spares=True)
             journal._writer._file.truncate(journal._writer.used)
             journal._writer.allocated = journal._writer.used
@@ -91,7 +91,7 @@ def test_a_small_disk_is_never_filled_by_the_log(disk):
 
 def test_shards_get_out_of_a_disk_that_something_else_has_filled(disk, monkeypatch):
     """Each shard is larger than its least reserve, and has written no snapshot of that size."""
-    monkeypatch.setattr(snapshots.Snapshots, "_log_is_long", lambda _: False)
+    monkeypatch.setattr(snapshots.Compactor, "_log_is_long", lambda _: False)
     ids = np.arange(4000)
     with LocalCluster(2, state_dir=disk.state) as cluster, cluster.connect() as client:
         counter(client, dim=DIM)

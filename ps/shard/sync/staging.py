@@ -9,40 +9,52 @@ import numpy as np
 from ps.arrays import Bytes, Floats, Ints
 from ps.errors import InvalidError
 from ps.kernels import wire
+from ps.kernels.backend import Backend
 from ps.protocol.rounds import exact_terms
 from ps.protocol.v1.ps_pb2 import Decision
 from ps.storage.chunks import Chunk
-from ps.tables import update
 from ps.tables.batch import Batch
-from ps.tables.dense_slice import DenseSlice
-from ps.tables.embedding_table import EmbeddingTable
-from ps.tables.parameter_store import ParameterStore
+from ps.tables.duplicates import dedup
+from ps.tables.parameter_store import NewRows
 from ps.tables.store import Store
+from ps.tables.update import square_sums
+
+STAGED = "staged"  # The kind of chunk in which a snapshot keeps a staged push.
 
 
 class Staged(NamedTuple):
+    """One worker's gradients for a round, with the request that a snapshot keeps them as."""
+
     number: int
     round: int
     batch: Batch
-    new_rows: dict[EmbeddingTable, int]
-    head: bytes  # the request, for snapshots
+    new_rows: NewRows
+    header: bytes
     payload: Bytes
 
 
 class Staging:
-    def __init__(self) -> None:
-        self.round = 0  # the last one applied
-        self.square_sums: dict[str, float] = {}  # that it used
-        self.skipped = 0  # the rounds just before it that a restart made this shard miss
+    """Each worker's latest staged push. Only `ShardState` changes it."""
+
+    def __init__(self, round_: int = 0, sums: dict[str, float] | None = None) -> None:
+        self.round = round_  # The last round that was applied,
+        self.square_sums = sums or {}  # the sums over all shards that it used,
+        self.skipped = 0  # and how many rounds just before it a restart made this shard miss.
         self._staged: dict[str, Staged] = {}
 
+    @property
+    def bytes(self) -> int:
+        """About the size of its `chunks`."""
+        return sum(len(staged.payload) for staged in self._staged.values())
+
     def is_news(self, client: str, number: int, round_: int) -> bool:
+        """Returns False for a repeat, and for a push whose round is over."""
         held = self._staged.get(client)
         return round_ > self.round and (held is None or (number, round_) > held[:2])
 
-    def new_rows(self, client: str, more: dict[EmbeddingTable, int]) -> Counter[EmbeddingTable]:
-        """The most rows that the round could add, with `more` as this client's share."""
-        total = Counter(more)
+    def new_rows_of_others(self, client: str) -> NewRows:
+        """Returns the most rows that the other clients' pushes could add in their round."""
+        total: Counter[Store] = Counter()
         for other, staged in self._staged.items():
             if other != client:
                 total.update(staged.new_rows)
@@ -63,32 +75,32 @@ class Staging:
 
     def chunks(self) -> list[Chunk]:
         return [
-            Chunk(client, "staged", {"head": np.frombuffer(s.head, np.uint8), "data": s.payload})
+            Chunk(client, STAGED, {"head": np.frombuffer(s.header, np.uint8), "data": s.payload})
             for client, s in self._staged.items()
         ]
 
     def of_round(self, decision: Decision) -> list[tuple[str, Staged]]:
-        """The decision's pushes that are here, with their clients, in its order."""
+        """Returns the decision's pushes that are here, with their clients, in its order."""
         return [
             (client, staged)
             for client, number in zip(decision.clients, decision.numbers, strict=False)
             if (staged := self._staged.get(client)) and staged[:2] == (number, decision.round)
         ]
 
-    def merge(self, model: ParameterStore, decision: Decision) -> Batch:
-        """The mean gradient. It adds in the decision's order, whatever the order of arrival."""
+    def merge(self, backend: Backend, decision: Decision) -> Batch:
+        """Returns the mean gradient, added in the decision's order whatever that of arrival."""
         slices: dict[Store, list[tuple[Ints, Floats]]] = {}
-        dense: dict[DenseSlice, list[Floats]] = {}
+        dense: dict[Store, list[Floats]] = {}
         lr: dict[str, float] = {}
         for _, staged in self.of_round(decision):
             lr = {**staged.batch.lr, **lr}
             for store, ids, values in staged.batch.listed():
                 slices.setdefault(store, []).append((ids, values))
-            for piece, values in staged.batch.whole():
-                dense.setdefault(piece, []).append(values)
+            for store, values in staged.batch.whole():
+                dense.setdefault(store, []).append(values)
         with np.errstate(over="ignore", invalid="ignore"):
             whole = [(p, _add_dense(p, terms, slices.pop(p, []))) for p, terms in dense.items()]
-            listed = [_add_slices(model, store, terms) for store, terms in slices.items()]
+            listed = [_add_slices(backend, store, terms) for store, terms in slices.items()]
         batch = Batch.of(listed, whole)
         batch.values /= np.float32(max(len(decision.clients), 1))
         # A decided round cannot be refused, so a sum that overflowed saturates.
@@ -97,34 +109,41 @@ class Staging:
                 np.clip(np.nan_to_num(values), -limit, limit, out=values)
         return replace(batch, lr=lr)
 
-    def finish(self, round_: int, square_sums: dict[str, float]) -> None:
-        self.round, self.square_sums = round_, square_sums
+    def finish(self, round_: int, sums: dict[str, float]) -> None:
+        self.round, self.square_sums, self.skipped = round_, sums, round_ - self.round - 1
         self._staged = {client: s for client, s in self._staged.items() if s.round > round_}
 
-    def clear(self) -> None:
+    def restart(self, round_: int) -> None:
+        """Drops what is staged. A shard that a move has added also learns the round here."""
         self._staged.clear()
+        self.round = max(self.round, round_)
 
 
-def shares(model: ParameterStore, batch: Batch) -> dict[str, list[float]]:
-    """This shard's terms of the sums that tables need over all shards."""
+def staged_record(chunk: Chunk) -> tuple[bytes, Bytes]:
+    """Returns the header and the payload of the request in one of `Staging.chunks`."""
+    return chunk.tensors["head"].tobytes(), chunk.tensors["data"]
+
+
+def square_sum_terms(backend: Backend, batch: Batch) -> dict[str, list[float]]:
+    """Returns this shard's terms of the sums that tables need over all shards."""
     return {
-        store.spec.name: exact_terms(update.square_sums(model.context.backend, values))
+        store.spec.name: exact_terms(square_sums(backend, values))
         for store, _, values in batch.listed()
         if store.spec.name in batch.plan.summed
     }
 
 
-def _add_dense(piece: DenseSlice, terms: list[Floats], slices: list[tuple[Ints, Floats]]) -> Floats:
+def _add_dense(store: Store, terms: list[Floats], slices: list[tuple[Ints, Floats]]) -> Floats:
     total = terms[0].copy()
     for term in terms[1:]:
         total += term
-    for ids, values in slices:  # from workers whose gradient of it was sparse
-        np.add.at(total.reshape(len(piece), -1), ids - piece.span[0], values)
+    for ids, values in slices:  # These come from workers whose gradient of it was sparse.
+        np.add.at(total.reshape(len(store), -1), ids - store.span[0], values)
     return total
 
 
 def _add_slices(
-    model: ParameterStore, store: Store, terms: list[tuple[Ints, Floats]]
+    backend: Backend, store: Store, terms: list[tuple[Ints, Floats]]
 ) -> tuple[Store, Ints, Floats]:
     ids, values = (np.concatenate(arrays) for arrays in zip(*terms, strict=True))
-    return update.dedup(model.context.backend, store, ids, values)
+    return store, *dedup(backend, store.spec, ids, values)

@@ -1,0 +1,358 @@
+"""The commands: every change that can be made to a shard's state.
+
+A command is built from a request that has passed validation, or from a record of the log. Building
+it changes nothing, and does all the work that can fail, such as merging duplicates and allocating.
+It does not copy the request's payload, and so is applied before the request is answered.
+
+To add a kind of write, give it a class here and a case in `decode`, a check in `validation.py`, and
+a case in `ShardState.apply`.
+"""
+
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, Literal, Protocol
+
+from ps.arrays import NO_BYTES, Bytes, Floats, Ints, aligned_bytes
+from ps.errors import StorageError
+from ps.protocol import control
+from ps.protocol.catalog import Entry
+from ps.protocol.codec import from_data, to_data
+from ps.protocol.control import ControlMessage, RawRows
+from ps.protocol.payloads import unpack_rows
+from ps.protocol.v1.ps_pb2 import Apply, Decision, Push, Request
+from ps.shard.move import Move, unpack_chunk
+from ps.shard.requests import plan_of, read_push
+from ps.shard.sync.group import Membership
+from ps.shard.sync.staging import Staged, Staging
+from ps.tables.batch import Batch, BatchPlan
+from ps.tables.parameter_store import NewRows, ParameterStore
+from ps.tables.prepare import prepare, unpacked_bytes, without_bags
+from ps.tables.store import Store
+
+
+class StateView(Protocol):
+    """The parts of a shard's state that building a command reads."""
+
+    parameters: ParameterStore
+    staging: Staging
+    move: Move | None
+
+
+class Command:
+    """One change to a shard's state, with its record for the log."""
+
+    header: bytes  # The record is a serialised `Request` and its payload.
+    payload: Bytes = NO_BYTES
+    # Only pushes may go unlogged. A shard must never forget a table, a move or a decision.
+    is_push = False
+    # Saving, or finishing what is under way, depends on this small record. It may therefore use
+    # the room that the log keeps for a full disk.
+    essential = False
+    new_rows: NewRows = MappingProxyType({})  # The most rows that it adds to each table.
+    staged_rows: NewRows = MappingProxyType({})  # Room that others need at the same time.
+    budgeted = True  # The memory limit may refuse its new rows.
+    unpacked_bytes = 0  # The size of the rows that its bags stand for, which a replay must update.
+
+    @property
+    def commutes(self) -> bool:
+        """Whether it stays valid after any commuting command of another client, and they after it.
+
+        Such commands are validated before the earlier ones are applied, and so can share a sync.
+        """
+        return False
+
+
+class PushCommand(Command):
+    """A command that a worker's numbered push stands for. Its record is the request itself."""
+
+    is_push = True
+
+    def __init__(self, header: bytes, payload: Bytes, push: Push) -> None:
+        self.header, self.payload = header, payload
+        self.receipt = push.client, push.number, push.acknowledged  # The history records these.
+        self.budgeted = not push.checked
+
+
+class ApplyPush(PushCommand):
+    """Runs the optimizers on an asynchronous push."""
+
+    def __init__(
+        self, header: bytes, payload: Bytes, push: Push, batch: Batch, state: StateView
+    ) -> None:
+        super().__init__(header, payload, push)
+        self.work, self.new_rows = prepare(state.parameters, batch)
+        self._plan = batch.plan.of_all
+        self.stepped = self._plan.names  # It advances the step counts of these names.
+        if batch.resumed:
+            self.stepped = tuple(name for name in self.stepped if name not in batch.resumed)
+        if batch.bags:
+            self.unpacked_bytes = unpacked_bytes(self.work)
+
+    @property
+    def commutes(self) -> bool:
+        return _kinds_are_settled(self._plan)
+
+
+class AssignRows(PushCommand):
+    """Overwrites weights."""
+
+    def __init__(
+        self, header: bytes, payload: Bytes, push: Push, batch: Batch, state: StateView
+    ) -> None:
+        super().__init__(header, payload, push)
+        self.batch, self.found = batch, state.parameters.find(batch)
+        self.new_rows = state.parameters.new_rows(batch, self.found)
+
+
+class StagePush(PushCommand):
+    """Keeps a worker's gradients until their round is decided. It alone copies its payload."""
+
+    def __init__(self, header: bytes, payload: Bytes, push: Push, state: StateView) -> None:
+        kept, parameters = aligned_bytes(len(payload)), state.parameters
+        kept[:] = payload
+        super().__init__(header, kept, push)
+        batch = read_push(plan_of(parameters, push.parts), push, kept)
+        if batch.bags:
+            batch = without_bags(parameters, batch)
+            self.unpacked_bytes = batch.values.nbytes
+        self.new_rows = parameters.new_rows(batch, parameters.find(batch))
+        self.staged_rows = state.staging.new_rows_of_others(push.client)
+        self.client, self.budgeted = push.client, True
+        self.staged = Staged(push.number, push.round, batch, self.new_rows, header, kept)
+
+    @property
+    def commutes(self) -> bool:
+        return _kinds_are_settled(self.staged.batch.plan)
+
+
+class ApplyRound(Command):
+    """Runs the optimizers on the mean of the gradients that the leader has decided on."""
+
+    is_push = True
+    budgeted = False  # The limit was checked at staging, and a decided round cannot be refused.
+
+    def __init__(
+        self, header: bytes, payload: Bytes, request: Apply, mean: Batch, state: StateView
+    ) -> None:
+        self.header, self.payload, self.essential = header, payload, not len(payload)
+        self.decision = request.decision
+        mean.square_sums = self.square_sums = dict(request.square_sums)
+        self.work, self.new_rows = prepare(state.parameters, mean)
+
+
+class ControlCommand(Command):
+    """A command whose record is a control message."""
+
+    def __init__(self, message: ControlMessage[Any]) -> None:
+        self.header, self.payload, _ = message.encode()
+
+
+class AddStore(ControlCommand):
+    """Adds a table or a dense slice, which building the command has given its first value."""
+
+    def __init__(self, message: control.CreateStore, store: Store) -> None:
+        super().__init__(message)
+        self.store = store
+        if len(message.data):
+            rows = message.rows if store.spec.is_table else len(store)
+            ids, values = _unpack(store, message.data, rows)
+            store.reserve(rows)
+            store.fill(store.span[0], ids, values, last=True)
+
+
+class FillRows(ControlCommand):
+    """Writes one piece of a large first value."""
+
+    def __init__(self, message: control.FillStore, state: StateView) -> None:
+        super().__init__(message)
+        parameters = state.parameters
+        self.store, self.first = parameters.stores[message.name], message.first
+        self.number, self.last = piece_number(message), message.last
+        self.ids, self.values = _unpack(self.store, message.data, message.rows)
+        batch = Batch.of([(self.store, self.ids, self.values[:0])], [])
+        self.new_rows = parameters.new_rows(batch, parameters.find(batch))
+
+
+class DropStores(ControlCommand):
+    """Frees what a failed attempt to create has left."""
+
+    essential = True
+
+    def __init__(self, message: control.DropStore) -> None:
+        super().__init__(message)
+        self.serial = message.serial
+
+
+@dataclass(frozen=True)
+class _GroupRecord(ControlMessage[None], action="group"):
+    """The record of a `SetMembership` ("roll") or a `DecideRound` ("decision")."""
+
+    event: Literal["roll", "decision"]
+    data: dict[str, Any]
+
+
+class SetMembership(ControlCommand):
+    """Changes who belongs to the workers' group."""
+
+    essential = True
+
+    def __init__(self, membership: Membership) -> None:
+        super().__init__(_GroupRecord("roll", to_data(membership)))
+        self.membership = membership
+
+
+class DecideRound(ControlCommand):
+    """Fixes whose gradients make up a round."""
+
+    essential = True
+
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(_GroupRecord("decision", to_data(decision)))
+        self.decision = decision
+
+
+@dataclass(frozen=True)
+class _UnloggedRecord(ControlMessage[None], action="unlogged"):
+    """The record of a `NoteUnlogged`."""
+
+    epoch: int
+
+
+class NoteUnlogged(ControlCommand):
+    """Says that the incarnation with this epoch takes pushes that the log will not have."""
+
+    essential = True
+
+    def __init__(self, epoch: int) -> None:
+        super().__init__(_UnloggedRecord(epoch))
+        self.epoch = epoch
+
+
+class StartGeneration(ControlCommand):
+    """Marks the instant of a checkpoint. Later writes belong to the next increment."""
+
+    essential = True
+
+    def __init__(self, message: control.BeginSave) -> None:
+        super().__init__(control.BeginSave(message.id, message.checkpoint_generation, message.path))
+        self.checkpoint_generation = message.checkpoint_generation
+
+
+class FreezeWrites(ControlCommand):
+    """Stops taking writes, for a move."""
+
+    essential = True
+
+    def __init__(self, message: control.Freeze) -> None:
+        super().__init__(message)
+        self.attempt = message.attempt
+
+
+class ThawWrites(ControlCommand):
+    """Takes writes again under the same map, because the move was given up."""
+
+    essential = True
+
+    def __init__(self, message: control.Thaw) -> None:
+        super().__init__(message)
+        self.attempt = message.attempt
+
+
+class StartMove(ControlCommand):
+    """Gets ready to take rows from other shards."""
+
+    def __init__(self, message: control.PrepareMove, state: StateView) -> None:
+        super().__init__(message)
+        self.target = message.target
+        self.move = Move.prepare(state.parameters, message.target, message.entries)
+
+
+@dataclass(frozen=True)
+class _TakeRecord(control.MapStep[None], action="take"):
+    """The record of a `TakeChunk`."""
+
+    data: RawRows = field(default_factory=lambda: NO_BYTES)
+
+
+class TakeChunk(ControlCommand):
+    """Stores a chunk that another shard has handed over."""
+
+    budgeted = False  # Validation checks the limit, since it must count the incoming stores too.
+
+    def __init__(self, data: Bytes, state: StateView) -> None:
+        assert state.move
+        super().__init__(_TakeRecord(state.parameters.context.layout.version, data))
+        self.chunk, self.following = unpack_chunk(data)
+        self.store = state.move.incoming[self.chunk.name]
+        self.new_rows = {self.store: self.chunk.rows}
+
+
+class FinishMove(ControlCommand):
+    """Takes up the new map, and drops what this shard has lost."""
+
+    essential = True
+
+    def __init__(self, message: control.CommitMove) -> None:
+        super().__init__(message)
+        self.message = message
+
+
+def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
+    """Rebuilds the command that a record stands for, on the state that the earlier ones left."""
+    request, parameters = Request.FromString(header), state.parameters
+    if request.HasField("push"):
+        push = request.push
+        if push.action == Push.STAGE:
+            return StagePush(header, payload, push, state)
+        batch = read_push(plan_of(parameters, push.parts), push, payload)
+        kind = ApplyPush if push.action == Push.APPLY else AssignRows
+        return kind(header, payload, push, batch, state)
+    if request.HasField("apply"):
+        mean = state.staging.merge(parameters.context.backend, request.apply.decision)
+        return ApplyRound(header, payload, request.apply, mean, state)
+    match message := control.decode(request.control, payload):
+        case control.CreateStore():
+            store = parameters.new_store(Entry(message.spec, message.home), message.serial)
+            assert store is not None
+            return AddStore(message, store)
+        case control.FillStore():
+            return FillRows(message, state)
+        case control.DropStore():
+            return DropStores(message)
+        case _GroupRecord(event="roll"):
+            return SetMembership(from_data(message.data, Membership))
+        case _GroupRecord():
+            return DecideRound(from_data(message.data, Decision))
+        case _UnloggedRecord():
+            return NoteUnlogged(message.epoch)
+        case control.BeginSave():
+            return StartGeneration(message)
+        case control.Freeze():
+            return FreezeWrites(message)
+        case control.Thaw():
+            return ThawWrites(message)
+        case control.PrepareMove():
+            return StartMove(message, state)
+        case _TakeRecord():
+            return TakeChunk(message.data, state)
+        case control.CommitMove():
+            return FinishMove(message)
+    raise StorageError(f"the log has a record of {message.action!r}, which is not a write")
+
+
+def piece_number(message: control.FillStore) -> int:
+    """Numbers the pieces of all first values in order, so that they can be told from repeats."""
+    return (message.serial << 32) + message.piece
+
+
+def _unpack(store: Store, data: Bytes, rows: int) -> tuple[Ints, Floats]:
+    spec = store.spec
+    values, ids = unpack_rows(data, rows * spec.width, rows * spec.is_table)
+    return ids, values.reshape(-1, spec.width)
+
+
+def _kinds_are_settled(plan: BatchPlan) -> bool:
+    """A parameter's first gradient, dense or sparse, may decide which kind it takes from then."""
+    return all(
+        store.spec.is_table or store.sparse is not None for store, _ in plan.restricts_gradient_kind
+    )

@@ -1,0 +1,99 @@
+"""Answers the coordinator's messages."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ps.protocol import control
+from ps.protocol.clock import Clock
+from ps.protocol.control import ProcessFacts, ShardStatus, StoreStatus
+from ps.protocol.messages import Answer, Retry
+from ps.shard import validation
+from ps.shard.budget import MemoryBudget
+from ps.shard.compaction import Compactor
+from ps.shard.migration import Migration
+from ps.shard.saving import Saver
+from ps.shard.sync.leader import GroupLeader
+from ps.shard.writer import Writer
+from ps.storage.fs.folder import Opener
+
+
+class ControlHandler:
+    """Hands each control message to the part of the shard that it is for, under the writer's lock.
+
+    A message that is a plain write needs no case here: it goes to `validation` and the writer.
+    """
+
+    def __init__(
+        self,
+        writer: Writer,
+        compactor: Compactor,
+        leader: GroupLeader,
+        clock: Clock,
+        opener: Opener,
+        facts: Callable[[], ProcessFacts],
+        counters: Callable[[], dict[str, Any]],
+    ) -> None:
+        """`facts` and `counters` describe the process for the cluster's status."""
+        self._writer, self._state, self._compactor = writer, writer.state, compactor
+        self._leader, self._clock, self._facts, self._counters = leader, clock, facts, counters
+        self.budget = MemoryBudget(writer.state.parameters)
+        self.saver = Saver(writer, compactor, clock, opener)
+        self.migration = Migration(writer, compactor)
+
+    def handle(self, message: control.ControlMessage[Any]) -> Answer:
+        state = self._state
+        result: Any = None
+        match message:
+            case control.MapStep() if message.version != state.parameters.context.layout.version:
+                if isinstance(message, control.ExportChunk):  # Its reply would pass for a chunk.
+                    raise Retry("the move is over")
+            case control.GetStatus():
+                result = self._status()
+            case control.SetMemoryShare():
+                self.budget.accept(message.share)
+            case control.HoldRounds():
+                result = self._leader.hold(message.seconds)
+            case control.BeginSave():
+                result = self.saver.begin(message)
+            case control.PollSave():
+                result = self.saver.poll(message.id)
+            case control.CancelSave():
+                self.saver.cancel(message.id)
+            case control.Freeze():
+                result = self.migration.freeze(message)
+            case control.Thaw():
+                self.migration.thaw(message)
+            case control.ExportChunk():
+                result = self.migration.export(message)
+            case control.RemoveShard():
+                state.remove()
+            case control.CreateStore():
+                self._writer.commit(validation.failed_attempt(message, state))
+                self._writer.commit(validation.validate_control(message, state))
+            case _:
+                self._writer.commit(validation.validate_control(message, state))
+        return message.answer(result)
+
+    def _status(self) -> ShardStatus:
+        """docs/monitoring.md explains the figures."""
+        parameters, log = self._state.parameters, self._writer.log
+        stores = parameters.stores.values()
+        figures = {
+            "rows": sum(len(store) for store in stores if store.spec.is_table),
+            "bytes": parameters.bytes,
+            "memory_limit": parameters.memory_limit,
+            "buckets": parameters.context.buckets,
+            "log_bytes": log.log_bytes,
+            "log_syncs": log.syncs,
+            "snapshot_age_seconds": self._clock.monotonic() - self._compactor.taken_at,
+            "nonfinite_rows": sum(store.nonfinite.count for store in stores),
+            "rollbacks": self._state.rollbacks,
+            "evicted_rows": sum(store.evicted for store in stores),
+            "longest_growth_seconds": max((store.longest_growth for store in stores), default=0.0),
+            **self._counters(),
+        }
+        parts = {
+            store.spec.name: StoreStatus(store.step, len(store), store.bytes, store.nonfinite.count)
+            for store in stores
+        }
+        return ShardStatus(self._facts(), parts, figures, self._leader.status())

@@ -1,0 +1,37 @@
+"""The lock that lets pulls run beside one another."""
+
+import threading
+
+
+class ReadWriteLock:
+    """Admits many readers or one writer. A waiting writer keeps new readers out, so that a stream
+    of pulls cannot starve a push. Neither side may take it twice.
+
+    It has plain methods because a context manager would cost a small step measurably more.
+    """
+
+    def __init__(self) -> None:
+        self._turnstile = threading.Lock()  # A writer holds it from when it starts to wait.
+        self._occupied = threading.Lock()  # A writer holds it, or all the readers together.
+        self._counting = threading.Lock()  # It guards `_readers`.
+        self._readers = 0
+
+    def acquire_read(self) -> None:
+        with self._turnstile, self._counting:
+            if not self._readers:
+                self._occupied.acquire()
+            self._readers += 1
+
+    def release_read(self) -> None:
+        with self._counting:
+            self._readers -= 1
+            if not self._readers:
+                self._occupied.release()
+
+    def acquire_write(self) -> None:
+        self._turnstile.acquire()
+        self._occupied.acquire()
+
+    def release_write(self) -> None:
+        self._occupied.release()
+        self._turnstile.release()

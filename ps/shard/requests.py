@@ -1,0 +1,99 @@
+"""Turns what a pull or push names and carries into a batch. A shard trusts no client."""
+
+import math
+
+import numpy as np
+
+from ps import limits
+from ps.arrays import NO_FLOATS, Bytes, Floats, Ints
+from ps.errors import InvalidError, LimitError
+from ps.kernels import wire
+from ps.protocol.payloads import BagKeys, Shape, key_bytes
+from ps.protocol.v1.ps_pb2 import Parts, Push
+from ps.tables.bags import BagPart
+from ps.tables.batch import Batch, BatchPlan
+from ps.tables.parameter_store import ParameterStore
+from ps.tables.store import Store
+
+
+def plan_of(parameters: ParameterStore, parts: Parts) -> BatchPlan:
+    bagged = tuple([bags.name for bags in parts.bags]) if parts.bags else ()
+    return parameters.plan(tuple(parts.names[:]), tuple(parts.whole[:]), bagged)
+
+
+def read_keys(plan: BatchPlan, parts: Parts, payload: Bytes, encoding: int) -> tuple[Batch, Shape]:
+    """Reads a pull or a check. The shape is that of the pull's reply, or of the push to come."""
+    counts, shape = _measure(plan, parts, encoding)
+    ids, keys = shape.cut_keys(payload)
+    batch = Batch(plan, counts, ids, shape.listed)
+    if keys:
+        batch.bags = _read_bags(plan, keys, NO_FLOATS)
+    return batch, shape
+
+
+def read_push(plan: BatchPlan, push: Push, payload: Bytes) -> Batch:
+    """Reads a push. Unless its values need decoding, the batch is a view of `payload`."""
+    counts, shape = _measure(plan, push.parts, push.encoding)
+    pulled = key_bytes(push.then_pull.parts) if push.HasField("then_pull") else 0
+    encoded, key_data, _ = shape.cut_push(payload, pulled)
+    ids, keys = shape.cut_keys(key_data)
+    values = wire.decode(encoded, push.encoding)
+    options = push.lr, push.square_sums, push.resumed, push.dense_rows
+    batch = Batch(plan, counts, ids, shape.listed, values[: shape.listed + shape.whole], *options)
+    if keys:
+        batch.bags = _read_bags(plan, keys, shape.cut_values(values)[2])
+    for numbers, what in ((batch.lr, "rate"), (batch.square_sums, "sum of squares")):
+        if numbers:
+            for name, number in numbers.items():
+                if not (math.isfinite(number) and number >= 0):
+                    raise InvalidError(f"the {what} for {name!r} cannot be {number}")
+    return batch
+
+
+def then_pull_keys(push: Push, payload: Bytes) -> Bytes:
+    """Returns the keys of the pull that follows a push which `read_push` has accepted."""
+    return payload[len(payload) - key_bytes(push.then_pull.parts) :]
+
+
+def _read_bags(plan: BatchPlan, keys: list[BagKeys], values: Floats) -> list[BagPart]:
+    parts, start = [], 0
+    for table, own in zip(plan.bagged, keys, strict=True):
+        stop = start + len(own.sizes) * table.spec.width
+        parts.append(_read_bag_part(table, own, values[start:stop]))
+        start = stop
+    return parts
+
+
+def _read_bag_part(table: Store, keys: BagKeys, values: Floats) -> BagPart:
+    name = table.spec.name
+    bounds = np.zeros(len(keys.sizes) + 1, np.int64)
+    np.cumsum(keys.sizes, dtype=np.int64, out=bounds[1:])
+    if bounds[-1] != len(keys.ids):
+        raise InvalidError(
+            f"the sizes of the bags of {name!r} add up to {bounds[-1]:,}, "
+            f"but there are {len(keys.ids):,} ids"
+        )
+    if keys.weights is not None and wire.exceeds(keys.weights, wire.LARGEST[wire.FLOAT32]):
+        raise InvalidError(f"the weights of the bags of {name!r} have NaN or infinity")
+    return BagPart(table, keys.ids, bounds, keys.weights, values.reshape(-1, table.spec.width))
+
+
+def _measure(plan: BatchPlan, parts: Parts, encoding: int) -> tuple[Ints, Shape]:
+    counts = parts.counts[:]
+    if len(counts) != len(plan.listed):
+        raise InvalidError(f"{len(plan.listed)} names need as many counts, not {len(counts)}")
+    listed, pooled = sum(map(int.__mul__, counts, plan.width_list)), 0
+    entries = parts.bags[:] if plan.bagged else []
+    for table, bags in zip(plan.bagged, entries, strict=True):
+        if bags.ids >= limits.BAG_IDS:
+            raise LimitError(
+                f"the bags of {bags.name!r} must have fewer than {limits.BAG_IDS:,} ids"
+            )
+        pooled += bags.bags * table.spec.width
+    shape = Shape(sum(counts), listed, plan.whole_size, encoding, entries, pooled)
+    if 4 * shape.values > limits.MESSAGE_BYTES:
+        raise LimitError(
+            f"{shape.values:,} values exceed the limit of {limits.MESSAGE_BYTES:,} bytes "
+            "for one call to one shard; split the call"
+        )
+    return np.array(counts, np.int64), shape

@@ -1,0 +1,39 @@
+"""Decides which ids get a row, in a table with a `min_count`."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ps.arrays import Bytes, Ints
+from ps.kernels.index.admission import HEADER, screen
+from ps.kernels.unsafe.arena import Arena
+from ps.layout import BUCKETS
+from ps.protocol.spec import Spec
+
+
+class Admission:
+    """Counts the ids that have no row yet, in one sketch for each bucket so that they can move."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._min_count = spec.min_count
+        self._repeats = not (spec.optimizer and spec.optimizer.slice_dedup)
+        self.bucket_bytes = spec.counters // BUCKETS // HEADER * HEADER
+        self._arena = Arena(BUCKETS * self.bucket_bytes)
+        self._sketches: Bytes = self._arena.bytes.reshape(BUCKETS, -1)
+
+    def screen(self, ids: Ints, slots: Ints) -> None:
+        """Counts each id that has no slot once, and marks it REJECTED unless it has earned one."""
+        if not self._repeats:
+            screen(self._sketches, ids, self._min_count, slots)
+            return
+        _, firsts, groups = np.unique(ids, return_index=True, return_inverse=True)
+        order = np.sort(firsts)
+        verdicts = slots[order]
+        screen(self._sketches, ids[order], self._min_count, verdicts)
+        slots[order] = verdicts
+        slots[:] = slots[firsts][groups]
+
+    def export(self, buckets: Ints) -> dict[str, NDArray[np.generic]]:
+        return {"buckets": buckets, "sketches": self._sketches[buckets]}
+
+    def load(self, buckets: Ints, sketches: Bytes) -> None:
+        self._sketches[buckets] = sketches
