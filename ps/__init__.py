@@ -78,7 +78,7 @@ __all__ = [
     "schedules",
 ]
 
-# Loaded on first use, so that `import ps` brings in neither numba, gRPC nor PyTorch.
+# These are loaded on first use, so that `import ps` does not load numba, gRPC or PyTorch.
 _LAZY = {
     "Client": "ps.client.client",
     "Cluster": "ps.cluster",
@@ -88,7 +88,7 @@ _LAZY = {
     "load": "ps.storage.checkpoint.saved",
 }
 
-sys.modules["ps.schedules"] = schedules  # so that `from ps.schedules import ...` works too
+sys.modules["ps.schedules"] = schedules  # This makes `from ps.schedules import ...` work too.
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 

@@ -39,7 +39,7 @@ __all__ = [
 
 _Kind = TypeVar("_Kind", bound=Optimizer)
 
-# Caffe2's name for each of our fields, where they differ.
+# This has Caffe2's name for each of our fields, where the two differ.
 _NAMES = {
     "dedup": "sparse_dedup_aggregator",
     "rowwise": "rowWise",
@@ -47,7 +47,7 @@ _NAMES = {
     "l2": "lambda2",
     "bias_correction": "bias_correction_first",
 }
-# Features of Caffe2 that Shardwell lacks, each with the value that switches it off.
+# Shardwell lacks these features of Caffe2. Each comes with the value that switches it off.
 _UNSUPPORTED = {
     "counter_halflife": -1,
     "enableRAdam": False,
@@ -58,7 +58,7 @@ _UNSUPPORTED = {
     "use_smart_decay": False,
     "weight_scale": None,
 }
-# Arguments of Caffe2 that change no number here.
+# These arguments of Caffe2 change no number here, so they give only a warning.
 _IGNORED = (
     "ema_teacher_module_name",
     "lr_alpha",
@@ -78,7 +78,10 @@ def SgdOptimizer(
     lars: float | None = None,
     **kwargs: Any,
 ) -> Sgd:
-    """Nesterov is on, the rate is folded into the momentum, and slices ignore `lars`."""
+    """Returns Caffe2's SGD.
+
+    Nesterov is on by default, the rate is folded into the momentum, and slices ignore `lars`.
+    """
     fields: dict[str, Any] = {
         "lr": base_learning_rate,
         "momentum": momentum,
@@ -102,7 +105,7 @@ def AdagradOptimizer(
     ema_options: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> Adagrad:
-    """A 1-D parameter gets no weight decay, and slices ignore `lars`."""
+    """Returns Caffe2's Adagrad. A 1-D parameter gets no weight decay; slices ignore `lars`."""
     if _is_negative(weight_decay):
         _warn("AdagradOptimizer: a negative weight_decay counts as 0, as in Caffe2")
     fields: dict[str, Any] = {
@@ -125,7 +128,7 @@ def FtrlOptimizer(
     engine: str | None = "",
     **kwargs: Any,
 ) -> Ftrl:
-    """It has no policy and no counter, so any other argument is an error."""
+    """Returns Caffe2's FTRL. It has no policy and no `iter_val`, so other arguments are errors."""
     if kwargs:
         takes = "alpha, beta, lambda1, lambda2, sparse_dedup_aggregator and engine"
         raise InvalidError(f"FtrlOptimizer has no argument {min(kwargs)!r}; it takes {takes}")
@@ -145,7 +148,11 @@ def AdamOptimizer(
     engine: str | None = "",
     **kwargs: Any,
 ) -> Adam:
-    """Bias correction starts at 2, and epsilon is added to the uncorrected root."""
+    """Returns Caffe2's Adam.
+
+    Its bias correction counts the first step as step 2, and epsilon is added to the uncorrected
+    root.
+    """
     fields: dict[str, Any] = {
         "lr": _or_zero(alpha),
         "beta1": beta1,
@@ -167,7 +174,7 @@ def StormOptimizer(
     lars: float | None = None,
     **kwargs: Any,
 ) -> Storm:
-    """Slices ignore `lars`."""
+    """Returns Caffe2's STORM. Slices ignore `lars`."""
     fields: dict[str, Any] = {"lr": _or_zero(lr), "momentum": momentum, "beta": beta, "lars": lars}
     fields |= {"grad_sq_init": grad_sq_init, "dedup": sparse_dedup_aggregator}
     return _make(Storm, "lr", fields | _take_schedule_fields(policy, kwargs), kwargs)
@@ -185,7 +192,10 @@ def DecayAdagradOptimizer(
     engine: str | None = "",
     **kwargs: Any,
 ) -> DecayAdagrad:
-    """`beta2` is never used. Slices are not merged and keep no average."""
+    """Returns Caffe2's DecayAdagrad.
+
+    `beta2` is never used. The duplicates in a slice are not merged, and slices keep no average.
+    """
     if beta2 != 0.999:
         kwargs["beta2"] = beta2
     fields: dict[str, Any] = {
@@ -204,7 +214,7 @@ def DecayAdagradOptimizer(
 def build_sgd(
     client: "Client", model: "nn.Module", base_learning_rate: float, **kwargs: Any
 ) -> "TorchOptimizer":
-    """Put `model` on the servers under a `SgdOptimizer`."""
+    """Puts `model` on the servers under a `SgdOptimizer`."""
     return _bind(client, model, SgdOptimizer(base_learning_rate, **_without_lr_injection(kwargs)))
 
 
@@ -215,7 +225,7 @@ def build_adagrad(
     parameters: Iterable[Any] | None = None,
     **kwargs: Any,
 ) -> "TorchOptimizer":
-    """Put `model`, or only those `parameters`, on the servers under an `AdagradOptimizer`."""
+    """Puts `model`, or only those `parameters`, on the servers under an `AdagradOptimizer`."""
     optimizer = AdagradOptimizer(base_learning_rate, **_without_lr_injection(kwargs))
     return _bind(client, model, optimizer, parameters)
 
@@ -223,14 +233,14 @@ def build_adagrad(
 def build_ftrl(
     client: "Client", model: "nn.Module", engine: str | None = "SIMD", **kwargs: Any
 ) -> "TorchOptimizer":
-    """Put `model` on the servers under an `FtrlOptimizer`."""
+    """Puts `model` on the servers under an `FtrlOptimizer`."""
     return _bind(client, model, FtrlOptimizer(engine=engine, **kwargs))
 
 
 def build_adam(
     client: "Client", model: "nn.Module", base_learning_rate: float, **kwargs: Any
 ) -> "TorchOptimizer":
-    """Put `model` on the servers under an `AdamOptimizer`."""
+    """Puts `model` on the servers under an `AdamOptimizer`."""
     return _bind(client, model, AdamOptimizer(base_learning_rate, **_without_lr_injection(kwargs)))
 
 
@@ -246,7 +256,7 @@ def _bind(
 
 
 def _without_lr_injection(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The rate can always be changed, through `param_groups`, so asking for that is no news."""
+    """Drops `allow_lr_injection`, since `param_groups` can always change the rate."""
     return {name: value for name, value in kwargs.items() if name != "allow_lr_injection"}
 
 
@@ -259,7 +269,7 @@ def _or_zero(value: Any) -> Any:
 
 
 def _take_schedule_fields(policy: str, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Takes the policy's arguments and `iter_val` out of `kwargs`."""
+    """Takes the policy's arguments and `iter_val` out of `kwargs`, and returns our fields."""
     schedule, done = take_schedule(policy, kwargs), kwargs.pop("iter_val", 0)
     try:
         first_step = count(done) + 1
@@ -272,6 +282,7 @@ def _take_schedule_fields(policy: str, kwargs: dict[str, Any]) -> dict[str, Any]
 
 
 def _ema(options: Mapping[str, Any] | None, sparse: bool) -> Ema | None:
+    """Translates Caffe2's `ema_options`."""
     names = {"alpha": "ema_alpha", "teacher": "ema_teacher_alpha"}
     names |= {"start": "ema_start", "end": "ema_end", "step": "ema_step"}
     if not isinstance(options, Mapping | None):
@@ -298,6 +309,11 @@ def _ema(options: Mapping[str, Any] | None, sparse: bool) -> Ema | None:
 def _make(
     kind: type[_Kind], rate: str, fields: dict[str, Any], rest: dict[str, Any], engine: Any = ""
 ) -> _Kind:
+    """Builds `kind(**fields)`, and reports any problem under Caffe2's names.
+
+    `rate` is Caffe2's name for `lr` in this optimizer, and `rest` has the arguments that nothing
+    has taken.
+    """
     title = f"{kind.__name__}Optimizer"
     if not isinstance(engine, str | None) or "FP16" in (engine or ""):
         raise InvalidError(f'{title}: engine must be "", "SIMD" or None, not {engine!r}')
@@ -320,7 +336,7 @@ def _make(
 
 
 def _handle_unused_argument(title: str, name: str, value: Any) -> None:
-    """Deals with an argument that neither the optimizer nor its policy took."""
+    """Warns of or refuses an argument that neither the optimizer nor its policy took."""
     if name in _UNSUPPORTED:
         if value not in (_UNSUPPORTED[name], {}):
             raise InvalidError(f"{title}: Shardwell does not implement {name}; leave it out")
@@ -336,13 +352,13 @@ def _handle_unused_argument(title: str, name: str, value: Any) -> None:
 
 
 def _reworded(error: InvalidError, title: str, names: Mapping[str, str]) -> InvalidError:
-    """The same complaint in Caffe2's names."""
+    """Returns the same error with Caffe2's names in place of ours."""
     problem = str(error).partition(": ")[2]
     return InvalidError(f"{title}: " + re.sub(r"\w+", lambda m: names.get(m[0], m[0]), problem))
 
 
 def _warn(message: str) -> None:
-    """Points at the first caller outside this file."""
+    """Gives a warning that points at the first caller outside this file."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals is globals():
         frame, level = frame.f_back, level + 1

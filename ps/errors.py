@@ -1,4 +1,4 @@
-"""Every error that Shardwell raises."""
+"""Every error that Shardwell raises, and its warnings."""
 
 
 class Error(Exception):
@@ -6,7 +6,7 @@ class Error(Exception):
 
 
 class InvalidError(Error, ValueError):
-    """Bad input. Nothing was changed."""
+    """The input is bad. Nothing was changed."""
 
 
 class NotFoundError(InvalidError):
@@ -34,6 +34,7 @@ class OutOfMemoryError(LimitError, MemoryError):
 
     @classmethod
     def of(cls, error: MemoryError) -> "OutOfMemoryError":
+        """Returns `error` as this class, so that it is one of Shardwell's errors too."""
         if isinstance(error, cls):
             return error
         return cls(f"this process has no memory for the rows that it asked for ({error})")

@@ -1,4 +1,4 @@
-"""What the processes of one cluster are started with."""
+"""The settings that the coordinator and the shards of one cluster are started with."""
 
 from dataclasses import dataclass, field
 
@@ -9,20 +9,27 @@ DURABILITIES = ("checkpoint", "log", "fsync")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Already checked, with absolute paths. `ps.launch` documents the options."""
+    """The options of `ps.launch` that the servers use, which are documented there.
+
+    The values have been checked already, and the paths are absolute.
+    """
 
     state_dir: str
     token: str = field(repr=False)
-    run: str  # random per launch: tells a restart of a process from a second cluster
+    # This is random for each launch. It tells a restarted process from one of a second cluster.
+    run: str
     durability: str = "log"
     restore: str | None = None
-    port: int = 0  # the coordinator's; 0 picks one, which then stays through restarts
+    port: int = 0  # This is the coordinator's port. 0 picks one, which then stays through restarts.
     tls: Tls | None = None
-    checkpoint_root: str | None = None  # clients save below it; None allows any path
-    checkpoint_dir: str | None = None  # where periodic checkpoints go
-    checkpoint_every: float | None = None  # seconds
+    checkpoint_root: str | None = None  # Clients may save only below this. None allows any path.
+    checkpoint_dir: str | None = None  # Periodic checkpoints go here.
+    checkpoint_every: float | None = None  # This is in seconds. None takes no checkpoints.
     checkpoint_keep: int = 3
-    snapshot_every: float = 300.0  # seconds; the most that durability="checkpoint" loses
-    memory_limit: int | None = None  # bytes per shard; None derives it from the machine
-    threads: int | None = None  # per shard; None uses the cores that are spare
-    worker_timeout: float = 30.0  # seconds of silence after which a worker leaves its group
+    # With durability="checkpoint", a shard takes a snapshot after this many seconds, which is the
+    # most that it can lose.
+    snapshot_every: float = 300.0
+    # This is in bytes for each shard. None derives it from the machine.
+    memory_limit: int | None = None
+    threads: int | None = None  # This is for each shard. None uses the cores that are spare.
+    worker_timeout: float = 30.0  # A worker that is silent for this many seconds leaves its group.

@@ -13,7 +13,7 @@ app = typer.Typer(
     help="A parameter server for embedding-heavy recommender models.",
     no_args_is_help=True,
     add_completion=False,
-    pretty_exceptions_enable=False,  # they would print local variables, the token among them
+    pretty_exceptions_enable=False,  # They would print local variables, the token among them.
 )
 app.command()(train.train)
 app.command()(predict.predict)
@@ -27,7 +27,7 @@ app.add_typer(checkpoint.app, name="checkpoint")
 
 
 def main() -> None:
-    """Exits with 2 for bad input, 1 for any other of our errors and 130 after Ctrl-C."""
+    """Runs a command. It exits with 2 for bad input, 1 for our other errors and 130 on Ctrl-C."""
     # Run from within a worker, a command must not join that worker's group.
     os.environ.pop("SHARDWELL_MAX_STALENESS", None)
     try:

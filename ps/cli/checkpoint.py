@@ -1,4 +1,4 @@
-"""`shardwell checkpoint save | list | inspect | verify`."""
+"""The `shardwell checkpoint` commands: `save`, `list`, `inspect` and `verify`."""
 
 import sys
 from collections import Counter
@@ -67,7 +67,8 @@ def list_(
             found.append(_summary(checkpoint.chain[-1]))
         except StorageError as error:
             errors.append(error)
-    reasons = list(dict.fromkeys(map(str, errors)))  # a damaged base is met more than once
+    # A damaged base is met once for each checkpoint that builds on it.
+    reasons = list(dict.fromkeys(map(str, errors)))
     for reason in reasons:
         print(f"shardwell: {printable(reason)}", file=sys.stderr)
     if as_json:

@@ -31,11 +31,11 @@ Json = Annotated[
     bool, typer.Option("--json", help="Make the last line of standard output one JSON object.")
 ]
 
-QUERY_TIMEOUT = 15.0  # seconds for a question that a healthy cluster answers at once
+QUERY_TIMEOUT = 15.0  # A query that a healthy cluster answers at once gets this many seconds.
 
 
 def connect(address: str | None, state_dir: Path | None, *, timeout: float = 60.0) -> "Client":
-    """A client of the cluster that the options name. It joins no group of workers."""
+    """Returns a client of the cluster that the options name. It joins no group of workers."""
     if address is not None and state_dir is not None:
         raise InvalidError("give --address or --state-dir, not both")
     if state_dir is None:
@@ -48,7 +48,7 @@ def connect(address: str | None, state_dir: Path | None, *, timeout: float = 60.
 
 
 def exit_on_signal(code: int) -> Callable[..., None]:
-    """A signal handler that unwinds the command, so that it cleans up before it exits."""
+    """Returns a signal handler that raises `SystemExit`, so that the command cleans up."""
     return lambda *_: sys.exit(code)
 
 
@@ -57,5 +57,5 @@ def print_json(data: dict[str, Any]) -> None:
 
 
 def printable(text: object) -> str:
-    """The text with everything that a terminal would act on written as an escape."""
+    """Returns the text with everything that a terminal would act on written as an escape."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

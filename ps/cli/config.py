@@ -1,4 +1,4 @@
-"""The options of `ps.launch` in a YAML file."""
+"""Reads the options of `ps.launch` from the YAML file that `--config` names."""
 
 import contextlib
 import re
@@ -23,7 +23,10 @@ _VARIABLE = re.compile(r"\$\{\w+\}|^\$\w+(/|$)")
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Relative paths in it start at its own folder. `token_file` names a file with the token."""
+    """Returns the file's options as arguments for `ps.launch`.
+
+    Relative paths start at the file's own folder. `token_file` names a file with the token.
+    """
     options = _resolve_paths(_load(path), _PATHS, path)
     if (token_file := options.pop("token_file", None)) is not None:
         if "token" in options:
@@ -45,13 +48,14 @@ def _load(path: Path) -> dict[str, Any]:
 
     try:
         text = path.read_bytes()
-        yaml.safe_load(text)  # only to refuse tags and keys that are no plain data
+        yaml.safe_load(text)  # This only refuses tags and keys that are not plain data.
         root = yaml.compose(text, yaml.SafeLoader)
     except OSError as error:
         raise InvalidError(f"cannot read {path}: {error.strerror}") from None
     except yaml.reader.ReaderError:
         raise InvalidError(f"{path} is not text in UTF-8; save it in that encoding") from None
-    except (yaml.YAMLError, ValueError) as error:  # its own text quotes the line, perhaps a token
+    # The error's own text is not shown, because it quotes the line, which may hold a token.
+    except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         raise InvalidError(
@@ -81,7 +85,10 @@ def _mapping(node: "yaml.MappingNode", path: Path, *, nested: bool) -> dict[str,
 
 
 def _scalar(name: str, node: "yaml.Node", path: Path) -> Any:
-    """Typed by its option. By its looks, YAML makes 3840 of 07400, and a number of a token."""
+    """Converts a value to the type that its option takes.
+
+    YAML's own guesses would read the port 07400 as octal 3840, and a token of digits as a number.
+    """
     import yaml
 
     text, where = node.value, f"{path}, line {node.start_mark.line + 1}: {name}"
@@ -102,6 +109,7 @@ def _scalar(name: str, node: "yaml.Node", path: Path) -> Any:
 
 
 def _resolve_paths(options: dict[str, Any], keys: tuple[str, ...], config: Path) -> dict[str, Any]:
+    """Returns the options with the relative paths among `keys` joined to the file's folder."""
     return options | {
         key: str(config.parent / value)
         for key in keys

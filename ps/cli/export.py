@@ -1,4 +1,4 @@
-"""`shardwell export`."""
+"""The `shardwell export` command."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -10,12 +10,16 @@ from ps.cli.common import Json, print_json, printable
 
 
 class ExportFormat(StrEnum):
+    """The choices of `--format`."""
+
     safetensors = "safetensors"
     npy = "npy"
     parquet = "parquet"
 
 
 class WeightsKind(StrEnum):
+    """The choices of `--source`: the weights themselves, or one of their moving averages."""
+
     weights = "weights"
     ema = "ema"
     teacher = "teacher"

@@ -1,4 +1,4 @@
-"""`shardwell up`, `down` and `scale`."""
+"""The commands that operate a long-lived cluster: `shardwell up`, `down` and `scale`."""
 
 import signal
 import time
@@ -31,11 +31,12 @@ def up(
         str | None, typer.Option(help="With a private Ray, listen here and not on loopback.")
     ] = None,
     port: Annotated[
-        int | None, typer.Option(help="The cluster's; by default the last given, or a free one.")
+        int | None,
+        typer.Option(help="The cluster's port; by default the last given, or a free one."),
     ] = None,
     metrics_port: Annotated[
         int | None,
-        typer.Option(help="Prometheus metrics; by default the last given, or a free one."),
+        typer.Option(help="The port for Prometheus; by default the last given, or a free one."),
     ] = None,
     config: options.Config = None,
     foreground: Annotated[
@@ -65,7 +66,7 @@ def up(
             for name, value in facts.items():
                 print(f"{name:16} {printable(value)}", flush=True)
         if foreground:
-            supervisor.channel.receive()  # until `down`, or an error
+            supervisor.channel.wait_closed()  # This lasts until `shardwell down` or an error.
     finally:
         if foreground:
             supervisor.stop()
@@ -113,6 +114,7 @@ def scale(
 
 
 def _state_dir_of(address: str | None, state_dir: Path | None) -> Path:
+    """Asks a cluster for its state folder, and checks that `up` started it from there."""
     with common.connect(address, state_dir, timeout=common.QUERY_TIMEOUT) as client:
         status = client.status()
     folder = Path(status["state_dir"])

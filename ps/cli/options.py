@@ -1,4 +1,4 @@
-"""The options of `ps.launch` on a command line."""
+"""The options of `ps.launch` as flags, which `up` and `run` share."""
 
 import sys
 from pathlib import Path
@@ -34,7 +34,11 @@ Config = Annotated[
 
 
 def launch_config(flags: dict[str, Any], **defaults: Any) -> LaunchConfig:
-    """From all of a command's arguments, of which `config` and the options of a launch count."""
+    """Builds a launch's configuration from the flags, the --config file and `defaults`.
+
+    `flags` may have all of a command's arguments. Only `config` and the options of `ps.launch` are
+    read.
+    """
     config = flags["config"]
     given = {name: flags[name] for name in DEFAULTS if flags.get(name) is not None}
     options = ({} if config is None else read_config(config)) | given

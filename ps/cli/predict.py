@@ -1,4 +1,4 @@
-"""`shardwell predict`."""
+"""The `shardwell predict` command."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""What `train` and `predict` share: the options that say how files are read, and their extra."""
+"""What `train` and `predict` share, mainly the flags that say how files are read."""
 
 import signal
 import sys
@@ -30,11 +30,12 @@ Quotes = Annotated[bool, _option('Whether " encloses a value, as it does by defa
 
 
 def names(given: list[str] | None) -> tuple[str, ...]:
-    """An option may be repeated, and each time name several columns."""
+    """Returns the column names of a flag that may be repeated, each time with several."""
     return tuple(name.strip() for each in given or () for name in each.split(","))
 
 
 def require_extra() -> None:
+    """Raises unless the packages of the `train` extra are installed."""
     for module in ("torch", "pyarrow", "sklearn", "matplotlib", "tensorboard"):
         if find_spec(module) is None:
             raise Error(f"this command needs {module}: pip install 'shardwell[train]'")
@@ -42,7 +43,7 @@ def require_extra() -> None:
 
 @contextmanager
 def unwind_on_signals() -> Iterator[None]:
-    """Has SIGTERM and a closed terminal clean up as Ctrl-C does."""
+    """Makes SIGTERM and a closed terminal unwind the stack and clean up, as Ctrl-C does."""
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, lambda received, _: sys.exit(128 + received))

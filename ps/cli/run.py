@@ -1,4 +1,4 @@
-"""`shardwell run`."""
+"""The `shardwell run` command."""
 
 import os
 import shutil
@@ -13,9 +13,15 @@ import typer
 from ps import limits
 from ps.cli import common, options
 from ps.cluster import checks
-from ps.cluster.channel import Message
 from ps.cluster.launcher import SupervisorProcess
-from ps.cluster.messages import WorkerCommand
+from ps.cluster.messages import (
+    WorkerCommand,
+    WorkerEvent,
+    WorkerEvents,
+    WorkerExit,
+    WorkerOutput,
+    WorkersFinished,
+)
 from ps.errors import InvalidError
 from ps.slices import as_choice
 
@@ -84,6 +90,7 @@ def run(
 
 
 def _consistency_variables(mode: str, max_staleness: int | None) -> dict[str, str]:
+    """Returns the environment variables that tell `ps.connect` the mode and staleness bound."""
     as_choice(mode, "--mode", ("async", "sync"))
     if max_staleness is not None:
         checks.whole("--max-staleness", max_staleness, 0)
@@ -94,6 +101,7 @@ def _consistency_variables(mode: str, max_staleness: int | None) -> dict[str, st
 
 
 def _variable(text: str) -> tuple[str, str]:
+    """Returns the name and value of one `--env`."""
     name, given, value = text.partition("=")
     if not name or not (given or name in os.environ):
         raise InvalidError(f"--env takes NAME=VALUE or a variable that is set, not {name!r}")
@@ -103,21 +111,25 @@ def _variable(text: str) -> tuple[str, str]:
 def _follow(
     supervisor: SupervisorProcess, worker_command: WorkerCommand
 ) -> tuple[int, list[int | None]]:
-    """The job's exit code, and each worker's."""
+    """Runs the workers and prints their output. Returns the overall exit code, and each one's."""
     variables = worker_command.variables | {"SHARDWELL_ADDRESS": supervisor.address}
-    supervisor.channel.send(vars(worker_command) | {"variables": variables})
+    supervisor.channel.send(replace(worker_command, variables=variables))
     codes: list[int | None] = [None] * worker_command.workers
-    while "exit" not in (message := supervisor.receive()):
-        for event in message["events"]:
+    while True:
+        message = supervisor.receive(WorkerEvents, WorkersFinished)
+        if isinstance(message, WorkersFinished):
+            return message.exit_code, codes
+        assert isinstance(message, WorkerEvents)
+        for event in message.events:
             _show(event)
-            codes[event["rank"]] = event.get("code", codes[event["rank"]])
-    return message["exit"], codes
+            if isinstance(event, WorkerExit):
+                codes[event.rank] = event.code
 
 
-def _show(event: Message) -> None:
-    if "line" in event:
-        stream = getattr(sys, event["stream"]).buffer
-        stream.write(f"[{event['rank']}] {event['line']}\n".encode("utf-8", "surrogateescape"))
+def _show(event: WorkerEvent) -> None:
+    if isinstance(event, WorkerOutput):
+        stream = getattr(sys, event.stream).buffer
+        stream.write(f"[{event.rank}] {event.line}\n".encode("utf-8", "surrogateescape"))
         stream.flush()
-    elif event["code"]:
-        print(f"shardwell: worker {event['rank']} exited with {event['code']}", file=sys.stderr)
+    elif event.code:
+        print(f"shardwell: worker {event.rank} exited with {event.code}", file=sys.stderr)

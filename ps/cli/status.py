@@ -1,4 +1,4 @@
-"""`shardwell status`."""
+"""The `shardwell status` command."""
 
 import contextlib
 import time
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from ps import Client
 
 Data = dict[str, Any]
-Column = tuple[str, str, Callable[[Any], str]]  # the heading, the key, and how to write a value
+# A column has a heading, the key of its value, and a function that formats the value.
+Column = tuple[str, str, Callable[[Any], str]]
 
 _NUMBER = "{:,.0f}".format
 _WIDEST = 10_000
@@ -76,7 +77,7 @@ def status(
     """Show a cluster's shards, traffic and parameters."""
     console = Console()
     if not console.is_terminal:
-        console.width = _WIDEST  # a pipe gets whole lines
+        console.width = _WIDEST  # A pipe gets whole lines, with no wrapping.
     with common.connect(address, state_dir, timeout=common.QUERY_TIMEOUT) as client:
         updates: Iterable[Data] = _updates(client, interval) if watch else [client.status()]
         if check:
@@ -95,6 +96,7 @@ def status(
 
 
 def render(data: Data) -> RenderableType:
+    """Lays out a status, or the error that `--watch` got in place of one."""
     if "shards" not in data:
         return _text(data["error"], "red")
     shards = data["shards"]
@@ -129,7 +131,7 @@ def _not_serving(data: Data) -> list[str]:
 
 
 def _checked(updates: Iterable[Data]) -> Iterator[Data]:
-    """Raises after the first update that shows trouble, once it has been printed."""
+    """Passes updates on, and raises once one that shows trouble has been printed."""
     for data in updates:
         yield data
         if trouble := ", ".join(_not_serving(data)) if "shards" in data else data["error"]:
@@ -181,5 +183,5 @@ def _cell(row: Data, key: str, write: Callable[[Any], str]) -> str:
 
 
 def _text(value: str, style: str = "") -> Text:
-    """As Text, a name is never read as markup."""
+    """Wraps a string as `Text`, so that rich never reads a user's name as markup."""
     return Text(common.printable(value), style)

@@ -1,4 +1,4 @@
-"""`shardwell train`."""
+"""The `shardwell train` command."""
 
 import sys
 from pathlib import Path
@@ -70,7 +70,7 @@ def train(
     l1: Annotated[float, _model_option("Ftrl's L1 penalty, which makes weights exactly 0.")] = 0.0,
     l2: Annotated[float, _model_option("Ftrl's L2 penalty.")] = 0.0,
     seed: Annotated[
-        int, _model_option("For first values and shuffling.", min=0, max=2**63 - 1)
+        int, _model_option("Seeds the initial values and the shuffling.", min=0, max=2**63 - 1)
     ] = 0,
     dtype: Annotated[str, _table_option("How rows are stored: float32 or bfloat16.")] = "float32",
     min_count: Annotated[int, _table_option("An id gets a row at its Nth update.", min=1)] = 1,
@@ -97,7 +97,7 @@ def train(
     ] = "worker",
     shards: Annotated[int | None, _cluster_option("Shards to start; by default 2.", min=1)] = None,
     device: Annotated[
-        str | None, _cluster_option("Of the shards: cpu (the default) or cuda.")
+        str | None, _cluster_option("The shards' device: cpu (the default) or cuda.")
     ] = None,
     durability: Annotated[
         str | None, _cluster_option("log (the default), checkpoint or fsync.")
@@ -192,7 +192,7 @@ def train(
 
 
 def _check_expansion(files: list[str], words: list[str]) -> None:
-    """A shell turns `--test part-*` into one test file and more files to train on."""
+    """Refuses `--test part-*`, which a shell turns into one test file and more to train on."""
     for option, first, second in zip(words, words[1:], words[2:], strict=False):
         if option in ("--test", "--valid") and second in files and len(files) > 1:
             raise InvalidError(

@@ -9,7 +9,7 @@ import threading
 import time
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import ray
 
@@ -22,14 +22,24 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-ProvisionRequest = tuple[str, int]  # "start" or "stop", and a shard's index
-COORDINATOR = "coordinator"  # its name, in a Ray namespace that only this driver has
+COORDINATOR = "coordinator"  # This is the actor's name, in a namespace private to its driver.
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 _ANSWER_SECONDS = 120.0
 
 
+class ProvisionRequest(NamedTuple):
+    """The coordinator's request that the driver start or stop a shard."""
+
+    action: Literal["start", "stop"]
+    shard: int
+
+
 class DriverProvisioner:
-    """The coordinator's provisioner. The driver does the work: an actor ends with its maker."""
+    """Passes the coordinator's requests to start and stop shards on to the driver.
+
+    A Ray actor ends with the process that created it, so shards that the coordinator created itself
+    would not survive its restart. The driver polls `exchange` for the requests.
+    """
 
     def __init__(self) -> None:
         self._requests: queue.SimpleQueue[tuple[ProvisionRequest, Future[Error | None]]] = (
@@ -38,13 +48,13 @@ class DriverProvisioner:
         self._pending: Future[Error | None] | None = None
 
     def start(self, index: int, coordinator_address: str) -> None:
-        self._ask(("start", index))
+        self._ask(ProvisionRequest("start", index))
 
     def stop(self, index: int) -> None:
-        self._ask(("stop", index))
+        self._ask(ProvisionRequest("stop", index))
 
     def exchange(self, outcome: Error | None) -> ProvisionRequest | None:
-        """Answer the last request, and wait a while for the next."""
+        """Takes the outcome of the last request, and returns the next, or None after 30 s."""
         if self._pending is not None:
             self._pending.set_result(outcome)
             self._pending = None
@@ -60,30 +70,39 @@ class DriverProvisioner:
         try:
             error = answer.result(_ANSWER_SECONDS)
         except TimeoutError:
-            raise LaunchError(f"Ray did not {request[0]} shard {request[1]} in time") from None
+            raise LaunchError(
+                f"Ray did not {request.action} shard {request.shard} in time"
+            ) from None
         if error is not None:
             raise error
 
 
 class Coordinator:
-    """Most methods block, each on one of Ray's threads."""
+    """The actor that runs a `CoordinatorNode`.
+
+    Most methods block, each on one of Ray's threads. They return our errors instead of raising
+    them, because Ray would wrap a raised one in its own.
+    """
 
     def __init__(self, config: LaunchConfig) -> None:
         self._config = config
         self._provisioner = DriverProvisioner()
         self._node: CoordinatorNode | None = None
         self._first_attempt: Future[str | Error] = Future()
-        # An exception in __init__ would be final.
+        # The node opens in a thread, because Ray does not restart an actor whose `__init__` has
+        # raised.
         threading.Thread(target=self._open, daemon=True).start()
 
     def exchange(self, outcome: Error | None) -> ProvisionRequest | None:
         return self._provisioner.exchange(outcome)
 
     def address(self) -> str | Error:
+        """Waits for the first attempt to open the node, and returns the address or the error."""
         first = self._first_attempt.result()
         return first if self._node is None else self._node.address
 
     def ready(self, seconds: float) -> Error | None:
+        """Waits until every shard is serving, and returns the error if that fails."""
         from ps.node.readiness import wait_ready
 
         address, settings = self.address(), self._config.settings
@@ -112,7 +131,11 @@ class Coordinator:
         _remove_temporary_state(self._config)
 
     def _open(self) -> None:
-        """After a restart nobody hears of a failure, and the old port may not be free at once."""
+        """Opens the node, and keeps trying until that works.
+
+        After a restart, nobody is waiting to hear of a failure, and the old port may not be free at
+        once.
+        """
         while self._node is None:
             try:
                 host = _set_up_process(self._config, "coordinator")
@@ -131,12 +154,20 @@ class Coordinator:
 
 
 class Shard:
-    """Asks the coordinator for its address, so that both can load their code at once."""
+    """The actor that runs a `ShardNode`.
+
+    It asks the coordinator's actor for the address instead of being given it, so that the two can
+    start, and load their code, at the same time.
+    """
 
     def __init__(
         self, config: LaunchConfig, index: int, neighbours: int, place: int, awaited: bool
     ) -> None:
-        """`awaited` says that a launch waits for this, and will report an exception."""
+        """Starts shard `index`, which is number `place` among `neighbours` on its machine.
+
+        `awaited` says that a launch is waiting for this shard and will report an exception.
+        Otherwise a failure is logged, and the process exits so that Ray tries again.
+        """
         self._config = config
         try:
             host = _set_up_process(config, f"shard-{index}")
@@ -164,22 +195,22 @@ class Shard:
             _restart()
 
     def started(self) -> None:
-        """Returns once `__init__` has."""
+        """Does nothing. Ray answers a call of it only once `__init__` has returned."""
 
     def close(self, cluster_ends: bool) -> None:
-        """`last` is for the end of the cluster; otherwise its rows have moved to other shards."""
+        """Stops the shard. Unless the cluster ends, its rows have moved to other shards."""
         self._node.close(save=cluster_ends and not self._config.temporary)
         if cluster_ends:
             _remove_temporary_state(self._config)
 
 
 def _restart() -> None:
-    """Unlike an exception, this makes Ray start the actor again."""
+    """Ends the process. Unlike an exception, this makes Ray start the actor again."""
     os._exit(1)
 
 
 def _set_up_process(config: LaunchConfig, name: str) -> str:
-    """Set up this process, and return the address for it to bind."""
+    """Restores this process's home, opens its log file, and returns the host to bind."""
     runtime.restore_home()
     state_dir = Path(config.settings.state_dir)
     logger = logging.getLogger("ps")
@@ -190,7 +221,7 @@ def _set_up_process(config: LaunchConfig, name: str) -> str:
             file = logging.handlers.RotatingFileHandler(
                 state_dir / "logs" / f"{name}.log", maxBytes=8 << 20, backupCount=1
             )
-        except OSError:  # the node says what is wrong with the folder
+        except OSError:  # Opening the node will report what is wrong with the folder.
             log.exception("cannot open the log file")
         else:
             file.setFormatter(logging.Formatter(LOG_FORMAT))

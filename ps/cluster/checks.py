@@ -1,4 +1,4 @@
-"""Checks of single options. Each returns the value in its plain form."""
+"""Checks single options. Each check returns the value as a plain `int`, `float` or `str`."""
 
 import math
 import numbers
@@ -30,7 +30,7 @@ def number(name: str, value: Any, low: float, high: float = 1e9) -> float:
 
 
 def size(name: str, value: Any) -> int:
-    """Bytes, from a number or from text such as "8 GiB"."""
+    """Returns a number of bytes, given a number or text such as "8 GiB"."""
     if isinstance(value, str):
         match = re.fullmatch(r"(\d{1,19}(?:\.\d+)?) ?([a-z]*)", value.strip().lower())
         if match is None or match[2] not in _UNITS:
@@ -42,11 +42,12 @@ def size(name: str, value: Any) -> int:
 
 
 def location(name: str, value: Any) -> str:
-    """An absolute path, since other processes have other working folders, or a URL as it is."""
+    """Returns a URL as it is, and a path made absolute, since other processes work elsewhere."""
     return paths.absolute(paths.as_path(value, name))
 
 
 def folder(name: str, value: Any) -> str:
+    """Returns the absolute path of a folder on a mounted file system. It need not exist yet."""
     path = location(name, value)
     if paths.is_url(path):
         raise InvalidError(f"{name} must be a folder of a mounted file system, not the URL {path}")

@@ -14,7 +14,7 @@ from ps.transport.addresses import join_address, split_address
 
 
 def find_head() -> str:
-    """RAY_ADDRESS, or else the head of this machine's Ray, as HOST:PORT."""
+    """Returns RAY_ADDRESS, or else the head of this machine's Ray, as HOST:PORT."""
     if (named := os.environ.get("RAY_ADDRESS") or "auto") != "auto":
         try:
             return join_address(*split_address(named))
@@ -39,7 +39,7 @@ def find_head() -> str:
 
 
 def local_heads() -> list[str]:
-    """The heads of the Ray nodes that run on this machine, private Rays apart."""
+    """Returns the head addresses of the Ray nodes on this machine, except for private Rays."""
     heads = set()
     for process in psutil.process_iter(["name", "cmdline"]):
         if process.info["name"] == "raylet":
@@ -51,7 +51,7 @@ def local_heads() -> list[str]:
 
 
 def _last_started() -> str:
-    """What the last `ray start` noted. The note outlives a Ray that was killed."""
+    """Returns the address that the last `ray start` recorded, even if that Ray has been killed."""
     temp = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
     try:
         return Path(temp, "ray", "ray_current_cluster").read_text().strip()

@@ -1,4 +1,4 @@
-"""The Ray driver: starts the cluster, and holds it until the supervisor says to stop."""
+"""The Ray driver, which starts the cluster and holds it until the supervisor says to stop."""
 
 import contextlib
 import logging
@@ -10,45 +10,51 @@ from ps.cluster.actor_pool import ActorPool
 from ps.cluster.actors import LOG_FORMAT
 from ps.cluster.channel import Channel
 from ps.cluster.launch_config import LaunchConfig
-from ps.cluster.messages import WorkerCommand
+from ps.cluster.messages import ClusterReady, Proceed, RayConnected, WorkerCommand, WorkersFinished
 from ps.cluster.runner_pool import RunnerPool
 from ps.errors import Error, LaunchError
 
 
 def drive(config: LaunchConfig, supervisor: Channel, launcher: Channel | None) -> None:
+    """Runs the cluster until the supervisor closes its end of the channel.
+
+    If `launcher` is given, the driver also runs the workers of a command that arrives there.
+    """
     deadline = time.monotonic() + config.timeout
-    logging.basicConfig(format=LOG_FORMAT)  # standard error is the supervisor's log
+    logging.basicConfig(format=LOG_FORMAT)  # Standard error goes to the supervisor's log.
     runtime.connect(config)
-    supervisor.send({"connected": True})
-    if supervisor.receive() is None:
+    supervisor.send(RayConnected())
+    if supervisor.receive(Proceed) is None:
         return
     nodes.wait_for(config.nodes, deadline)
     runners = None if launcher is None else RunnerPool(config, launcher)
     workers = []
-    if (
-        runners is not None and config.gpus_per_worker
-    ):  # Once shards spread, no whole card may be left.
+    # The workers reserve first, because no whole GPU may be left once the shards have spread out.
+    if runners is not None and config.gpus_per_worker:
         workers = runners.reserve(config.workers, config.gpus_per_worker)
     with contextlib.ExitStack() as cleanup:
         actor_pool = ActorPool(config, workers)
-        if config.ray_address is not None or not config.temporary:  # else nothing is worth closing
+        # A private Ray with temporary state is simply killed, since nothing of it is kept.
+        if config.ray_address is not None or not config.temporary:
             cleanup.callback(actor_pool.close)
         metrics_address = _start_exporter(config, actor_pool)
         address = actor_pool.wait_for_address(deadline)
-        if not config.resumes:  # The next launch may have to finish a restore that this one began.
+        # A new folder gets its options early, because the next launch may have to finish a restore
+        # that this one began.
+        if not config.resumes:
             actor_pool.save_options(deadline)
         actor_pool.wait_ready(deadline)
-        actor_pool.save_options(
-            deadline
-        )  # A launch that fails leaves a used folder's as they were.
-        supervisor.send({"address": address, "metrics_address": metrics_address})
+        # A used folder gets them only now, so that a failed launch leaves its old ones in place.
+        actor_pool.save_options(deadline)
+        supervisor.send(ClusterReady(address, metrics_address))
         if runners is not None and launcher is not None:
             cleanup.callback(runners.stop)
             threading.Thread(target=_run_workers, args=(runners, launcher), daemon=True).start()
-        supervisor.receive()
+        supervisor.wait_closed()
 
 
 def _start_exporter(config: LaunchConfig, actor_pool: ActorPool) -> str | None:
+    """Starts the metrics server if one was asked for, and returns its address."""
     if config.metrics_port is None:
         return None
     from ps.cluster.exporter import Exporter
@@ -60,9 +66,10 @@ def _start_exporter(config: LaunchConfig, actor_pool: ActorPool) -> str | None:
 
 
 def _run_workers(runners: RunnerPool, launcher: Channel) -> None:
+    """Waits for a command from the launcher, runs it, and sends back the outcome."""
     try:
-        if (order := launcher.receive()) is not None:
-            launcher.send({"exit": runners.run(WorkerCommand(**order))})
+        if (command := launcher.receive(WorkerCommand)) is not None:
+            launcher.send(WorkersFinished(runners.run(command)))
     except Error as error:
         launcher.send_error(error)
     except Exception as error:

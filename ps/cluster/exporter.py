@@ -25,12 +25,14 @@ _REPLY_SECONDS = 30.0
 
 
 class Exporter:
+    """An HTTP server for `/metrics`. It runs on a thread of its own until the process ends."""
+
     def __init__(
         self, status: Callable[[], Data | None], host: str, port: int, token: str, tls: Tls | None
     ) -> None:
         self._status = status
         self._token = token.encode()
-        self._callers = 0
+        self._callers = 0  # This counts open connections, and only the event loop uses it.
         loop = asyncio.new_event_loop()
         opening = asyncio.start_server(
             self._serve,
@@ -53,7 +55,8 @@ class Exporter:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._callers += 1
         try:
-            with contextlib.suppress(OSError, EOFError):  # the caller left, or ran out of time
+            # These mean that the caller left or ran out of time.
+            with contextlib.suppress(OSError, EOFError):
                 async with asyncio.timeout(_REQUEST_SECONDS):
                     code = await self._check_request(reader)
                 async with asyncio.timeout(_REPLY_SECONDS):
@@ -65,6 +68,7 @@ class Exporter:
             writer.transport.abort()
 
     async def _check_request(self, reader: asyncio.StreamReader) -> HTTPStatus:
+        """Reads a request, and returns the status code that it is to be answered with."""
         if self._callers > limits.CONNECTIONS:
             return HTTPStatus.SERVICE_UNAVAILABLE
         try:

@@ -24,33 +24,45 @@ from ps.transport.security import tokens
 
 DEVICES = ("cpu", "numpy", "cuda")
 LOOPBACK = "127.0.0.1"
-SCRATCH_NAME = re.compile(r"shardwell-[0-9a-f]{10}")  # by which a private Ray is recognized
-_LONGEST_TEMP = 20  # Ray's socket paths add 85 bytes to the temporary folder's, and 107 fit
+# A private Ray is recognized by this name of its temporary folder.
+SCRATCH_NAME = re.compile(r"shardwell-[0-9a-f]{10}")
+# Ray's socket paths add 85 bytes to the temporary folder's path, and a socket's path may have 107.
+_LONGEST_TEMP = 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchConfig:
+    """Everything that the supervisor, the driver and the actors need to start one cluster.
+
+    `settings` is the part that the coordinator and the shards use themselves. `ps.launch` documents
+    the fields that are named after its options.
+    """
+
     settings: Settings
     shards: int
-    devices: list[str]  # repeats for the shards that scaling adds
+    devices: list[str]  # The list repeats for the shards that scaling adds.
     ray_address: str | None
     nodes: int
-    host: str | None  # None on a joined Ray, where each process binds its node's address
+    host: str | None  # This is None on a joined Ray, where each process binds its node's address.
     metrics_port: int | None
     cpus_per_shard: float
     gpus_per_shard: float | None
     timeout: float
-    scratch: str  # a private Ray's files; the supervisor makes it and removes it
-    temporary: bool  # the same goes for state_dir
-    resumes: bool = False  # state_dir already holds a cluster
-    options_to_save: dict[str, Any] | None = None  # what `ps.cluster.saved_options` stores there
-    workers: int = 0  # of `shardwell run`, whose GPUs are set aside before the shards spread
+    scratch: str  # A private Ray keeps its files here. The supervisor creates and removes it.
+    temporary: bool  # If this is set, the supervisor creates and removes `state_dir` too.
+    resumes: bool = False  # This says that `state_dir` already holds a cluster.
+    # This is what `ps.cluster.saved_options` is to write into `state_dir`.
+    options_to_save: dict[str, Any] | None = None
+    # These describe the workers of `shardwell run`, whose GPUs are reserved before the shards are
+    # placed.
+    workers: int = 0
     gpus_per_worker: int = 0
 
     def device(self, index: int) -> str:
         return self.devices[index % len(self.devices)]
 
     def own_folders(self) -> list[str]:
+        """Returns the folders that are created for this launch and removed at its end."""
         return [self.scratch, *([self.settings.state_dir] if self.temporary else [])]
 
     def to_json(self) -> dict[str, Any]:
@@ -64,7 +76,7 @@ class LaunchConfig:
 
 
 def make_config(options: Mapping[str, Any]) -> LaunchConfig:
-    """`options` has every argument of `ps.launch`. Starts nothing and writes nothing."""
+    """Checks `options`, which has every argument of `ps.launch`. It starts and writes nothing."""
     shards = checks.whole("shards", options["shards"], 1, limits.SHARDS)
     ray_address = _optional(options, "ray_address", _ray_address)
     private = ray_address is None
@@ -101,6 +113,7 @@ def _optional(options: Mapping[str, Any], name: str, check: Callable[..., Any], 
 
 
 def _settings(options: Mapping[str, Any], *, local: bool) -> Settings:
+    """Builds the servers' settings. `local` says that the cluster listens only on loopback."""
     run = secrets.token_hex(8)
     given = _optional(options, "state_dir", checks.folder)
     state_dir = given or os.path.join(tempfile.gettempdir(), f"shardwell-state-{run}")
@@ -130,7 +143,7 @@ def _settings(options: Mapping[str, Any], *, local: bool) -> Settings:
 
 
 def _token(token: Any) -> str:
-    if token is None:  # clients prefer the variable to the token file, so it must hold here too
+    if token is None:  # Clients prefer the variable to the token file, so the cluster must too.
         token = os.environ.get("SHARDWELL_TOKEN") or tokens.new_token()
     return tokens.check_token(token)
 
@@ -162,11 +175,11 @@ def _cpus(value: Any) -> float:
     cpus = checks.number("cpus_per_shard", value, 0)
     if cpus > 1 and not cpus.is_integer():
         raise InvalidError(f"cpus_per_shard above 1 must be whole for Ray, not {cpus}")
-    return round(cpus, 4)  # Ray's resolution
+    return round(cpus, 4)  # Ray counts resources in ten-thousandths.
 
 
 def _gpu_share(name: str, value: Any) -> float:
-    """Rounded down to Ray's resolution, so that six shares of 1/6 fit on a card."""
+    """Rounds the share down to Ray's resolution, so that six shares of 1/6 fit on a GPU."""
     return math.floor(checks.number(name, value, 0.001, 1) * 10_000 + 1e-6) / 10_000
 
 
@@ -178,6 +191,7 @@ def _ray_address(name: str, address: Any) -> str:
 
 
 def _host(host: Any) -> str:
+    """Resolves the host of a private Ray, and checks that this machine can listen on it."""
     if host is None:
         return LOOPBACK
     try:

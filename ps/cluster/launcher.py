@@ -1,4 +1,4 @@
-"""`ps.launch`: the user's end of a cluster."""
+"""`ps.launch`, and the part of a cluster that runs in the user's own process."""
 
 import atexit
 import inspect
@@ -16,8 +16,9 @@ from typing import Any, Self, TypeVar, cast
 
 from ps import limits
 from ps.cluster import checks, saved_options
-from ps.cluster.channel import Channel, Message
+from ps.cluster.channel import Channel, M
 from ps.cluster.launch_config import LaunchConfig, make_config
+from ps.cluster.messages import ClusterReady, Detach, Detached, StartCluster
 from ps.errors import InvalidError, LaunchError
 from ps.settings import Settings
 from ps.tls import Tls
@@ -27,11 +28,15 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
-STOP_SECONDS = 150.0  # what a supervisor takes at most, with shards that hang
+STOP_SECONDS = 150.0  # This is the longest that a supervisor takes to stop, if shards hang.
 
 
 class SupervisorProcess:
-    """The process that runs a cluster. It stops when this one ends, unless `detached`."""
+    """The launcher's handle on the supervisor, the child process that runs a cluster.
+
+    Creating it starts the cluster and waits until that is serving. The cluster stops when this
+    process ends, unless it is `detached`.
+    """
 
     def __init__(
         self, config: LaunchConfig, *, writes_up_files: bool = False, detached: bool = False
@@ -48,38 +53,34 @@ class SupervisorProcess:
                 stderr=subprocess.DEVNULL,
                 cwd="/",
                 env=_environment(),
-                start_new_session=True,  # Ctrl-C is for the user's code to handle
+                # The user's code handles Ctrl-C, so it must not reach the child.
+                start_new_session=True,
             )
         self.channel = Channel(ours)
         self.address = ""
         try:
-            self.channel.send(
-                {
-                    "config": config.to_json(),
-                    "owner": self._owner_pid,
-                    "writes_up_files": writes_up_files,
-                }
-            )
-            ready = self.receive()
-            if detached:  # only now, so that an interrupted command leaves nothing half started
-                self.channel.send({"detach": True})
-                self.receive()
+            self.channel.send(StartCluster(config, self._owner_pid, writes_up_files))
+            ready = self.receive(ClusterReady)
+            # It detaches only now, so that an interrupted command leaves nothing half started.
+            if detached:
+                self.channel.send(Detach())
+                self.receive(Detached)
         except BaseException:
             self.stop()
             raise
-        self.address = ready["address"]
-        self.metrics_address: str | None = ready["metrics_address"]
+        self.address = ready.address
+        self.metrics_address = ready.metrics_address
 
-    def receive(self) -> Message:
-        message = self.channel.receive()
+    def receive(self, *expected: type[M]) -> M:
+        """Returns the next message, and raises `LaunchError` if the supervisor has gone."""
+        message = self.channel.receive(*expected)
         if message is None:
             raise LaunchError("the cluster was stopped from outside, or its Ray has ended")
         return message
 
     def stop(self) -> None:
-        if (
-            os.getpid() != self._owner_pid or self._stopped
-        ):  # a forked child must not end the cluster
+        # A forked child of the launcher must not end the cluster.
+        if os.getpid() != self._owner_pid or self._stopped:
             return
         self.process.terminate()
         self.channel.close()
@@ -88,7 +89,7 @@ class SupervisorProcess:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
-        if self.process.returncode < 0:  # it had no chance to clean up
+        if self.process.returncode < 0:  # It was killed, and had no chance to clean up.
             for folder in self.config.own_folders():
                 shutil.rmtree(folder, ignore_errors=True)
             if self.address:
@@ -110,7 +111,10 @@ class Cluster:
 
     @property
     def token(self) -> str:
-        """For workers of other users and on other machines; this user's find it by themselves."""
+        """The cluster's token, which workers of other users or on other machines must be given.
+
+        This user's processes on this machine find it by themselves.
+        """
         return self._supervisor.config.settings.token
 
     @property
@@ -119,7 +123,7 @@ class Cluster:
         return self._supervisor.metrics_address
 
     def shutdown(self) -> None:
-        """Stop every process of the cluster and remove its temporary files. Idempotent."""
+        """Stops the cluster's processes and removes its temporary files. It may be repeated."""
         self._supervisor.stop()
         atexit.unregister(self._supervisor.stop)
 
@@ -140,7 +144,7 @@ class _Default:
     value: Any
 
     def __repr__(self) -> str:
-        return repr(self.value)  # so that `help` shows what a new folder gets
+        return repr(self.value)  # This makes `help` show the value that a new folder gets.
 
 
 def _default(value: T) -> T:
@@ -173,14 +177,15 @@ def launch(
     gpus_per_shard: float | None = _default(None),
     timeout: float = 600.0,
 ) -> Cluster:
-    """Start a coordinator and `shards` shards, and return once all of them serve.
+    """Starts a coordinator and `shards` shards, and returns once all of them are serving.
 
-    A used `state_dir` keeps the options of its last launch, and says which. An argument that is
-    given wins, even with its default value. `ray_address`, `nodes`, `host`, `restore`, `token` and
-    `timeout` hold for one launch only.
+    A used `state_dir` keeps the options of its last launch, and a log message names them. An
+    argument that is given wins, even with its default value. `ray_address`, `nodes`, `host`,
+    `restore`, `token` and `timeout` hold for one launch only.
 
     Args:
-        shards: How many. They may outnumber the cores. By default as many as `state_dir` has, or 1.
+        shards: The number of shards, which may exceed that of the cores. By default it is as many
+            as `state_dir` has, or 1.
         ray_address: The HOST:PORT of a Ray head, or "auto"; this machine must be one of its
             nodes. None starts a private Ray on loopback.
         device: "cpu", "cuda" or "numpy" (the slow reference), or a list with one for each shard.
@@ -192,8 +197,8 @@ def launch(
         token: What clients must present. By default SHARDWELL_TOKEN, or else a random one.
         tls: Certificates, at the same paths on every node. By default from the environment.
         host: For a private Ray, an address of this machine to listen on in place of loopback.
-        port: The coordinator's. 0 picks a free one.
-        metrics_port: Serve Prometheus metrics there. 0 picks a free one.
+        port: The coordinator's port. 0 picks a free one.
+        metrics_port: The port on which to serve Prometheus metrics. 0 picks a free one.
         checkpoint_root: Clients may save only below it. By default any path for a private
             cluster on loopback, and `state_dir`/checkpoints otherwise.
         checkpoint_dir: Where periodic checkpoints go; by default `state_dir`/checkpoints.
@@ -202,7 +207,7 @@ def launch(
         snapshot_every: With "checkpoint" durability, the seconds between snapshots.
         memory_limit: Bytes, or a size such as "8GiB", beyond which a shard refuses new rows. It
             is reserved from Ray. By default a share of the machine, and nothing is reserved.
-        threads: For each shard. By default the cores that are spare.
+        threads: The number of threads in each shard. By default it uses the cores that are spare.
         worker_timeout: Seconds of silence after which a worker is dropped from its group.
         nodes: Wait until Ray has this many nodes, the head included, before placing shards.
         cpus_per_shard: CPUs to reserve from Ray for each shard.
@@ -230,9 +235,10 @@ def resolve_config(
     defaults: Mapping[str, Any] | None = None,
     notify: Callable[[str], None] = log.warning,
 ) -> LaunchConfig:
-    """The plan of `launch(**options)`.
+    """Returns the configuration that `launch(**options)` would start with.
 
     What `options` lacks comes from the state folder, and then from a command's own `defaults`.
+    `notify` gets the messages that tell the user what came from the folder.
     """
     if unknown := [str(name) for name in options if name not in DEFAULTS]:
         raise InvalidError(
@@ -263,7 +269,7 @@ def resolve_config(
 
 
 def _environment() -> dict[str, str]:
-    """This process's, such that the same `ps` is imported from another working folder."""
+    """Returns this process's environment, set up so that a child imports the same `ps`."""
     paths = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
     source = str(Path(__file__).parents[2])
     if source not in (*site.getsitepackages(), site.getusersitepackages(), *paths):

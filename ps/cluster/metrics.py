@@ -1,4 +1,4 @@
-"""A cluster's status as Prometheus metrics."""
+"""Turns a cluster's status into Prometheus metrics."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 Data = dict[str, Any]
 
-# Each maps a key of the status to its metric's name, type and help.
+# Each of these tables maps a key of the status to its metric's name, type and help text.
 _CLUSTER = {
     "map_version": ("map_version", "gauge", "Version of the map from buckets to shards."),
     "scaling": ("scaling", "gauge", "1 while rows are moving between shards."),
@@ -62,15 +62,17 @@ _SHARD = {
 _LATENCIES = {"pull_seconds": "Time to serve a pull.", "push_seconds": "Time to serve a push."}
 _QUANTILES = {"p50": "0.5", "p90": "0.9", "p99": "0.99"}
 
-Sample = tuple[dict[str, str], Data]  # labels, and the data that they describe
+Sample = tuple[dict[str, str], Data]  # A sample is a set of labels and the data that they describe.
 
 
 def exposition(status: Data | None) -> bytes:
-    """Prometheus's text format. `status` is None while the coordinator is down."""
+    """Returns Prometheus's text format. `status` is None while the coordinator is down."""
     return generate_latest(_StatusCollector(status))
 
 
 class _StatusCollector(Collector):
+    """Presents one status to prometheus_client as metric families."""
+
     def __init__(self, status: Data | None) -> None:
         self._status = status
 

@@ -1,4 +1,4 @@
-"""Ray's nodes, and how to put an actor on one."""
+"""Lists Ray's nodes, and starts an actor on a chosen one."""
 
 import time
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from ps.cluster.placement import Allocation, Node, Resources
 from ps.cluster.reservations import Reservation
 from ps.errors import LaunchError
 
-_LAG_SECONDS = 3.0  # Ray's account of free resources is behind by about a second
+_LAG_SECONDS = 3.0  # Ray's account of free resources is behind by about a second.
 
 
 def alive() -> list[Node]:
@@ -35,6 +35,7 @@ def alive() -> list[Node]:
 
 
 def wait_for(count: int, deadline: float) -> list[Node]:
+    """Returns the live nodes once there are at least `count`."""
     while len(nodes := alive()) < count:
         if time.monotonic() > deadline:
             raise LaunchError(f"only {len(nodes)} of {count} nodes have joined Ray in time")
@@ -43,7 +44,10 @@ def wait_for(count: int, deadline: float) -> list[Node]:
 
 
 def place(role: str, needs: Sequence[Resources], held: Sequence[Allocation]) -> list[Allocation]:
-    """`held` is what our shards and workers have already."""
+    """Runs `placement.place` on the live nodes, and retries while Ray's account may be stale.
+
+    `held` is what our shards and workers have already.
+    """
     deadline = time.monotonic() + _LAG_SECONDS
     while True:
         try:
@@ -55,7 +59,10 @@ def place(role: str, needs: Sequence[Resources], held: Sequence[Allocation]) -> 
 
 
 def start_actor(kind: type, reservation: Reservation, *args: Any, **options: Any) -> Any:
-    """It stays on that node. Given leave to move, Ray would pile lost actors onto the head."""
+    """Starts an actor that is pinned to the reservation's node.
+
+    If Ray were allowed to move actors, it would pile those of a lost node onto the head.
+    """
     actor: Any = ray.remote(kind)
     need = reservation.allocation.need
     return actor.options(

@@ -1,7 +1,8 @@
 """Chooses nodes and GPUs for shards and workers.
 
-Ray would wait for ever for room that does not exist. It counts GPUs card by card: a share must fit
-on one card, and goes to the fullest on which it fits. But it reports only each node's sum.
+We place them ourselves because Ray would wait for ever for room that does not exist. Ray counts
+GPUs card by card: a share must fit on one card, and goes to the fullest card on which it fits. But
+it reports only each node's sum, so this module keeps its own account of the cards.
 """
 
 import math
@@ -10,12 +11,14 @@ from dataclasses import dataclass
 
 from ps.errors import DeviceError, LaunchError
 
-Resources = Mapping[str, float]  # by Ray's names: "CPU", "GPU" and "memory"
+Resources = Mapping[str, float]  # The keys are Ray's names: "CPU", "GPU" and "memory".
 _SLACK = 1e-6
 
 
 @dataclass(frozen=True)
 class Node:
+    """A live Ray node, with its resources as Ray reports them."""
+
     id: str
     address: str
     head: bool
@@ -25,31 +28,37 @@ class Node:
 
 @dataclass(frozen=True)
 class Allocation:
-    """Room on one node for one shard or worker."""
+    """The resources that have been chosen on one node for one shard or worker."""
 
-    role: str  # "shard" or "worker"
+    role: str  # This is "shard" or "worker".
     node: Node
     need: Resources
-    cards: tuple[int, ...] = ()  # The numbering is our own, and need not be Ray's.
-    free_cards: tuple[float, ...] = ()  # The node's, before the call of `place` that chose this.
+    # These are its GPUs, in our own numbering, which need not be Ray's.
+    cards: tuple[int, ...] = ()
+    # This is the free share of each of the node's GPUs before the call of `place` that chose this
+    # allocation.
+    free_cards: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
 class Placeholder:
-    """Takes the rest of a card for a moment, so that Ray puts the next share on an emptier one."""
+    """A brief reservation of the rest of a GPU, so that Ray puts the next share on another."""
 
     node: Node
     need: Resources
 
 
 class _NodeCapacity:
-    """What is left on a node. `held` is ours, which Ray may not have counted yet."""
+    """Tracks what is left on one node while allocations are chosen.
+
+    `held` has the allocations that we own already, which Ray may not have counted yet.
+    """
 
     def __init__(self, node: Node, held: Sequence[Allocation]) -> None:
         self.node = node
         self.allocations: list[Allocation] = []
         self.free = dict(node.total)
-        self.cards = [1.0] * int(node.total.get("GPU", 0))
+        self.cards = [1.0] * int(node.total.get("GPU", 0))  # This has the free share of each GPU.
         for allocation in held:
             if allocation.node.id == node.id:
                 self.take(allocation)
@@ -69,44 +78,52 @@ class _NodeCapacity:
             self.cards[card] = round(self.cards[card] - min(allocation.need["GPU"], 1), 4)
 
     def left(self, name: str, wanted: float) -> float:
-        """Of GPUs, what one request can have: whole cards, or a share of the emptiest."""
+        """Returns how much of a resource one request can have.
+
+        For GPUs, that is the number of wholly free cards or, if less than one is `wanted`, the free
+        share of the emptiest.
+        """
         if name != "GPU":
             return self.free.get(name, 0)
         return self.cards.count(1) if wanted >= 1 else max(self.cards, default=0)
 
     def lacking(self, need: Resources) -> list[str]:
+        """Returns the names of the resources of which too little is left."""
         return [name for name, amount in need.items() if amount > self.left(name, amount) + _SLACK]
 
     def allocate(self, role: str, need: Resources) -> Allocation:
+        """Returns an allocation on the emptiest cards. It counts only once `take` is called."""
         emptiest = sorted(range(len(self.cards)), key=lambda card: -self.cards[card])
         cards = tuple(emptiest[: math.ceil(need.get("GPU", 0))])
         return Allocation(role, self.node, need, cards, self.cards_before)
 
     def rank(self, role: str, need: Resources) -> tuple[float, int, bool, str, str]:
-        """The lowest is chosen."""
+        """Returns a sort key. The emptiest GPU wins, then the least load, then not the head."""
         card = max(self.cards) if need.get("GPU") else 0
         load = sum(allocation.role == role for allocation in self.allocations)
         return -card, load, self.node.head, self.node.address, self.node.id
 
 
 def gpu_share(nodes: Sequence[Node], shards: int, held: Sequence[Allocation] = ()) -> float:
-    """The largest share of one GPU with which that many shards fit."""
+    """Returns the largest share of one GPU with which that many shards fit."""
     gpus = sum(_NodeCapacity(node, held).cards.count(1) for node in usable(nodes))
-    return math.floor(10_000 / math.ceil(shards / max(gpus, 1))) / 10_000  # Ray's resolution
+    # Ray counts resources in ten-thousandths.
+    return math.floor(10_000 / math.ceil(shards / max(gpus, 1))) / 10_000
 
 
 def usable(nodes: Sequence[Node]) -> list[Node]:
-    """A node with no CPUs, such as a Kubernetes head, asks to be left alone."""
+    """Leaves out nodes that offer no CPUs, such as a Kubernetes head, unless all are so."""
     return [node for node in nodes if node.total.get("CPU")] or list(nodes)
 
 
 def place(
     role: str, needs: Sequence[Resources], nodes: Sequence[Node], held: Sequence[Allocation] = ()
 ) -> list[Allocation]:
-    """A slot for each need, spread evenly over the cards and then over the nodes."""
+    """Returns an allocation for each need, spread evenly over the GPUs and then the nodes."""
     capacities = [_NodeCapacity(node, held) for node in usable(nodes)]
     chosen: dict[int, Allocation] = {}
-    for index in sorted(range(len(needs)), key=lambda i: not needs[i].get("GPU")):  # scarce first
+    # Needs with a GPU go first, because fewer nodes can meet them.
+    for index in sorted(range(len(needs)), key=lambda i: not needs[i].get("GPU")):
         need = needs[index]
         fitting = [capacity for capacity in capacities if not capacity.lacking(need)]
         if not fitting:
@@ -118,10 +135,11 @@ def place(
 
 
 def request_order(allocations: Sequence[Allocation]) -> Iterator[int | Placeholder]:
-    """The indices of the slots that have GPUs, in the order that gets each its card from Ray.
+    """Yields the order in which to request GPUs, so that Ray grants the cards that we chose.
 
-    The slots are from one call of `place`, and need equal shares. A node's cards are visited
-    from the fullest on, which is Ray's own order, and each is filled up before the next.
+    Each item is the index of an allocation that has GPUs, or a placeholder to request at that
+    point. The allocations are from one call of `place`, and need equal shares. A node's cards are
+    visited from the fullest on, which is Ray's own order, and each is filled up before the next.
     """
     on_gpu = {
         index: allocation
@@ -159,6 +177,7 @@ def describe(name: str, amount: float) -> str:
 def _shortage(
     role: str, need: Resources, placed: int, wanted: int, capacities: Sequence[_NodeCapacity]
 ) -> DeviceError | LaunchError:
+    """Returns the error that says which resource is missing, and how much the nodes have."""
     if need.get("GPU") and not any(capacity.cards for capacity in capacities):
         return DeviceError(
             f"a {role} needs a GPU, but Ray finds none on any node: check the NVIDIA driver and "

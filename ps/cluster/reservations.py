@@ -1,7 +1,8 @@
-"""Holds GPUs in Ray's placement groups.
+"""Reserves GPUs through Ray's placement groups.
 
-A group says at once whether the request fits, where an actor would wait in silence. It also keeps
-its card while a shard restarts, which Ray would otherwise move to the fullest one.
+A placement group shows at once whether a request fits, where an actor would wait in silence. It
+also keeps its card while a shard restarts, when Ray would otherwise move the shard to the fullest
+one.
 """
 
 import time
@@ -19,14 +20,18 @@ from ps.cluster import placement
 from ps.cluster.placement import Allocation, Placeholder
 from ps.errors import LaunchError
 
-_REFUSED_SECONDS = 3.0  # What has just been given up may take a moment to become free.
-_SILENT_SECONDS = 60.0
+# Ray gets this long to grant a request that it has refused once, because what has just been
+# released may take a moment to become free.
+_REFUSED_SECONDS = 3.0
+_SILENT_SECONDS = 60.0  # It gets this long if it has not refused the request yet.
 
 
 @dataclass(frozen=True)
 class Reservation:
+    """An allocation, and the placement group that holds its GPUs."""
+
     allocation: Allocation
-    group: PlacementGroup | None  # A slot with no GPU needs none.
+    group: PlacementGroup | None  # An allocation with no GPU needs no group.
 
     def release(self) -> None:
         if self.group is not None:
@@ -34,14 +39,14 @@ class Reservation:
 
 
 def reserve(allocations: Sequence[Allocation]) -> list[Reservation]:
-    """All of them or none. The slots are from one call of `placement.place`."""
+    """Reserves all of the allocations or none. They are from one call of `placement.place`."""
     order = list(placement.request_order(allocations))
     try:
         return _reserve(allocations, order)
     except LaunchError:
         if not any(isinstance(step, Placeholder) for step in order):
             raise
-    # Other jobs use the cards otherwise than we guessed, so Ray chooses them by itself.
+    # Other jobs do not use the cards in the way that we guessed, so Ray is left to choose.
     return _reserve(allocations, [step for step in order if not isinstance(step, Placeholder)])
 
 
@@ -69,6 +74,7 @@ def _reserve(
 
 
 def _request(wanted: Allocation | Placeholder) -> PlacementGroup:
+    """Creates a placement group on the chosen node, and waits until Ray grants it."""
     on_node = [{"ray.io/node-id": wanted.node.id}]
     group: PlacementGroup = placement_group([dict(wanted.need)], bundle_label_selector=on_node)
     start = time.monotonic()

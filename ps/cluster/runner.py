@@ -15,20 +15,23 @@ from typing import IO
 import psutil
 
 from ps.cluster import runtime
-from ps.cluster.channel import Message
-from ps.cluster.messages import WorkerCommand
+from ps.cluster.messages import WorkerCommand, WorkerEvent, WorkerExit, WorkerOutput
 
-_LINE_BYTES = 1 << 16  # a longer line is passed on in pieces
+_LINE_BYTES = 1 << 16  # A longer line is passed on in pieces.
 _TERM_SECONDS = 5.0
 
 
 class Runner:
-    """Workers stay in this actor's process group, which Ray ends when the actor dies."""
+    """Runs the worker processes of one node, and queues their output and exit codes.
+
+    The workers stay in this actor's process group, which Ray ends when the actor dies.
+    """
 
     def __init__(self, command: WorkerCommand) -> None:
         runtime.restore_home()
         self._command = command
-        self._events: queue.Queue[Message] = queue.Queue(1000)  # a slow reader slows the writers
+        # The queue is bounded, so a slow reader slows down the workers that print.
+        self._events: queue.Queue[WorkerEvent] = queue.Queue(1000)
 
     def free_port(self) -> int:
         with socket.socket() as probe:
@@ -36,14 +39,16 @@ class Runner:
             return int(probe.getsockname()[1])
 
     def start(self, ranks: list[int], shared: dict[str, str]) -> None:
+        """Starts a worker for each rank. `shared` has the variables that all nodes set alike."""
         for local_rank, rank in enumerate(ranks):
             own = {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(ranks)}
             environment = self._environment(len(ranks)) | shared | self._command.variables
             environment |= {name: str(value) for name, value in own.items()}
             threading.Thread(target=self._run, args=(rank, environment), daemon=True).start()
 
-    def read(self) -> list[Message]:
-        events: list[Message] = []
+    def read(self) -> list[WorkerEvent]:
+        """Returns the next events, or an empty list if none comes within a second."""
+        events: list[WorkerEvent] = []
         with contextlib.suppress(queue.Empty):
             events.append(self._events.get(timeout=1))
             while len(events) < 200:
@@ -51,6 +56,7 @@ class Runner:
         return events
 
     def stop(self) -> None:
+        """Ends the workers and their descendants, first by SIGTERM and then by SIGKILL."""
         descendants = psutil.Process().children(recursive=True)
         for end in (psutil.Process.terminate, psutil.Process.kill):
             for process in descendants:
@@ -63,11 +69,11 @@ class Runner:
     def _environment(self, local_workers: int) -> dict[str, str]:
         if self._command.inherited is not None:
             found = dict(self._command.inherited)
-        else:  # Ray's variables would pass a worker off as this actor, with its one thread
+        else:  # With Ray's variables, a worker would pass for this actor and get its one thread.
             ray_sets = ("RAY_", "OMP_NUM_THREADS")
             found = {k: v for k, v in os.environ.items() if not k.startswith(ray_sets)}
             path = [os.path.dirname(sys.executable), *os.get_exec_path()]
-            found["PATH"] = os.pathsep.join(path)  # so that `python` is one that has Shardwell
+            found["PATH"] = os.pathsep.join(path)  # This makes `python` the one that has Shardwell.
         if self._command.gpus_per_worker:
             found["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         threads = max(len(os.sched_getaffinity(0)) // local_workers, 1)
@@ -85,8 +91,8 @@ class Runner:
             )
         except OSError as error:
             line = f"cannot run {self._command.argv[0]} on {socket.gethostname()}: {error}"
-            self._events.put({"rank": rank, "stream": "stderr", "line": line})
-            self._events.put({"rank": rank, "code": 127 if error.errno == errno.ENOENT else 126})
+            self._events.put(WorkerOutput(rank, "stderr", line))
+            self._events.put(WorkerExit(rank, 127 if error.errno == errno.ENOENT else 126))
             return
         readers = [
             threading.Thread(target=self._forward, args=(rank, name, pipe), daemon=True)
@@ -100,17 +106,17 @@ class Runner:
             reader.join(1)
             while reader.is_alive() and not self._events.empty():
                 reader.join(1)
-        self._events.put({"rank": rank, "code": code if code >= 0 else 128 - code})
+        self._events.put(WorkerExit(rank, code if code >= 0 else 128 - code))
 
     def _forward(self, rank: int, stream: str, pipe: IO[bytes]) -> None:
-        # Universal newlines, so that each redraw of a progress bar arrives as it is made.
+        # Universal newlines make each redraw of a progress bar arrive as it is printed.
         with io.TextIOWrapper(pipe, "utf-8", "surrogateescape") as lines:
             while line := lines.readline(_LINE_BYTES):
-                self._events.put({"rank": rank, "stream": stream, "line": line.removesuffix("\n")})
+                self._events.put(WorkerOutput(rank, stream, line.removesuffix("\n")))
 
 
 def _running(process: psutil.Process) -> bool:
-    """Without reaping it, which would take its exit code from the thread that waits."""
+    """Says whether a process runs. Reaping it would take its exit code from `Runner._run`."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

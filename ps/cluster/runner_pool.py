@@ -1,4 +1,4 @@
-"""Runs a job's workers across Ray's nodes, from the driver."""
+"""Runs the workers of `shardwell run` across Ray's nodes, from the driver."""
 
 import time
 from collections import Counter
@@ -8,22 +8,28 @@ import ray
 from ray.exceptions import RayError
 
 from ps.cluster import nodes
-from ps.cluster.channel import Channel, Message
+from ps.cluster.channel import Channel
 from ps.cluster.launch_config import LaunchConfig
-from ps.cluster.messages import WorkerCommand
+from ps.cluster.messages import WorkerCommand, WorkerEvent, WorkerEvents, WorkerExit, WorkerOutput
 from ps.cluster.placement import Allocation
 from ps.cluster.reservations import Reservation, reserve
 from ps.cluster.runner import Runner
 
-_GRACE_SECONDS = 2.0  # for the others to fail in their own words before they are stopped
+# After one worker has failed, the others get this long to report their own errors before they are
+# stopped.
+_GRACE_SECONDS = 2.0
 
 
 class RunnerPool:
+    """Starts a `Runner` actor on each chosen node, and relays its events to the launcher."""
+
     def __init__(self, config: LaunchConfig, launcher: Channel) -> None:
         self._config = config
         self._launcher = launcher
-        self._runners: dict[Any, list[int]] = {}  # with the ranks that each still runs
-        self._reserved: list[tuple[Reservation, int]] = []  # with its number of workers
+        # This maps each actor to the ranks that it still runs.
+        self._runners: dict[Any, list[int]] = {}
+        # Each node's reservation is paired with its number of workers.
+        self._reserved: list[tuple[Reservation, int]] = []
 
     def reserve(self, workers: int, gpus_per_worker: int) -> list[Allocation]:
         """Chooses the workers' nodes, and holds their GPUs."""
@@ -47,11 +53,11 @@ class RunnerPool:
             (done,), _ = ray.wait(list(reads))
             runner = reads.pop(done)
             events = self._events(runner, done)
-            self._launcher.send({"events": events})
-            for event in (event for event in events if "code" in event):
-                self._runners[runner].remove(event["rank"])
-                if event["code"] and not code:
-                    code = event["code"]
+            self._launcher.send(WorkerEvents(events))
+            for event in (event for event in events if isinstance(event, WorkerExit)):
+                self._runners[runner].remove(event.rank)
+                if event.code and not code:
+                    code = event.code
                     stop_at = None if command.keep_going else time.monotonic() + _GRACE_SECONDS
             if self._runners[runner]:
                 reads[runner.read.remote()] = runner
@@ -82,10 +88,12 @@ class RunnerPool:
         calls = [runner.start.remote(ranks, shared) for runner, ranks in self._runners.items()]
         ray.get(calls, timeout=self._config.timeout)
 
-    def _events(self, runner: Any, read: Any) -> list[Message]:
+    def _events(self, runner: Any, read: Any) -> list[WorkerEvent]:
+        """Returns the result of a `read`. If the actor is lost, all of its workers have failed."""
         try:
-            events: list[Message] = ray.get(read)
+            events: list[WorkerEvent] = ray.get(read)
         except RayError:
-            lost = {"stream": "stderr", "line": "lost with its node"}, {"code": 1}
-            events = [{"rank": rank, **event} for rank in self._runners[runner] for event in lost]
+            events = []
+            for rank in self._runners[runner]:
+                events += WorkerOutput(rank, "stderr", "lost with its node"), WorkerExit(rank, 1)
         return events

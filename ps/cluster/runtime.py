@@ -1,4 +1,4 @@
-"""Starts a private Ray that contacts nobody, or joins a running one."""
+"""Starts a private Ray that contacts no outside address, or joins a running Ray."""
 
 import json
 import os
@@ -14,21 +14,26 @@ from ps.transport.addresses import split_address
 
 REAL_HOME = "SHARDWELL_REAL_HOME"
 
-_QUIET = {
+_QUIET = {  # These variables keep any Ray, private or joined, from contacting outside addresses.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray finds its address by way of public DNS
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # else `uv run` makes it upload the working folder
+    # Otherwise Ray finds its own address by way of a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Otherwise, under `uv run`, Ray uploads the working folder.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 
-# These are passed as RAY_* variables, of which Ray ignores those that it does not know. The same
-# name in `_system_config` would end a later Ray that has dropped it.
+# These settings of a private Ray are passed as RAY_* variables, because Ray ignores a variable that
+# it does not know. The same name in `_system_config` would crash a later Ray that has dropped the
+# setting.
 _PRIVATE = {
-    "worker_niceness": 0,  # by default a shard would yield to every other process
-    "prestart_worker_first_driver": False,  # by default one for each core
+    "worker_niceness": 0,  # By default a shard would yield to every other process.
+    "prestart_worker_first_driver": False,  # By default Ray starts an idle process for each core.
     "enable_worker_prestart": False,
-    "memory_monitor_refresh_ms": 0,  # it kills shards first; they have a budget of their own
-    "health_check_period_ms": 30_000,  # the only node cannot be replaced, however busy it seems
+    # The monitor would kill shards first, and they have a memory limit of their own.
+    "memory_monitor_refresh_ms": 0,
+    # The only node cannot be replaced, so it must not be declared dead for being busy.
+    "health_check_period_ms": 30_000,
     "health_check_timeout_ms": 600_000,
     "raylet_report_resources_period_milliseconds": 1000,
     "gcs_pull_resource_loads_period_milliseconds": 30_000,
@@ -41,10 +46,10 @@ _PRIVATE = {
 
 
 def prepare(config: LaunchConfig) -> None:
-    """Set this process's environment, which a private Ray's processes inherit."""
+    """Sets this process's environment, which a private Ray's processes inherit."""
     if config.ray_address is None:
         for name in [name for name in os.environ if name.startswith("RAY_")]:
-            del os.environ[name]  # they describe some other Ray
+            del os.environ[name]  # These variables describe some other Ray.
         os.environ.update({f"RAY_{name}": json.dumps(value) for name, value in _PRIVATE.items()})
         # A head asks cloud metadata services where it runs unless its home has this file.
         Path(config.scratch, "ray_bootstrap_config.yaml").write_text("{}")
@@ -60,12 +65,16 @@ def prepare(config: LaunchConfig) -> None:
 
 
 def restore_home() -> None:
-    """Credentials and caches are in the real home, and Ray has by now read the private one."""
+    """Points HOME back at the real home, which has the user's credentials and caches.
+
+    Call it only once Ray has read its files from the private one.
+    """
     if home := os.environ.get(REAL_HOME):
         os.environ["HOME"] = home
 
 
 def connect(config: LaunchConfig) -> None:
+    """Makes this process a Ray driver. `prepare` must have run before Ray was imported."""
     if config.ray_address is None:
         _start(config)
     else:
@@ -84,7 +93,7 @@ def _start(config: LaunchConfig) -> None:
         address="local",
         include_dashboard=False,
         log_to_driver=False,
-        object_store_memory=80 << 20,  # the least; no tensor goes through it
+        object_store_memory=80 << 20,  # This is about Ray's minimum, and no tensor goes through it.
         _temp_dir=config.scratch,
     )
     restore_home()
@@ -111,7 +120,7 @@ def _join(address: str) -> None:
 
 
 def _probe(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
+    """Fails quickly if nothing listens there. Ray itself would keep trying for minutes."""
     try:
         socket.create_connection(split_address(address), timeout=5).close()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The options that a state folder keeps from one launch to the next."""
+"""Saves a launch's options in its state folder, so that the next launch there inherits them."""
 
 import dataclasses
 import os
@@ -40,10 +40,12 @@ SAVED_NAMES = (
     "cpus_per_shard",
     "gpus_per_shard",
 )
-# These name machines, and a folder must open on any. The next launch says that it lacks them.
+# These name machines, so they are not saved: a folder must open on any machine. The next launch
+# warns that it lacks them.
 _MACHINE_SPECIFIC = ("ray_address", "host")
 _LOCATIONS = ("checkpoint_root", "checkpoint_dir")
-_CREDENTIALS = re.compile(r"[@?]")  # as in sftp://user:password@host, or a signed query
+# A URL that matches may hold a secret, as in sftp://user:password@host or a signed query.
+_CREDENTIALS = re.compile(r"[@?]")
 _PERIODIC = "periodic-"
 
 
@@ -51,13 +53,13 @@ _PERIODIC = "periodic-"
 class InheritedOptions:
     """What a launch takes from its state folder, and what it should tell the user."""
 
-    used: bool = False
+    used: bool = False  # This says that the folder already holds a cluster.
     options: dict[str, Any] = field(default_factory=dict)
     warning: str | None = None
 
 
 def inherit(state_dir: str, given: Mapping[str, Any]) -> InheritedOptions:
-    """The options of the folder's last launch, other than those that are `given` now."""
+    """Returns the options of the folder's last launch, other than those that are `given` now."""
     if not os.path.isdir(state_dir):
         return InheritedOptions()
     if not os.access(state_dir, os.R_OK | os.X_OK):  # A joined Ray may run as another user.
@@ -69,7 +71,8 @@ def inherit(state_dir: str, given: Mapping[str, Any]) -> InheritedOptions:
 
     state = read_state(open_folder(state_dir))
     if state is None or not (state.restored or state.shards_with_state):
-        return InheritedOptions()  # A first launch that failed may have failed by its options.
+        # A first launch that failed may have failed because of its options.
+        return InheritedOptions()
     shards = state.move.target.shards if state.move else state.layout.shards
     options: dict[str, Any] = {}
     if (stored := _read(state_dir)) is None:
@@ -93,7 +96,10 @@ def inherit(state_dir: str, given: Mapping[str, Any]) -> InheritedOptions:
 
 
 def to_save(config: "LaunchConfig", chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """The file's data. `chosen` has the options that were given or kept, and no defaults."""
+    """Returns the data for the file.
+
+    `chosen` has the options that were given or inherited, and no defaults.
+    """
     state_dir, tls = config.settings.state_dir, config.settings.tls
     devices = config.devices[0] if len(set(config.devices)) == 1 else config.devices
     checked = vars(config) | vars(config.settings) | {"device": devices}
@@ -102,14 +108,17 @@ def to_save(config: "LaunchConfig", chosen: Mapping[str, Any]) -> dict[str, Any]
         for name in SAVED_NAMES
         if name in chosen and name != "tls"
     }
-    if tls is not None:  # It holds the paths of the files, and may come from the environment.
+    # It is saved even if it came from the environment. It holds only the paths of the files.
+    if tls is not None:
         options["tls"] = dataclasses.asdict(tls)
     left_out = [name for name in _MACHINE_SPECIFIC if chosen.get(name) is not None]
     for name in _LOCATIONS:
         if (location := options.get(name)) is None:
             continue
         if not paths.is_url(location):
-            if os.path.commonpath([location, state_dir]) == state_dir:  # It moves with the folder.
+            # A path inside the state folder is saved as a relative one, so that it moves with the
+            # folder.
+            if os.path.commonpath([location, state_dir]) == state_dir:
                 options[name] = os.path.relpath(location, state_dir)
         elif _CREDENTIALS.search(location):
             del options[name]
@@ -118,7 +127,7 @@ def to_save(config: "LaunchConfig", chosen: Mapping[str, Any]) -> dict[str, Any]
 
 
 def store(state_dir: str, data: dict[str, Any]) -> None:
-    """Only for the launch that holds the folder."""
+    """Writes the file if it differs. Only the launch that holds the folder may call this."""
     folder = open_folder(state_dir)
     try:
         unchanged = read_document(folder, FILE, _KIND) == data
@@ -129,7 +138,10 @@ def store(state_dir: str, data: dict[str, Any]) -> None:
 
 
 def _read(state_dir: str) -> tuple[dict[str, Any], list[str]] | None:
-    """The stored options, and the names of those that the last launch had besides."""
+    """Returns the saved options, and the names of the last launch's other options.
+
+    It returns None if the folder has no such file.
+    """
     try:
         if (data := read_document(open_folder(state_dir), FILE, _KIND)) is None:
             return None
@@ -150,7 +162,10 @@ def _read(state_dir: str) -> tuple[dict[str, Any], list[str]] | None:
 
 
 def _drop_exclusive_options(options: dict[str, Any]) -> list[str]:
-    """A copy of a folder must not take the original's ports, or prune its checkpoints."""
+    """Removes the options that a copied or moved folder must not inherit, and names them.
+
+    A copy must not take the original's ports, or prune its checkpoints.
+    """
     names = [name for name in ("port", "metrics_port") if options.get(name)]
     periodic = options.get("checkpoint_dir")
     if periodic is not None and (paths.is_url(periodic) or os.path.isabs(periodic)):
@@ -173,7 +188,10 @@ def _tls(state_dir: str, fields: dict[str, Any]) -> Tls:
 def _missing_file_warning(
     state_dir: str, state: "ClusterState", given: Mapping[str, Any]
 ) -> str | None:
-    """Release 0.1.0 stored no options. A guess at them could prune checkpoints, so this asks."""
+    """Returns the warning for a folder of release 0.1.0, which saved no options.
+
+    A guess at them could prune checkpoints, so the user is asked to give them again.
+    """
     unknown = [] if "durability" in given else ['this launch has durability="log"']
     parent, _, name = (state.checkpoint.path if state.checkpoint else "").rpartition("/")
     if name.startswith(_PERIODIC) and "checkpoint_every" not in given:

@@ -1,7 +1,8 @@
 """The process between the launcher and Ray. Whatever ends the cluster, this one cleans up.
 
-It loads no Ray, which ends its driver abruptly when the head is lost, and it adopts every orphan
-below it, so it knows exactly which processes are the cluster's.
+It does not import Ray, because Ray ends its driver abruptly when the head is lost. It forks the
+driver instead. It adopts every orphan below it, so it knows exactly which processes are the
+cluster's.
 """
 
 import contextlib
@@ -21,8 +22,9 @@ from typing import NoReturn
 import psutil
 
 from ps.cluster import discovery, up_files
-from ps.cluster.channel import Channel, Message
+from ps.cluster.channel import Channel, M
 from ps.cluster.launch_config import LaunchConfig
+from ps.cluster.messages import ClusterReady, Detach, Detached, Proceed, RayConnected, StartCluster
 from ps.errors import Error, LaunchError
 from ps.transport.security import tokens
 
@@ -32,10 +34,14 @@ _DRIVER_STOP_SECONDS = 140.0
 
 
 class StopMonitor:
-    """Waits for a message, or for one of the reasons to stop."""
+    """Waits for a message, or for a reason to stop the cluster.
+
+    The reasons are a signal, the end of the owning process, and the stop file of `shardwell down`.
+    """
 
     def __init__(self, owner_pid: int) -> None:
-        # By parent id, not by a pipe's end, which the launcher's forked children would hold open.
+        # The owner's end shows as a change of our parent id. A pipe would not show it, because the
+        # launcher's forked children would hold it open. None means detached.
         self.owner_pid: int | None = owner_pid
         self.stop_file: Path | None = None
         self._signals, self._wakeup = socket.socketpair()
@@ -45,7 +51,10 @@ class StopMonitor:
             signal.signal(number, lambda *_: None)
 
     def wait(self, *channels: Channel, until: float = math.inf) -> Channel | None:
-        """One that can be read, or None if it is time to stop. Raises `TimeoutError`."""
+        """Returns a channel that can be read, or None if it is time to stop.
+
+        It raises `TimeoutError` once the monotonic clock has passed `until`.
+        """
         while self.owner_pid in (None, os.getppid()):
             if self.stop_file is not None and os.path.exists(self.stop_file):
                 break
@@ -61,13 +70,14 @@ class StopMonitor:
 
 
 def main() -> None:
+    """Runs one cluster. Standard input is the socket that leads to the launcher."""
     launcher = Channel(socket.socket(fileno=os.dup(0)))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if (order := launcher.receive()) is None:
+    if (request := launcher.receive(StartCluster)) is None:
         return
     try:
         with contextlib.ExitStack() as cleanup:
-            _supervise(order, launcher, cleanup)
+            _supervise(request, launcher, cleanup)
     except Error as error:
         launcher.send_error(error)
     except Exception as error:
@@ -75,14 +85,15 @@ def main() -> None:
         raise
 
 
-def _supervise(order: Message, launcher: Channel, cleanup: contextlib.ExitStack) -> None:
-    config = LaunchConfig.from_json(order["config"])
+def _supervise(request: StartCluster, launcher: Channel, cleanup: contextlib.ExitStack) -> None:
+    """Starts the cluster, and returns when it is to stop. Unwinding `cleanup` stops it."""
+    config = request.config
     if config.ray_address == "auto":
         config = dataclasses.replace(config, ray_address=discovery.find_head())
     state_dir = Path(config.settings.state_dir)
-    monitor = StopMonitor(order["owner"])
+    monitor = StopMonitor(request.owner_pid)
     log = Path(config.scratch, "supervisor.log")
-    if order["writes_up_files"]:
+    if request.writes_up_files:
         cleanup.enter_context(up_files.claim(state_dir))
         cleanup.callback(up_files.remove, state_dir)
         monitor.stop_file = state_dir / up_files.STOP
@@ -95,32 +106,32 @@ def _supervise(order: Message, launcher: Channel, cleanup: contextlib.ExitStack)
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     cleanup.callback(_end_descendants)
-    driver = _fork_driver(config, None if order["writes_up_files"] else launcher)
+    driver = _fork_driver(config, None if request.writes_up_files else launcher)
     if (ready := _wait_ready(config, monitor, driver, log)) is None:
         return
-    tokens.publish(ready["address"], config.settings.token)
-    cleanup.callback(tokens.withdraw, ready["address"])
+    tokens.publish(ready.address, config.settings.token)
+    cleanup.callback(tokens.withdraw, ready.address)
     cleanup.callback(_stop_driver, driver)
-    if order["writes_up_files"]:
+    if request.writes_up_files:
         up_files.write(state_dir, _cluster_info(config, ready), config.settings.token)
     launcher.send(ready)
-    if (
-        order["writes_up_files"]
-        and monitor.wait(driver, launcher) is launcher
-        and launcher.receive()
-    ):
+    may_detach = request.writes_up_files
+    if may_detach and monitor.wait(driver, launcher) is launcher and launcher.receive(Detach):
         monitor.owner_pid = None
-        launcher.send({"detached": True})
+        launcher.send(Detached())
     if monitor.wait(driver) is driver:
         raise _ended("under the cluster", log)
 
 
 def _wait_ready(
     config: LaunchConfig, monitor: StopMonitor, driver: Channel, log: Path
-) -> Message | None:
-    """None if it is time to stop. Calls to Ray can hang, so the driver cannot bound them itself."""
+) -> ClusterReady | None:
+    """Waits for the driver to start the cluster, and returns None if it is time to stop.
 
-    def receive(until: float) -> Message | None:
+    The timeout is enforced here, because the driver's calls to Ray can hang.
+    """
+
+    def receive(expected: type[M], until: float) -> M | None:
         try:
             if monitor.wait(driver, until=until) is None:
                 return None
@@ -129,28 +140,32 @@ def _wait_ready(
             raise LaunchError(
                 f"{ray} did not answer within {config.timeout:g} s: check it, or raise `timeout`"
             ) from None
-        if (message := driver.receive()) is None:
+        if (message := driver.receive(expected)) is None:
             raise _ended("while the cluster was starting", log)
         return message
 
     deadline = time.monotonic() + config.timeout
-    if receive(deadline) is None:
+    if receive(RayConnected, deadline) is None:
         return None
-    driver.send({"proceed": True})  # Two messages in one read would hide the second from `wait`.
-    # A driver that is not stuck has by then closed its shards, and sent a more exact error.
-    return receive(deadline + _DRIVER_STOP_SECONDS + 30)
+    # The driver waits for this, because two messages in one buffered read would hide the second
+    # from `wait`.
+    driver.send(Proceed())
+    # By this later deadline, a driver that is not stuck has closed its shards and sent a more exact
+    # error.
+    return receive(ClusterReady, deadline + _DRIVER_STOP_SECONDS + 30)
 
 
 def _ended(when: str, log: Path) -> LaunchError:
+    """Returns the error for a driver that has died, with the end of its log."""
     tail = log.read_text(errors="replace").strip().splitlines()[-15:]
     return LaunchError("\n".join([f"Ray ended {when}. It last said:", *tail]))
 
 
-def _cluster_info(config: LaunchConfig, ready: Message) -> up_files.ClusterInfo:
+def _cluster_info(config: LaunchConfig, ready: ClusterReady) -> up_files.ClusterInfo:
     settings = config.settings
     return up_files.ClusterInfo(
-        address=ready["address"],
-        metrics_address=ready["metrics_address"],
+        address=ready.address,
+        metrics_address=ready.metrics_address,
         pid=os.getpid(),
         checkpoints=settings.checkpoint_root or os.path.join(settings.state_dir, "checkpoints"),
         tls=settings.tls,
@@ -158,7 +173,10 @@ def _cluster_info(config: LaunchConfig, ready: Message) -> up_files.ClusterInfo:
 
 
 def _fork_driver(config: LaunchConfig, launcher: Channel | None) -> Channel:
-    """Once the cluster is up, the driver takes a job from `launcher`, if one comes."""
+    """Forks the driver, and returns the channel to it.
+
+    Once the cluster is up, the driver runs the workers of a command from `launcher`, if one comes.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     ours, theirs = socket.socketpair()
     if os.fork() == 0:
@@ -173,7 +191,8 @@ def _become_driver(config: LaunchConfig, supervisor: Channel, launcher: Channel 
         signal.set_wakeup_fd(-1)
         from ps.cluster import runtime
 
-        runtime.prepare(config)  # before Ray is imported, which is when it reads its variables
+        # This must come before Ray is imported, which is when it reads its variables.
+        runtime.prepare(config)
         from ps.cluster.driver import drive
 
         drive(config, supervisor, launcher)
@@ -182,17 +201,19 @@ def _become_driver(config: LaunchConfig, supervisor: Channel, launcher: Channel 
     except BaseException:
         traceback.print_exc()
     finally:
-        _end_descendants()  # in case the supervisor was killed: Ray's agents would stay a minute
+        # If the supervisor was killed, Ray's agents would otherwise stay for a minute.
+        _end_descendants()
         os._exit(0)
 
 
 def _stop_driver(driver: Channel) -> None:
-    """Let it close the shards, which may take their last snapshots."""
+    """Tells the driver to stop, and waits while the shards take their last snapshots."""
     driver.socket.shutdown(socket.SHUT_WR)
     select.select([driver.socket], [], [], _DRIVER_STOP_SECONDS)
 
 
 def _end_descendants() -> None:
+    """Kills and reaps every process below this one."""
     deadline = time.monotonic() + 10
     while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
         for process in left:

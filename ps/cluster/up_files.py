@@ -1,4 +1,4 @@
-"""What `shardwell up` leaves in the state folder, so that other commands find the cluster.
+"""The files that `shardwell up` keeps in the state folder, by which other commands find it.
 
 The supervisor holds a lock for as long as it lives, and stops when it sees a stop file. So
 `shardwell down` signals no process, and works from any host that shares the folder.
@@ -26,21 +26,23 @@ STOP = "up.stop"
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterInfo:
+    """The contents of `up.json`: how to reach a running cluster. The fields are its JSON keys."""
+
     address: str
     metrics_address: str | None
-    pid: int  # the supervisor's, for an operator to look at
-    checkpoints: str  # a folder that the cluster may save into
+    pid: int  # This is the supervisor's process id. It is only for an operator to look at.
+    checkpoints: str  # This is a folder that the cluster may save into.
     tls: Tls | None
 
 
 def claim(state_dir: Path) -> IO[bytes]:
-    """Take the folder until the returned file is closed, and clear what a crash left."""
+    """Locks the folder until the returned file is closed, and clears what a crash left."""
     try:
         state_dir.mkdir(0o700, parents=True, exist_ok=True)
         lock = (state_dir / LOCK).open("ab")
     except OSError as error:
         raise StorageError(f"cannot write to the state folder {state_dir}: {error}") from None
-    for _ in range(10):  # is_up holds the lock for an instant
+    for _ in range(10):  # It takes several tries, because `is_up` holds the lock for an instant.
         if _try_lock(lock, fcntl.LOCK_EX):
             remove(state_dir)
             return lock
@@ -109,7 +111,8 @@ def _try_lock(file: IO[bytes], kind: int) -> bool:
 
 
 def _replace(path: Path, text: str) -> None:
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}")  # mode 0600
+    """Replaces a file in one step, with one that only this user can read."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}")
     with os.fdopen(descriptor, "w") as file:
         file.write(text)
     os.replace(temporary, path)

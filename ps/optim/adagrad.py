@@ -1,4 +1,4 @@
-"""Adagrad and its relative with momentum."""
+"""Adagrad, and DecayAdagrad, which adds momentum to it."""
 
 from __future__ import annotations
 

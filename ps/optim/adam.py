@@ -1,4 +1,4 @@
-"""Adam."""
+"""The Adam optimizer, with its row-wise form."""
 
 from __future__ import annotations
 

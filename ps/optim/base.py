@@ -41,12 +41,13 @@ def _dedup(value: Any) -> str | None:
 class Push(NamedTuple):
     """What the coefficients of one update may depend on."""
 
-    t: int  # `first_step` on the first push
-    rate: float  # the base rate under the schedule
-    lars: float  # the LARS factor of the whole parameter, or 1
+    t: int  # This is the step's number, which is `first_step` on the first push.
+    rate: float  # This is the learning rate, with the schedule applied.
+    lars: float  # This is the LARS factor of the whole parameter, or 1.
     sparse: bool
     ndim: int
-    total: float  # the running sum of squared gradients, for an optimizer with an `initial_sum`
+    # This is the running sum of squared gradients, for an optimizer with an `initial_sum`.
+    total: float
 
 
 @dataclass(frozen=True)
@@ -66,19 +67,22 @@ class Optimizer(Hyperparameters):
     ema: Annotated[Ema | None, optional(instance(Ema, "a ps.Ema, such as ps.Ema(0.999)"))] = None
     first_step: Period = 1
 
-    # Whether `_step` reads `t` or `total`, so that its result cannot be reused.
+    # Set this if `_step` reads `t` or `total`, so that its result cannot be reused.
     _varies: ClassVar[bool] = False
-    # Whether the state holds squares of the gradient.
+    # This says whether the state holds squares of the gradient, which lowers `gradient_limit`.
     _squares: ClassVar[bool] = True
-    # Whether one parameter may get dense gradients and slices in turn.
+    # This says whether one parameter may get dense gradients and slices in turn.
     mixes: ClassVar[bool] = True
 
     def _rule(self, sparse: bool) -> Rule:
-        """The rule for that kind of gradient; its arguments name the state."""
+        """Returns the rule for that kind of gradient. Its arguments name the state columns."""
         raise NotImplementedError
 
     def _step(self, push: Push) -> Step | None:
-        """The rule and its coefficients. Real fields of `self` are rounded to float32 here."""
+        """Returns the rule with its coefficients for one push, or None to skip the update.
+
+        It is called on a copy whose real fields have been rounded to float32.
+        """
         raise NotImplementedError
 
     def _check(self) -> None:
@@ -91,7 +95,7 @@ class Optimizer(Hyperparameters):
 
     @property
     def slice_dedup(self) -> str | None:
-        """What really happens to duplicates in a slice."""
+        """What happens to duplicates in a slice. It is `dedup`, unless merging is harmless."""
         return self.dedup
 
     @property
@@ -100,7 +104,7 @@ class Optimizer(Hyperparameters):
         return _SQUARE_LIMIT if self._squares or self._lars else FLOAT_MAX
 
     def refusal(self, sparse: bool) -> str | None:
-        """Why that kind of gradient is not allowed, if it is not."""
+        """Returns why that kind of gradient is not allowed, or None if it is."""
         if not sparse and self._rule(sparse).per_row:
             return (
                 f"{type(self).__name__} with rowwise=True takes only slices; "
@@ -109,16 +113,17 @@ class Optimizer(Hyperparameters):
         return None
 
     def state(self, width: int, table: bool) -> dict[str, int]:
-        """The width of each state column. All start at 0."""
+        """Returns the width of each state column. All columns start at 0."""
         rules = [self._rule(sparse) for sparse in ([True] if table else [False, True])]
         columns = {name: 1 if name in r.per_row else width for r in rules for name in r.state}
         return columns if self.enabled else {}
 
     def symbols(self, sparse: bool) -> dict[str, str]:
-        """The column behind each symbol of the formula."""
+        """Returns the state column behind each symbol of the documented formula."""
         return {name: name for name in self._rule(sparse).state if self.enabled}
 
     def needs_norms(self, sparse: bool) -> bool:
+        """Says whether `step` must be given the norms of the whole parameter, for LARS."""
         return not sparse and self._lars is not None and self.enabled
 
     @property
@@ -127,6 +132,7 @@ class Optimizer(Hyperparameters):
         return None
 
     def add_sum(self, total: float, gradient_square_sum: float) -> float:
+        """Returns the running sum of squared gradients after one more push, in float32."""
         return to_float32(total + gradient_square_sum)
 
     def step(
@@ -139,7 +145,7 @@ class Optimizer(Hyperparameters):
         norms: tuple[float, float] | None = None,
         total: float | None = None,
     ) -> Step | None:
-        """The update for a parameter's `t`-th push, or None if there is nothing to do.
+        """Returns the update for a parameter's `t`-th push, or None if there is nothing to do.
 
         `lr` replaces the base rate, `norms` are the sums of w² and of g², and `total` is the
         running sum with this push in it.
@@ -166,20 +172,24 @@ class Optimizer(Hyperparameters):
             return None
         t += self.first_step - 1
         rate = rounded.lr if lr is None else to_float32(lr)
-        if schedule is not None and rate:  # 0 rests, even where a schedule has an absolute rate
+        # A rate of 0 stays 0, even under a schedule that has an absolute rate.
+        if schedule is not None and rate:
             rate = schedule.rate(rate, t)
         factor = lars.factor(*norms) if lars and norms and not sparse else 1.0
         step = rounded._step(Push(t, rate, factor, sparse, ndim, total or 0.0))
         return lars.by_row(step) if step and sparse and lars and lars.sparse else step
 
     def averages(self, sparse: bool) -> tuple[str, ...]:
-        """The columns of the averages that this kind of push maintains."""
+        """Returns the columns of the moving averages that this kind of push maintains."""
         if self.ema is None or not self.enabled or (sparse and not self.ema.sparse):
             return ()
         return tuple(self.ema.alphas)
 
     def keep(self, column: str, first: Ints | int, last: int) -> Floats | float:
-        """The k for which `e = k * e + (1 - k) * w` covers pushes `first` to `last`, inclusive."""
+        """Returns the k for which `e = k * e + (1 - k) * w` covers pushes `first` to `last`.
+
+        Both ends are included, and the weights `w` are taken to be constant over them.
+        """
         assert self.ema is not None
         offset = self.first_step - 1
         return self.ema.keep(column, first + offset, last + offset)
@@ -194,5 +204,5 @@ class Optimizer(Hyperparameters):
 
     @functools.cached_property
     def _step_cache(self) -> dict[tuple[bool, int], tuple[float | None, Step | None]] | None:
-        """The last rate and step for each kind of push, or None if no two steps are alike."""
+        """The last rate and step for each kind of push, or None if steps cannot be reused."""
         return None if self._varies or self._schedule else {}

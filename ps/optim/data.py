@@ -11,7 +11,8 @@ from ps.errors import InvalidError
 from ps.optim.base import Optimizer
 from ps.optim.fields import Hyperparameters
 
-# An optimizer, a composite schedule, its list, a part, and that part's fields.
+# The deepest nesting is an optimizer, its composite schedule, that schedule's list, a part in the
+# list, and that part's fields.
 _DEEPEST = 5
 
 
@@ -21,7 +22,7 @@ def to_json(settings: Hyperparameters) -> dict[str, Any]:
 
 
 def optimizer_from_json(data: Any) -> Optimizer:
-    """Omitted fields take their defaults."""
+    """Builds an optimizer from its JSON data. Omitted fields take their defaults."""
     optimizer = _decode(data, _DEEPEST)
     if not isinstance(optimizer, Optimizer):
         raise InvalidError(
@@ -32,7 +33,7 @@ def optimizer_from_json(data: Any) -> Optimizer:
 
 
 def build(kind: type[Hyperparameters], arguments: dict[Any, Any]) -> Any:
-    """`kind(**arguments)`, where a missing or unknown argument is an `InvalidError`."""
+    """Returns `kind(**arguments)`. A missing or unknown argument raises `InvalidError`."""
     fields = {field.name: field for field in dataclasses.fields(kind)}
     if unknown := [name for name in arguments if name not in fields]:
         raise InvalidError(

@@ -46,7 +46,7 @@ class Ema(Hyperparameters):
         return {column: alpha for column, alpha in both.items() if alpha is not None}
 
     def keep(self, column: str, first: Ints | int, last: int) -> Floats | float:
-        """How much of the average survives steps `first` to `last`, if the weights stand still."""
+        """Returns how much of the average survives steps `first` to `last` of constant weights."""
         if self.end is not None:
             last = min(last, self.end)
         alpha, last_copy = self._rounded.alphas[column], min(max(self.start, 1), last)
@@ -59,7 +59,7 @@ class Ema(Hyperparameters):
 
 
 def _powers(base: float, exponents: Ints) -> Floats:
-    """By squaring, as numpy's `power` may round differently from one machine to the next."""
+    """Computes powers by squaring, as numpy's `power` may round differently between machines."""
     result = np.ones(exponents.shape)
     for bit in range(int(exponents.max(initial=0)).bit_length()):
         result *= np.where(exponents & (1 << bit), base, 1.0)

@@ -16,16 +16,16 @@ FLOAT_MAX = float(np.finfo(np.float32).max)
 _FLOAT_TINY = float(np.finfo(np.float32).tiny)
 _STEP_MAX = 2**62
 
-# Returns the value in its one canonical form, or raises `Unfit`.
+# A check returns the value in its one canonical form, or raises `BadValue`.
 Check: TypeAlias = Callable[[Any], Any]
 
 
 class BadValue(Exception):
-    """Its argument says what the value should have been."""
+    """Raised by a field's check. Its argument says what the value should have been."""
 
 
 def to_float32(value: float) -> float:
-    """The nearest finite float32."""
+    """Returns the nearest finite float32, as a Python float."""
     return float(np.float32(max(-FLOAT_MAX, min(value, FLOAT_MAX))))
 
 
@@ -34,7 +34,7 @@ def _real(wanted: str, fits: Callable[[float], bool]) -> Check:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise BadValue(wanted)
         try:
-            number = float(value) + 0.0  # drops the sign of a zero
+            number = float(value) + 0.0  # Adding 0.0 drops the sign of a zero.
         except OverflowError:
             raise BadValue(wanted) from None
         # The slack lets in float32's largest value as it is usually printed.
@@ -48,7 +48,7 @@ def _real(wanted: str, fits: Callable[[float], bool]) -> Check:
 def _whole(low: int) -> Check:
     def check(value: Any) -> int:
         if isinstance(value, float | np.floating) and value.is_integer():
-            value = int(value)  # 1e6 is a natural way to write a number of steps
+            value = int(value)  # 1e6 is a natural way to write a number of steps.
         integral = isinstance(value, int | np.integer) and not isinstance(value, bool)
         if not (integral and low <= value <= _STEP_MAX):
             raise BadValue(f"a whole number from {low} to 2**62")
@@ -112,7 +112,10 @@ Flag: TypeAlias = Annotated[bool, _flag]
 
 @dataclasses.dataclass(frozen=True)
 class Hyperparameters:
-    """Checks its fields when it is made. Subclasses are known to `ps.optim.data` by name."""
+    """The base of optimizers, schedules, `Ema` and `Lars`, which checks fields on creation.
+
+    Subclasses register under their class name, by which `ps.optim.data` finds them.
+    """
 
     _kinds: ClassVar[dict[str, type["Hyperparameters"]]] = {}
 
@@ -132,13 +135,13 @@ class Hyperparameters:
         self._check()
 
     def _check(self) -> None:
-        """Reject fields that are fine alone and contradict each other."""
+        """Rejects fields that are fine alone and contradict each other."""
 
     def _invalid(self, problem: str) -> InvalidError:
         return InvalidError(f"{type(self).__name__}: {problem}")
 
     def __getstate__(self) -> dict[str, Any]:
-        """The fields, without what has been cached beside them."""
+        """Returns the fields, without the cached properties that are stored beside them."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @functools.cached_property
@@ -153,5 +156,6 @@ class Hyperparameters:
 
 @functools.cache
 def _checks(kind: Any) -> dict[str, Check]:
+    """Returns the check in each field's `Annotated` type."""
     hints = get_type_hints(kind, include_extras=True)
     return {field.name: hints[field.name].__metadata__[0] for field in dataclasses.fields(kind)}

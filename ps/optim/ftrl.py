@@ -1,4 +1,4 @@
-"""Follow the regularised leader."""
+"""The FTRL ("follow the regularised leader") optimizer."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How the rows of a table start."""
+"""The initializers, which give the values that a table's new rows start with."""
 
 import dataclasses
 import math
@@ -14,11 +14,13 @@ import numpy as np
 from ps.arrays import Doubles
 from ps.errors import InvalidError
 
-_LARGEST = 1e37  # leaves room for the normal distribution's tails within float32
+_LARGEST = 1e37  # This leaves room for the normal distribution's tails within float32.
 
 
 @dataclass(frozen=True)
 class Initializer(ABC):
+    """The base of all initializers. Each describes its distribution by quantiles."""
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
@@ -31,7 +33,7 @@ class Initializer(ABC):
 
     @abstractmethod
     def quantiles(self) -> Doubles:
-        """Two or more evenly spaced points of the inverse distribution function.
+        """Returns two or more evenly spaced points of the inverse distribution function.
 
         Rows interpolate between them, which gives the same bits on every machine.
         """
@@ -106,4 +108,5 @@ def initializer_from_json(data: Any) -> Initializer:
 def _standard_normal() -> Doubles:
     points, inverse = 16_385, NormalDist().inv_cdf
     exact = np.array([inverse((i + 0.5) / points) for i in range(points)])
-    return exact.astype(np.float32).astype(np.float64)  # rounding hides differences between libms
+    # The rounding hides differences between platforms' maths libraries.
+    return exact.astype(np.float32).astype(np.float64)

@@ -42,7 +42,7 @@ class Lars(Hyperparameters):
     sparse: Flag = True
 
     def factor(self, weight_squares: float, gradient_squares: float) -> float:
-        """The factor for a whole parameter, from its sums of squares."""
+        """Returns the factor for a whole parameter, from its sums of squares."""
         trust, damping, low, high = self._coefficients
         q = 1.0
         if weight_squares > 0:
@@ -52,7 +52,7 @@ class Lars(Hyperparameters):
         return max(min(q, high), low)
 
     def by_row(self, step: Step) -> Step:
-        """The same step, with its coefficient `rate` scaled for each row."""
+        """Returns the same step, with its coefficient `rate` scaled for each row."""
         own = memoryview(step.packed).cast("f")[: len(step.rule.coefficients)]
         return _scaled_by_row(step.rule).step(*own, *self._coefficients)
 
@@ -74,6 +74,7 @@ def _row_factor(
 
 @functools.cache
 def _scaled_by_row(inner: Rule) -> Rule:
+    """Returns a rule that computes each row's LARS factor and then applies `inner`."""
     added = {name: f"lars_{name}" for name in _row_factor.coefficients}
 
     def formula(w: Value, g: Value, *state: Value, rate: Value, **rest: Value) -> tuple[Value, ...]:

@@ -1,4 +1,4 @@
-"""Reads Caffe2's `policy=` and its loose arguments as a schedule."""
+"""Turns Caffe2's `policy=`, and the keyword arguments that go with it, into a schedule."""
 
 import dataclasses
 import re
@@ -22,19 +22,19 @@ _ARGUMENTS = {
 
 
 def is_policy_argument(name: str) -> bool:
-    """Whether any policy takes it."""
+    """Says whether any policy takes an argument of that name."""
     if part := re.fullmatch(r"sub_policy_\d+_(.+)", name):
         return part[1] in _ARGUMENTS or part[1] in ("policy", "lr_scale")
     return name in _ARGUMENTS or name == "sub_policy_num_iters"
 
 
 def as_flag(value: Any) -> Any:
-    """Caffe2 code often writes 0 and 1 for False and True."""
+    """Turns 0 and 1, which Caffe2 code often writes, into False and True."""
     return bool(value) if isinstance(value, int) and value in (0, 1) else value
 
 
 def take_schedule(policy: Any, arguments: dict[str, Any], prefix: str = "") -> schedules.Schedule:
-    """Removes from `arguments` those that the policy uses."""
+    """Builds the policy's schedule, and removes the arguments that it uses from `arguments`."""
     if not isinstance(policy, str) or policy not in POLICIES:
         raise InvalidError(f"{prefix}policy must be one of {', '.join(POLICIES)}, not {policy!r}")
     if policy == "composite":

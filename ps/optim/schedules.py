@@ -43,10 +43,10 @@ class Schedule(fields.Hyperparameters):
     """The base of all schedules."""
 
     def rate(self, base: float, t: int) -> float:
-        """The rate at step `t`, for the base rate `base`."""
+        """Returns the rate at step `t`, for the base rate `base`."""
         try:
             return min(self._rounded._rate(base, t), fields.FLOAT_MAX)
-        except OverflowError:  # a factor that grows without end
+        except OverflowError:  # Some factors grow without bound.
             return fields.FLOAT_MAX if base else 0.0
 
     def _check(self) -> None:
@@ -66,7 +66,7 @@ def _ramp(t: int, start: float, steps: int) -> float:
 
 @dataclass(frozen=True)
 class Fixed(Schedule):
-    """1."""
+    """The factor is always 1."""
 
     def _factor(self, t: int) -> float:
         return 1.0
@@ -74,7 +74,7 @@ class Fixed(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Step(Schedule):
-    """gamma ** (t // stepsize)."""
+    """The factor is gamma ** (t // stepsize)."""
 
     stepsize: Period
     gamma: NonNegative
@@ -85,7 +85,7 @@ class Step(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Exp(Schedule):
-    """gamma ** t."""
+    """The factor is gamma ** t."""
 
     gamma: NonNegative
 
@@ -95,7 +95,7 @@ class Exp(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Inv(Schedule):
-    """(1 + gamma * t) ** -power."""
+    """The factor is (1 + gamma * t) ** -power."""
 
     gamma: NonNegative
     power: NonNegative
@@ -106,7 +106,7 @@ class Inv(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Poly(Schedule):
-    """(1 - t / max_iter) ** power, and 0 from `max_iter` on."""
+    """The factor is (1 - t / max_iter) ** power, and 0 from `max_iter` on."""
 
     max_iter: Period
     power: NonNegative
@@ -117,7 +117,7 @@ class Poly(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class LinearWarmup(Schedule):
-    """A line from `start_multiplier` at t = 0 to 1 at `num_iter`, then 1."""
+    """The factor goes linearly from `start_multiplier` at t = 0 to 1 at `num_iter`, and stays."""
 
     num_iter: Count
     start_multiplier: NonNegative = 0.0
@@ -128,7 +128,7 @@ class LinearWarmup(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class ConstantWarmup(Schedule):
-    """`multiplier` before `num_iter`, then 1."""
+    """The factor is `multiplier` before `num_iter`, then 1."""
 
     num_iter: Count
     multiplier: NonNegative = 0.5
@@ -139,7 +139,7 @@ class ConstantWarmup(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class PieceWarmup(Schedule):
-    """`m1` before `n1`, `m2` before `n2`, then `m3`."""
+    """The factor is `m1` before `n1`, `m2` before `n2`, then `m3`."""
 
     n1: Count
     n2: Count
@@ -153,7 +153,7 @@ class PieceWarmup(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Gate(Schedule):
-    """`multiplier_1` before `num_iter`, then `multiplier_2`."""
+    """The factor is `multiplier_1` before `num_iter`, then `multiplier_2`."""
 
     num_iter: Count
     multiplier_1: NonNegative = 1.0
@@ -165,7 +165,7 @@ class Gate(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Alter(Schedule):
-    """1 for `active_period` steps and 0 for `inactive_period` steps, in turn."""
+    """The factor is 1 for `active_period` steps and 0 for `inactive_period` steps, in turn."""
 
     active_period: Period
     inactive_period: Count
@@ -179,7 +179,7 @@ class Alter(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Hill(Schedule):
-    """`LinearWarmup`, then `Inv` counted from `num_iter`, never below `end_multiplier`."""
+    """Follows `LinearWarmup`, then `Inv` counted from `num_iter`, down to `end_multiplier`."""
 
     num_iter: Count
     gamma: NonNegative
@@ -195,7 +195,10 @@ class Hill(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Slope(Schedule):
-    """`multiplier_1` before `num_iter_1`, then a line down to `multiplier_2` at `num_iter_2`."""
+    """The factor is `multiplier_1`, and from `num_iter_1` on it falls linearly.
+
+    It reaches `multiplier_2` at `num_iter_2`, and stays there.
+    """
 
     num_iter_1: Count
     num_iter_2: Count
@@ -216,9 +219,9 @@ class Slope(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Cyclical(Schedule):
-    """Triangles from the base rate to the absolute rate `max_lr`, `stepsize` steps a side.
+    """The rate goes linearly from the base rate to the absolute rate `max_lr`, and back.
 
-    Each is `decay` times as high as the one before.
+    Each way takes `stepsize` steps. Each triangle is `decay` times as high as the one before.
     """
 
     stepsize: Period
@@ -233,9 +236,10 @@ class Cyclical(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class Cosine(Schedule):
-    """Half cosines from the factor `max_lr` down to `min_lr`, the first `period` steps long.
+    """The factor falls from `max_lr` to `min_lr` along a half cosine, and then restarts.
 
-    Each is `t_mult` times as long and `lr_shrink` times as high as the one before.
+    The first cycle is `period` steps long. Each is `t_mult` times as long and `lr_shrink` times as
+    high as the one before.
     """
 
     min_lr: NonNegative = 0.1
@@ -264,14 +268,17 @@ class Cosine(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class ConstantThenLinearWarmup(Schedule):
-    """`start_warmup_multiplier` for the constant steps, then a line to 1 over the linear ones."""
+    """The factor is `start_warmup_multiplier` at first, and then goes linearly to 1.
+
+    The two phases last `constant_warmup_num_iter` and `linear_warmup_num_iter` steps.
+    """
 
     start_warmup_multiplier: NonNegative = 0.1
     constant_warmup_num_iter: Count = 10_000_000
     linear_warmup_num_iter: Count = 10_000_000
 
     def _check(self) -> None:
-        self._then.rate(1.0, 0)
+        self._then.rate(1.0, 0)  # Building the schedule that follows checks its fields.
 
     def _rate(self, base: float, t: int) -> float:
         start, t = self.start_warmup_multiplier, t - self.constant_warmup_num_iter
@@ -287,7 +294,7 @@ class ConstantThenLinearWarmup(Schedule):
 
 @dataclass(frozen=True, kw_only=True)
 class CompositeCyclical(ConstantThenLinearWarmup):
-    """`ConstantThenLinearWarmup`, then `Cyclical` counted from its end."""
+    """Follows `ConstantThenLinearWarmup`, then `Cyclical` counted from its end."""
 
     cyclical_max_lr: NonNegative = 0.05
     cyclical_step_size: Period = 1_000_000
@@ -302,7 +309,7 @@ class CompositeCyclical(ConstantThenLinearWarmup):
 
 @dataclass(frozen=True, kw_only=True)
 class CompositeCosine(ConstantThenLinearWarmup):
-    """`ConstantThenLinearWarmup`, then `Cosine` counted from its end."""
+    """Follows `ConstantThenLinearWarmup`, then `Cosine` counted from its end."""
 
     cosine_min_lr: NonNegative = 0.1
     cosine_max_lr: NonNegative = 0.5
@@ -323,9 +330,10 @@ class CompositeCosine(ConstantThenLinearWarmup):
 
 @dataclass(frozen=True, kw_only=True)
 class Composite(Schedule):
-    """`schedules[i]` times `lr_scales[i]` for `num_iters[i]` steps each; the last never ends.
+    """Follows each `schedules[i]`, times `lr_scales[i]`, for `num_iters[i]` steps in turn.
 
-    Each sees the global t, not the steps since it took over. `lr_scales` are 1 unless given.
+    The last one never ends. Each sees the global t, not the steps since it took over. `lr_scales`
+    are 1 unless given.
     """
 
     schedules: Annotated[Sequence[Schedule], fields.each(fields.instance(Schedule, "a schedule"))]

@@ -23,7 +23,7 @@ import numpy as np
 
 from ps.optim.fields import FLOAT_MAX, to_float32
 
-Value: TypeAlias = Any  # a float32 array or scalar, or the trace of one
+Value: TypeAlias = Any  # A value is a float32 array or scalar, or the trace of one.
 Formula: TypeAlias = Callable[..., tuple[Value, ...]]
 
 MAX_STATE = 4
@@ -56,7 +56,7 @@ class Rule:
         return f"<rule {self.name}>"
 
     def step(self, *coefficients: float) -> "Step":
-        """Coefficients come in the formula's order."""
+        """Returns this rule with its coefficients, which are given in the formula's order."""
         try:
             return Step(self, self._layout.pack(*coefficients))
         except OverflowError:
@@ -64,8 +64,10 @@ class Rule:
 
 
 class Step(NamedTuple):
+    """One update as a backend takes it: a rule and the values of its coefficients."""
+
     rule: Rule
-    packed: bytes  # `MAX_COEFFICIENTS` float32 numbers, of which the rule uses the first
+    packed: bytes  # These are `MAX_COEFFICIENTS` float32 numbers, with zeros after the rule's own.
 
     @property
     def coefficients(self) -> dict[str, np.float32]:
@@ -74,19 +76,20 @@ class Step(NamedTuple):
 
 
 def rule(formula: Formula, per_row: tuple[str, ...] = ()) -> Rule:
+    """Makes a rule of a formula, whose signature names the state and the coefficients."""
     arguments = inspect.getfullargspec(formula)
     state, coefficients = tuple(arguments.args[2:]), tuple(arguments.kwonlyargs)
     return Rule(formula.__name__.strip("_"), formula, state, coefficients, per_row)
 
 
 def row_rule(*per_row: str) -> Callable[[Formula], Rule]:
-    """Like `rule`, with the named state columns one number wide."""
+    """Works like `rule`, but the named state columns have one number for each row."""
     return functools.partial(rule, per_row=per_row)
 
 
 @functools.singledispatch
 def row_mean(x: Value) -> Value:
-    """The mean of each row, of shape (rows, 1).
+    """Returns the mean of each row, with shape (rows, 1).
 
     Every backend adds in this order, and so gets the same bits: column j goes into lane
     j mod `SUM_LANES`, and then the upper half of the lanes is added to the lower until one is left.
@@ -102,5 +105,5 @@ def row_mean(x: Value) -> Value:
 
 
 def finite(x: Value) -> Value:
-    """Holds a sum of squares below infinity, from which it could never return."""
+    """Caps a value at float32's largest, as a sum that reached infinity would stay there."""
     return np.minimum(x, FLOAT_MAX)

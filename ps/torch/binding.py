@@ -1,4 +1,4 @@
-"""Attaching a model to a client or a saved model."""
+"""Binds a model's tables and dense parameters to a client or to a saved model."""
 
 import warnings
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def bind(client: ParameterProvider, model: Model, *, source: str = "weights") -> Model:
-    """Makes `model` read a client's, or a `ps.load(path)`'s, values. It changes nothing there.
+    """Makes `model` read the values of a client or of `ps.load(path)`. It changes none of them.
 
     The dense parameters are copied now, so call it again to refresh them; those that the servers
     do not hold stay as they are. `source` may be "ema" or "teacher".
@@ -60,7 +60,7 @@ def bind(client: ParameterProvider, model: Model, *, source: str = "weights") ->
 def attach(
     client: ParameterProvider, tables: list[TableModule], source: str = "weights"
 ) -> RowReader:
-    """Gives all the tables one link. Those already on it keep their optimizer."""
+    """Gives all the tables one reader. Those that have it already keep their optimizer."""
     readers = (table._reader for table in tables if table._reader is not None)
     same = (reader for reader in readers if reader.client is client and reader.source == source)
     reader = next(same, None) or RowReader(client, source)
@@ -78,6 +78,7 @@ def specs_of(client: ParameterProvider) -> dict[str, Spec]:
 
 
 def check_table(table: TableModule, specs: Mapping[str, Spec]) -> None:
+    """Raises unless `specs` has a table of the module's name and width."""
     spec = specs.get(table.name)
     if spec is None:
         raise NotFoundError(
@@ -98,7 +99,7 @@ def tables_of(model: nn.Module) -> list[TableModule]:
 
 
 def named_parameters(model: nn.Module, prefix: str = "") -> dict[str, nn.Parameter]:
-    """Like the method, but wrapping a module in DDP or `torch.compile` renames nothing."""
+    """Returns the parameters by name, without the prefixes that DDP and `torch.compile` add."""
     while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module
     named = {prefix + name: p for name, p in model.named_parameters(recurse=False)}
@@ -108,7 +109,7 @@ def named_parameters(model: nn.Module, prefix: str = "") -> dict[str, nn.Paramet
 
 
 def dense_of(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that servers can hold. A tied one comes once, under its first name."""
+    """Returns the parameters that servers can hold. A tied one has only its first name."""
     first: dict[nn.Parameter, str] = {}
     for name, parameter in named_parameters(model).items():
         if isinstance(parameter, nn.UninitializedParameter):
@@ -121,9 +122,11 @@ def dense_of(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def load_dense(reader: RowReader, dense: Mapping[str, Any], values: Mapping[str, Floats]) -> None:
+    """Copies pulled values into the parameters, and notes versions to detect local changes."""
     with torch.no_grad():
         for name, parameter in dense.items():
             value = values[name]
             parameter.copy_(torch.from_numpy(value if value.flags.writeable else value.copy()))
-            if not parameter.is_inference():  # which has no version, and cannot be trained
+            # An inference tensor has no version, and cannot be trained.
+            if not parameter.is_inference():
                 reader.versions[name] = parameter._version

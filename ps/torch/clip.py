@@ -1,4 +1,4 @@
-"""Clipping by the norm of all gradients, the tables' included."""
+"""Clips gradients by their joint norm, those of the tables included."""
 
 import math
 import warnings
@@ -24,7 +24,7 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`, which cannot see a table's gradient.
+    """Works like `torch.nn.utils.clip_grad_norm_`, which cannot see a table's gradient.
 
     It takes `model.parameters()` or the model. A row that was read several times counts once,
     with the sum of its gradients. Returns this worker's norm before clipping.
@@ -61,7 +61,7 @@ def clip_grad_norm_(
 
 
 def _has_replicas(parameters: list[Tensor]) -> bool:
-    """Whether other processes may keep their own copies of some of these."""
+    """Says whether other processes may keep their own copies of some of these, as under DDP."""
     group = torch.distributed
     if not (group.is_available() and group.is_initialized() and group.get_world_size() > 1):
         return False
@@ -70,7 +70,7 @@ def _has_replicas(parameters: list[Tensor]) -> bool:
 
 
 def _summed(bags: Bags, values: Floats) -> Tensor:
-    """The gradient of each distinct id."""
+    """Returns the summed gradient of each distinct id."""
     ids, places = distinct(bags.ids)
     sums = aligned_floats(len(ids), values.shape[1])
     sum_rows(values, transposed(groups_of(bags, places), len(ids)), sums)

@@ -1,4 +1,4 @@
-"""What one lookup asks of a trip to the shards, and what it can make of the answer."""
+"""What one lookup asks the shards for, and how its output is made from their answer."""
 
 from typing import NamedTuple
 
@@ -14,23 +14,25 @@ from ps.torch.memory import empty_rows
 
 
 class RowRequest(NamedTuple):
-    """The pooled rows of some bags of the table `name`, for a model on `device`."""
+    """Asks for the pooled rows of some bags of the table `name`, for a model on `device`."""
 
     name: str
     dim: int
     device: torch.device
     bags: Bags
-    by_id: bool = False  # Each distinct id's own row is needed too.
-    out: Floats | None = None  # Where the pooled rows must go, if anywhere in particular.
+    by_id: bool = False  # If this is set, each distinct id's own row is needed too.
+    out: Floats | None = None  # If this is given, the pooled rows must be written into it.
 
     def destination(self) -> Floats:
+        """Returns the array that is to hold the pooled rows."""
         return empty_rows(len(self.bags), self.dim, self.device) if self.out is None else self.out
 
 
 class Fetch:
-    """A pull fills `feature`: with the pooled rows or, for a need `by_id`, the distinct ones.
+    """The buffer that a pull fills for one request, perhaps ahead of the forward pass.
 
-    In that case `places` says which of them each of the bags' ids has.
+    The pull fills `feature` with the pooled rows or, for a request `by_id`, with the row of each
+    distinct id. In that case `places` gives the row for each of the bags' ids.
     """
 
     def __init__(self, request: RowRequest) -> None:
@@ -42,7 +44,11 @@ class Fetch:
             self.feature = Feature(request.bags, request.destination())
 
     def serves(self, request: RowRequest) -> bool:
-        """Distinct rows serve any bags of the same ids, with any weights."""
+        """Says whether these rows can answer `request`.
+
+        Distinct rows serve any bags of the same ids, with any weights. Pooled rows serve only the
+        same bags.
+        """
         ours, theirs = self.request.bags, request.bags
         if request.name != self.request.name or not np.array_equal(ours.ids, theirs.ids):
             return False
@@ -56,7 +62,7 @@ class Fetch:
         return same and np.array_equal(ours.bounds, theirs.bounds)
 
     def pooled(self, request: RowRequest) -> Floats:
-        """After the pull, for a need that this serves."""
+        """Returns the pooled rows for a request that this serves. The pull must have finished."""
         rows = self.feature.out
         if self.request.by_id:
             out = request.destination()

@@ -1,8 +1,8 @@
 """A table's gradient between `backward()` and `step()`.
 
 PyTorch finds gradients through parameters, so every table module has an empty one, its *handle*.
-The rows' gradient hangs on the handle and lives as long as the handle's `.grad` does. That is
-what makes `model.zero_grad()` and `requires_grad_()` reach a table.
+The rows' gradient is an attribute of the handle, and lives as long as the handle's `.grad` does.
+That makes `model.zero_grad()` and `requires_grad_()` reach a table.
 """
 
 import functools
@@ -19,7 +19,7 @@ from ps.arrays import Floats
 from ps.bags import Bags, joined
 from ps.errors import InvalidError
 
-GradientPart = tuple[Bags, Floats]  # Bags to be summed, and the gradient of each sum.
+GradientPart = tuple[Bags, Floats]  # A part pairs bags to be summed with the gradient of each sum.
 
 _ATTRIBUTE = "table_gradient"
 _SCALINGS = ("mul", "div", "imul", "itruediv", "idiv", "multiply", "divide", "true_divide")
@@ -30,7 +30,11 @@ NO_SCALER = (
 
 
 class _SentinelGrad(torch.Tensor):
-    """A handle's `.grad`. It has no element to change, so it watches what is done to it."""
+    """The empty tensor that stands in as a handle's `.grad`.
+
+    It has no element to change, so it intercepts in-place operations instead: it records zeroing,
+    and warns of scaling or clamping, which cannot reach the table's gradient.
+    """
 
     zeroed = False
 
@@ -38,7 +42,7 @@ class _SentinelGrad(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name == "__get__" and func.__self__ is torch._C.TensorBase.data:
-            return args[0]  # so that `.grad.data.zero_()` shows too
+            return args[0]  # This makes `.grad.data.zero_()` visible here too.
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             raise InvalidError(NO_SCALER)
         if name.endswith("_") and args:
@@ -60,7 +64,7 @@ class _SentinelGrad(torch.Tensor):
 
 
 class TableGradient:
-    """What each backward pass left for one module, duplicates and order kept."""
+    """Holds what each backward pass left for one module, in order and with duplicate ids."""
 
     def __init__(self, name: str, handle: torch.Tensor) -> None:
         self.name = name
@@ -68,13 +72,16 @@ class TableGradient:
         self._parts: list[GradientPart] = []
         self._sentinel: _SentinelGrad | None = None
         self._pushed = False
-        self.adds_duplicates = True  # Otherwise the optimizer has to see every occurrence of an id.
-        self.awaits_push = False  # a stock optimizer has stepped, and ours has yet to
+        # If this is False, the optimizer has to see every occurrence of an id, so they cannot be
+        # summed beforehand.
+        self.adds_duplicates = True
+        # This is set while a stock optimizer has stepped on this gradient and ours has not.
+        self.awaits_push = False
         setattr(handle, _ATTRIBUTE, self)
         _watch_optimizers()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # no optimizer trains a copy
+        return type(None), ()  # It is copied and pickled as None, as no optimizer trains a copy.
 
     def add(self, bags: Bags, values: Floats) -> None:
         self._parts = [*self.parts(), (bags, values)]
@@ -87,8 +94,9 @@ class TableGradient:
         self._handle.grad = self._sentinel
 
     def parts(self) -> list[GradientPart]:
+        """Returns the gradient so far, which is empty if the handle's `.grad` has been cleared."""
         if self._sentinel is not None:
-            # DDP may put a tensor of its own in the mark's place, even after a zero_grad().
+            # DDP may put a tensor of its own in the sentinel's place, even after a zero_grad().
             grad = self._handle.grad
             if (
                 self._sentinel.zeroed
@@ -109,7 +117,7 @@ class TableGradient:
 
 
 def gradient_of(parameter: torch.Tensor) -> TableGradient | None:
-    """The gradient on a table's handle; None for any other parameter, or with no optimizer."""
+    """Returns the gradient on a trained table's handle, and None for any other parameter."""
     return getattr(parameter, _ATTRIBUTE, None)
 
 
@@ -118,7 +126,7 @@ def drop_gradient(handle: torch.Tensor) -> None:
 
 
 def by_table(gradients: Iterable[TableGradient]) -> dict[str, GradientPart]:
-    """The bags and values of each table, over all the modules that read it."""
+    """Returns the bags and values of each table, joined over all the modules that read it."""
     parts: dict[str, list[GradientPart]] = {}
     for gradient in gradients:
         parts.setdefault(gradient.name, []).extend(gradient.parts())
@@ -134,6 +142,7 @@ def _joined(parts: list[GradientPart]) -> GradientPart:
 
 @functools.cache
 def _watch_optimizers() -> None:
+    """Installs, once, the hook that keeps a stock optimizer from clearing unpushed gradients."""
     # A stock optimizer made from model.parameters() has the handles too. Without this,
     # `stock.step(); stock.zero_grad(); ours.step()` would silently train no table.
     wrapped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -155,7 +164,10 @@ def _watch_optimizers() -> None:
 def _zero_grad_except_tables(
     optimizer: torch.optim.Optimizer, zero_grad: Any, *args: Any, **kwargs: Any
 ) -> None:
-    """Wraps a stock `zero_grad`, which the handle cannot tell from the model's."""
+    """Calls a stock optimizer's `zero_grad`, and keeps the gradients that await a push.
+
+    It needs this wrapper because a handle cannot tell that call from the model's `zero_grad`.
+    """
     spared = [each for each in _gradients_in(optimizer) if each.parts() and each.awaits_push]
     zero_grad(*args, **kwargs)
     for gradient in spared:

@@ -14,7 +14,7 @@ MODES = ("sum", "mean", "max")
 
 
 def integers(value: object, table: str, what: str = "ids") -> Ints:
-    """A copy, because the caller may refill its buffer before the step."""
+    """Returns an int64 copy, because the caller may refill its buffer before the step."""
     if isinstance(value, Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     array = np.asarray(value)
@@ -26,7 +26,7 @@ def integers(value: object, table: str, what: str = "ids") -> Ints:
 
 
 def has_tangent(tensor: Tensor) -> bool:
-    """Whether it takes part in forward-mode differentiation."""
+    """Says whether the tensor takes part in forward-mode differentiation."""
     return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
@@ -41,7 +41,7 @@ def read_bags(
     include_last_offset: bool,
     padding_idx: int | None,
 ) -> tuple[Bags, Tensor | None]:
-    """The bags without their padding, and the weights of their ids if those need a gradient."""
+    """Returns the bags without their padding, and their weights if those need a derivative."""
     ids, factors = integers(input, table), None
     if weights is not None:
         weights = torch.as_tensor(weights)

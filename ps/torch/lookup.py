@@ -1,4 +1,4 @@
-"""The one lookup that all the modules go through: a trip to the shards, and its autograd node.
+"""The lookup that all the modules go through: a round trip to the shards, and its autograd node.
 
 Everything is a bag here. An `Embedding` has a bag for each id, which is empty for the padding.
 """
@@ -25,10 +25,12 @@ from ps.torch.table import TableModule
 
 
 class Lookup(NamedTuple):
+    """One module's share of a forward pass: the bags to pool, and how to shape the output."""
+
     table: TableModule
     bags: Bags
-    weights: Tensor | None = None  # The bags' weights, if they need a gradient.
-    finish: Callable[[Tensor], Tensor] | None = None  # From the pooled rows to the output.
+    weights: Tensor | None = None  # These are the bags' weights, if they need a gradient.
+    finish: Callable[[Tensor], Tensor] | None = None  # This turns the pooled rows into the output.
 
     def request(self, out: Floats | None = None) -> RowRequest:
         table, by_id = self.table, self.weights is not None
@@ -36,12 +38,12 @@ class Lookup(NamedTuple):
 
 
 class _OutputColumns(NamedTuple):
-    """One lookup's part of a node's output, and where its gradient goes."""
+    """One lookup's columns of an autograd node's output, and where their gradient goes."""
 
     span: slice
     bags: Bags
     handle: Tensor
-    gradient: TableGradient | None  # None if the table is not being trained.
+    gradient: TableGradient | None  # This is None if the table is not being trained.
     weights: Tensor | None
 
     @classmethod
@@ -53,7 +55,7 @@ class _OutputColumns(NamedTuple):
 
 
 def run(lookups: Sequence[Lookup]) -> list[Tensor]:
-    """The outputs of the lookups, whose rows come in one request per shard."""
+    """Returns the outputs of the lookups, whose rows come in one request per shard."""
     if not lookups:
         return []
     requests = [lookup.request() for lookup in lookups]
@@ -68,7 +70,7 @@ def run(lookups: Sequence[Lookup]) -> list[Tensor]:
 
 
 def run_concatenated(lookups: Sequence[Lookup], names: Sequence[str]) -> Tensor:
-    """Those outputs side by side. Where it can, it pools straight into that one tensor."""
+    """Returns the outputs side by side. Where it can, it pools straight into that one tensor."""
     if not lookups:
         raise InvalidError("concat=True needs at least one feature")
     handles = [lookup.table.handle for lookup in lookups]
@@ -104,6 +106,7 @@ def prefetch_rows(lookups: Sequence[Lookup], *, with_step: bool) -> None:
 
 
 def _reader_of(lookups: Sequence[Lookup]) -> RowReader:
+    """Returns the reader that the lookups' modules share, and raises if they share none."""
     reader = lookups[0].table._reader
     for table, *_ in lookups:
         if reader is None or table._reader is not reader:
@@ -130,7 +133,7 @@ def _cast(output: Tensor, handle: Tensor) -> Tensor:
 
 
 def _to_graph(rows: Floats, parts: list[_OutputColumns], fetches: list[Fetch]) -> Tensor:
-    """The rows on the model's device, in the autograd graph if anything learns from them."""
+    """Returns the rows on the model's device, in the autograd graph if anything learns there."""
     inputs = [part.handle for part in parts if part.gradient is not None]
     inputs += [part.weights for part in parts if part.weights is not None]
     if not (inputs and torch.is_grad_enabled()):
@@ -141,15 +144,18 @@ def _to_graph(rows: Floats, parts: list[_OutputColumns], fetches: list[Fetch]) -
 
 
 class _Pooled(torch.autograd.Function):
-    """Records at backward time, so a forward pass that is thrown away leaves nothing behind.
+    """The autograd node of pooled rows. Its backward pass records the tables' gradients.
 
-    Its inputs are the trained tables' handles, then the learned weights, then `_attached`'s own.
+    Nothing is recorded before then, so a forward pass that is thrown away leaves nothing behind.
+    The inputs are the trained tables' handles, then the learned weights, and last the rows, the
+    `_OutputColumns` and the fetches of the learned weights.
     """
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         *_, rows, ctx.parts, fetches = inputs
-        # Saved as tensors, so that autograd frees the distinct rows after the backward pass.
+        # They are saved as tensors, so that autograd frees the distinct rows after the backward
+        # pass.
         arrays = (array for fetch in fetches for array in (fetch.feature.out, fetch.places))
         ctx.save_for_backward(*map(torch.from_numpy, arrays))
         return to_device(rows, ctx.parts[0].handle.device)
@@ -183,7 +189,10 @@ class _Pooled(torch.autograd.Function):
 
 
 def _weight_gradients_in_torch(part: _OutputColumns, grad: Tensor, rows: Floats) -> Tensor:
-    """From a row for each id. It can be differentiated again, and batched as Jacobians need."""
+    """Computes the weights' gradient with PyTorch's operations, from a row for each id.
+
+    Unlike the kernel's result, this can be differentiated again, and batched as Jacobians need.
+    """
     bags = part.bags
     each = part._replace(span=slice(0, rows.shape[1]), bags=unchecked_bags(bags.ids), weights=None)
     owners = torch.from_numpy(np.repeat(np.arange(len(bags)), bags.sizes)).to(grad.device)
@@ -192,8 +201,8 @@ def _weight_gradients_in_torch(part: _OutputColumns, grad: Tensor, rows: Floats)
 
 
 def _accumulates(leaf: Any) -> bool:
-    """False under `torch.autograd.grad`, which must leave every `.grad` alone."""
+    """Says whether this backward pass fills the leaf's `.grad`. `autograd.grad` does not."""
     try:
         return bool(torch._C._will_engine_execute_node(leaf))
-    except RuntimeError as error:  # PyTorch has no other sign of it.
+    except RuntimeError as error:  # This error is PyTorch's only sign of `autograd.grad`.
         return "autograd.grad" not in str(error)

@@ -25,7 +25,7 @@ def _eager(method: Method) -> Method:
 
 
 def _sends_distinct(table: TableModule) -> bool:
-    """Whether to send each id's row to the device only once, and add up its gradients there."""
+    """Says whether to send each id's row to the device once, and add up its gradients there."""
     gradient = gradient_of(table.handle)
     return crosses_bus(table.handle.device) and (gradient is None or gradient.adds_duplicates)
 
@@ -45,7 +45,7 @@ class Embedding(TableModule):
         """Fetches rows for a later forward pass on the same ids.
 
         They are requested at once, and miss at most one of this worker's steps. With
-        `with_step=True` they come back on the next step's own trip, and miss none.
+        `with_step=True` they come back in the reply to the next step, and miss none.
         """
         prefetch_rows([self._lookup(input)], with_step=with_step)
 
@@ -75,7 +75,7 @@ class EmbeddingBag(TableModule):
     result then differs from the default's by rounding. The other options are those of `Embedding`.
     """
 
-    pool = "worker"  # For modules that were pickled without it.
+    pool = "worker"  # This default is for modules that were pickled without the attribute.
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class EmbeddingBag(TableModule):
         *,
         with_step: bool = False,
     ) -> None:
-        """As `Embedding.prefetch`. Only `pool="shards"` needs the weights in advance."""
+        """Works like `Embedding.prefetch`. Only `pool="shards"` needs the weights in advance."""
         prefetch_rows([self._lookup(input, offsets, per_sample_weights)], with_step=with_step)
 
     def extra_repr(self) -> str:
@@ -158,7 +158,7 @@ class EmbeddingBag(TableModule):
         return Lookup(self, unchecked_bags(ids), finish=largest)
 
     def _weighted_in_torch(self, bags: Bags, weights: Tensor) -> Lookup:
-        """From a row for each id, because the fused path has no forward-mode derivative."""
+        """Pools with PyTorch's operations, as the fused path has no forward-mode derivative."""
 
         def pooled(rows: Tensor) -> Tensor:
             owners = torch.repeat_interleave(torch.tensor(bags.sizes, device=rows.device))
@@ -202,7 +202,7 @@ class EmbeddingBagCollection(nn.Module):
         for module in modules:
             if pool is not None and isinstance(module, EmbeddingBag):
                 module.pool = pool
-        # A list, because nn.ModuleDict refuses keys such as "items" and "user.id".
+        # This is a list because nn.ModuleDict refuses keys such as "items" and "user.id".
         self.tables = nn.ModuleList(modules)
 
     def __getitem__(self, feature: str) -> Embedding | EmbeddingBag:
@@ -218,7 +218,7 @@ class EmbeddingBagCollection(nn.Module):
         return dict(zip(features, run(self._lookups(features)), strict=True))
 
     def prefetch(self, features: Mapping[str, Any], *, with_step: bool = False) -> None:
-        """As `Embedding.prefetch`."""
+        """Works like `Embedding.prefetch`, for the features of a later forward pass."""
         prefetch_rows(self._lookups(features), with_step=with_step)
 
     def _lookups(self, features: Mapping[str, Any]) -> list[Lookup]:

@@ -1,4 +1,4 @@
-"""The optimizer that binds a model to the servers."""
+"""The PyTorch optimizer that sends a model's gradients to the servers, which apply them."""
 
 import threading
 import warnings
@@ -24,6 +24,7 @@ from ps.torch.table import TableModule
 if TYPE_CHECKING:
     from ps.client.client import Client
 
+# `_live_lock` guards this set of all the optimizers in the process.
 _live: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _live_lock = threading.Lock()
 
@@ -32,20 +33,22 @@ class Optimizer(torch.optim.Optimizer):
     """Creates a model's tables and dense parameters on the servers, and trains them there.
 
     Args:
-        client: from `ps.connect`.
-        model: any module. Its dense parameters take the servers' values now and after each step.
-        optimizer: the update rule, such as `ps.Adagrad(lr=0.05)`.
-        overrides: other rules for some parameters. A key is a table's name, a parameter's or
+        client: A client from `ps.connect`.
+        model: Any module. Its dense parameters take the servers' values now and after each step.
+        optimizer: The update rule, such as `ps.Adagrad(lr=0.05)`.
+        overrides: Other rules for some parameters. A key is a table's name, a parameter's or
             module's dotted name, a glob over those, or the module or parameter itself. Where keys
             overlap, the one that selects less wins.
         dense: False leaves the dense parameters to a stock optimizer or DDP.
-        parameters: train only these, given as the keys of `overrides` are.
+        parameters: If given, only these are trained. They are named like the keys of `overrides`.
 
     There is one entry in `param_groups` for each rule, and its "lr" is sent with every push.
     """
 
-    _pushes_tables = True
-    _step_supports_amp_scaling = True  # so that a GradScaler shows itself to step()
+    _pushes_tables = True  # The hook in `ps.torch.gradient` tells ours from stock ones by this.
+    # This makes a GradScaler set `found_inf` on the optimizer, by which `step` detects and refuses
+    # it.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -92,7 +95,7 @@ class Optimizer(torch.optim.Optimizer):
         self._flag_name_clashes()
 
     def _flag_name_clashes(self) -> None:
-        """Tells older optimizers which of their names now stands for a second parameter.
+        """Tells older optimizers on this client if one of their names now has a second parameter.
 
         They warn only if they step again, because replacing a model with a new one is fine.
         """
@@ -106,7 +109,11 @@ class Optimizer(torch.optim.Optimizer):
     def _create(
         self, tables: list[TableModule], rules: Mapping[Tensor, ServerOptimizer]
     ) -> dict[str, Callable[[], None]]:
-        """Returns how to create the tables that another optimizer may yet claim."""
+        """Creates this optimizer's tables and parameters on the servers.
+
+        Another optimizer may yet claim the model's other tables. For each of those that is missing,
+        this returns a function that creates it frozen, to be called if it is read first.
+        """
         for table in self._tables:
             self._create_table(table, rules[table.handle])
         for name, parameter in self._dense.items():
@@ -127,7 +134,7 @@ class Optimizer(torch.optim.Optimizer):
         self._client.create_table(table.name, table.dim, optimizer=rule, **options)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Pushes every gradient and pulls the dense parameters, in one trip.
+        """Pushes every gradient and pulls the dense parameters, in one round trip.
 
         With no gradient at all it still takes part in a synchronous round.
         """
@@ -168,7 +175,7 @@ class Optimizer(torch.optim.Optimizer):
         if not set_to_none:
             super().zero_grad(set_to_none)
             return
-        for group in self.param_groups:  # the base's wrappers cost more than this loop
+        for group in self.param_groups:  # The base class's wrappers cost more than this loop.
             for parameter in group["params"]:
                 parameter.grad = None
 
@@ -181,14 +188,14 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def _rates(self, names: Iterable[str]) -> dict[str, float] | None:
-        """The rates that a scheduler has moved from their rule's own."""
+        """Returns, by name, the learning rates that a scheduler has changed from the rule's."""
         rates = [float(group["lr"]) for group in self.param_groups]
         groups = ((name, self._group[name]) for name in names)
         return {name: rates[g] for name, g in groups if rates[g] != self._rules[g].lr} or None
 
     def _check_usable(self) -> None:
         if hasattr(self, "found_inf"):
-            del self.found_inf  # the scaler would have, had this step returned
+            del self.found_inf  # The scaler would have removed these if this step had returned.
             vars(self).pop("grad_scale", None)
             raise InvalidError(NO_SCALER)
         for table, gradient in zip(self._tables, self._gradients, strict=True):
@@ -217,7 +224,7 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def served_parameters() -> set[Tensor]:
-    """The dense parameters that some optimizer in this process trains on the servers."""
+    """Returns the dense parameters that some optimizer in this process trains on the servers."""
     with _live_lock:
         return {parameter for optimizer in _live for parameter in optimizer._dense.values()}
 

@@ -1,4 +1,4 @@
-"""What a bound model's modules share: where rows come from, and the rows fetched ahead."""
+"""Pulls rows for all the table modules of one bound model, and keeps the prefetched ones."""
 
 import threading
 from collections import deque
@@ -14,11 +14,11 @@ from ps.torch.fetch import Fetch, RowRequest
 
 PullArguments = dict[str, Features | None]
 
-_MAX_PREFETCHES = 16  # bounds the memory of prefetches that no forward pass claims
+_MAX_PREFETCHES = 16  # This bounds the memory of prefetches that no forward pass claims.
 
 
 class ParameterProvider(Protocol):
-    """A client, or a saved model opened with `ps.load`.
+    """What a model can be bound to: a client, or a saved model opened with `ps.load`.
 
     Given `Features`, its `pull_many` fills their `out` arrays in place and returns the first.
     """
@@ -30,10 +30,12 @@ class ParameterProvider(Protocol):
 
 @dataclass(eq=False)
 class _Prefetch:
+    """The rows of one `prefetch` call, which wait for the forward pass that uses them."""
+
     fetches: list[Fetch]
-    pull: Future[Any] | None  # None if a step brings the rows.
-    stale_steps_left: int  # further pushes to its tables that it outlives
-    sent: bool
+    pull: Future[Any] | None  # This is None if the rows come with a step's reply.
+    stale_steps_left: int  # It is dropped after more than this many further pushes to its tables.
+    sent: bool  # This is False while it waits for a step to bring its rows.
 
     def serves(self, requests: Sequence[RowRequest]) -> bool:
         same = self.sent and len(requests) == len(self.fetches)
@@ -41,23 +43,29 @@ class _Prefetch:
 
 
 class RowReader:
+    """The connection between one model's table modules and their client or saved model."""
+
     def __init__(self, client: ParameterProvider, source: str = "weights") -> None:
         self.client = client
         self.source = source
-        self.missing: dict[str, Callable[[], None]] = {}  # tables to create when first read
-        self.versions: dict[str, int] = {}  # of the dense parameters, as last pulled
+        # These functions create the tables that do not exist yet, when they are first read.
+        self.missing: dict[str, Callable[[], None]] = {}
+        # This has PyTorch's version counter of each dense parameter, as it was after the last pull.
+        self.versions: dict[str, int] = {}
+        # `_lock` guards this queue, and the fields of its entries.
         self._prefetches: deque[_Prefetch] = deque(maxlen=_MAX_PREFETCHES)
         self._lock = threading.Lock()
 
     def __deepcopy__(self, memo: object) -> Self:
-        """A copy of a model reads the same rows."""
+        """Lets a copy of a model read the same rows, with prefetches of its own."""
         return type(self)(self.client, self.source)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # neither a connection nor its token belongs in a file
+        # It is pickled as None, because neither a connection nor its token belongs in a file.
+        return type(None), ()
 
     def fetch(self, requests: Sequence[RowRequest]) -> list[Fetch]:
-        """A finished fetch that serves each of the needs."""
+        """Returns a finished fetch for each request, from a matching prefetch or a new pull."""
         self._create_missing(requests)
         with self._lock:
             prefetched = next((entry for entry in self._prefetches if entry.serves(requests)), None)
@@ -78,24 +86,28 @@ class RowReader:
         return prefetched.fetches
 
     def prefetch(self, requests: Sequence[RowRequest], *, with_step: bool) -> None:
+        """Starts to pull the rows now or, `with_step`, leaves them for the next step to bring."""
         pull_async = getattr(self.client, "pull_async", None)
         if pull_async is None or self.source != "weights":
-            return  # the forward pass reads the rows itself
+            return  # The forward pass will read the rows itself.
         self._create_missing(requests)
         fetches = [Fetch(request) for request in requests]
         if with_step:
             entry = _Prefetch(fetches, None, stale_steps_left=0, sent=False)
         else:
-            entry = _Prefetch(
-                fetches, pull_async(_pull_arguments(fetches)), stale_steps_left=1, sent=True
-            )
+            pull = pull_async(_pull_arguments(fetches))
+            entry = _Prefetch(fetches, pull, stale_steps_left=1, sent=True)
         with self._lock:
             self._prefetches.append(entry)
 
     def step(
         self, pushed: Collection[str], exchange: Callable[[PullArguments], Mapping[str, Floats]]
     ) -> Mapping[str, Floats]:
-        """Runs a step's one trip, which also brings the rows that were waiting for it."""
+        """Runs a step's round trip, which also brings the prefetches that were waiting for it.
+
+        `exchange` pushes the gradients of the names in `pushed`, and pulls what it is given.
+        Earlier prefetches that have now become too stale are dropped.
+        """
         with self._lock:
             waiting = [entry for entry in self._prefetches if not entry.sent]
         reply = exchange(_pull_arguments([fetch for entry in waiting for fetch in entry.fetches]))
@@ -117,7 +129,11 @@ class RowReader:
 
 
 def _pull_arguments(fetches: Sequence[Fetch]) -> PullArguments:
-    """A table's features go last to first, as their gradients will, so a push finds its route."""
+    """Groups the fetches by table, as `pull_many` takes them.
+
+    A table's features are listed from last to first, which is the order that autograd gives their
+    gradients. The push can then reuse the routing of the pull.
+    """
     tables: dict[str, Features] = {}
     for fetch in fetches:
         tables.setdefault(fetch.request.name, Features()).insert(0, fetch.feature)

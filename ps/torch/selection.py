@@ -1,4 +1,4 @@
-"""Which rule trains which of a model's parameters."""
+"""Works out which of a model's parameters the servers train, and with which optimizer."""
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -21,7 +21,10 @@ def assign_optimizers(
     dense: bool,
     parameters: Iterable[Key] | None,
 ) -> dict[Tensor, ServerOptimizer]:
-    """The rule of every dense parameter and table handle that is to be trained."""
+    """Returns the optimizer of every dense parameter and table handle that is to be trained.
+
+    The arguments are those of `ps.torch.Optimizer`.
+    """
     for given in (rule, *overrides.values()):
         if not isinstance(given, ServerOptimizer):
             raise InvalidError(
@@ -41,7 +44,8 @@ def assign_optimizers(
         )
     rules = dict.fromkeys(chosen, rule)
     selections = [(_selected(model, key, "overrides") & rules.keys(), key) for key in overrides]
-    for selection, key in sorted(selections, key=lambda pair: -len(pair[0])):  # narrowest last
+    # The narrowest selection is applied last, so that it wins.
+    for selection, key in sorted(selections, key=lambda pair: -len(pair[0])):
         if not selection:
             raise InvalidError(
                 f"overrides: {_describe(key)} is left out by dense=False or parameters=; remove it"
@@ -52,7 +56,10 @@ def assign_optimizers(
 
 
 def _check_kinds(model: nn.Module, rules: Mapping[Tensor, ServerOptimizer]) -> None:
-    """Refuses now what the first step would, before the wrong rule is stored on the servers."""
+    """Refuses an optimizer that cannot take its parameter's kind of gradient, dense or sparse.
+
+    The first step would refuse it too, but by then the servers would have stored it.
+    """
     sliced = {m.weight for m in model.modules() if isinstance(m, _STOCK_TABLES) and m.sparse}
     kinds = [(table.name, table.handle, True) for table in tables_of(model)]
     kinds += [(name, p, p in sliced) for name, p in named_parameters(model).items() if p.numel()]
@@ -63,6 +70,7 @@ def _check_kinds(model: nn.Module, rules: Mapping[Tensor, ServerOptimizer]) -> N
 
 
 def _selected(model: nn.Module, key: object, argument: str) -> set[Tensor]:
+    """Returns the parameters and handles that one key of `overrides` or `parameters` selects."""
     named = named_parameters(model)
     tables = tables_of(model)
     found: set[Tensor] = set()

@@ -1,4 +1,4 @@
-"""The base of the table modules."""
+"""The base class of the modules that read a table."""
 
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
@@ -30,6 +30,12 @@ class TableOptions(TypedDict, total=False):
 
 
 class TableModule(nn.Module):
+    """A module that names a table on the servers, and holds none of its rows.
+
+    Its one parameter, `handle`, is empty. It carries the module's device, dtype and
+    `requires_grad`, and the table's gradient; see `ps.torch.gradient`.
+    """
+
     # The default is on the class so that modules pickled without this attribute load unbound.
     _reader: RowReader | None = None
 
@@ -68,7 +74,7 @@ class TableModule(nn.Module):
 
     @property
     def _weights_may_follow(self) -> bool:
-        """Whether rows that are fetched ahead must stay unpooled, for weights not yet known."""
+        """Whether prefetched rows must stay unpooled, as the forward pass may bring weights."""
         return False
 
     @classmethod
@@ -110,6 +116,7 @@ class TableModule(nn.Module):
 
     @classmethod
     def _inherited(cls, module: nn.Embedding | nn.EmbeddingBag) -> dict[str, Any]:
+        """Returns the options that `from_pretrained` takes over from a PyTorch module."""
         return {"padding_idx": module.padding_idx}
 
     def extra_repr(self) -> str:

@@ -16,10 +16,12 @@ LOGS, PICTURE = "logs", "training.png"
 
 
 class Charts:
+    """Writes a run's TensorBoard logs and its picture into the `--out` folder."""
+
     def __init__(self, folder: Path, rows: int) -> None:
         self._folder = folder
         self._writer = EventFileWriter(str(folder / LOGS), flush_secs=5)
-        # Has TensorBoard forget what an earlier run logged beyond its last checkpoint.
+        # This makes TensorBoard forget what an earlier run logged beyond its last checkpoint.
         start = SessionLog(status=SessionLog.START)
         self._writer.add_event(Event(wall_time=time.time(), step=rows + 1, session_log=start))
 
@@ -39,6 +41,7 @@ class Charts:
         self._writer.close()
 
     def draw(self, progress: Progress, test: tuple[int, float, float | None] | None = None) -> None:
+        """Writes the picture. `test` has the rows trained on, and the test's log loss and AUC."""
         figure = Figure(figsize=(12, 3.6), layout="constrained")
         loss, auc, speed = figure.subplots(1, 3, sharex=True)
         rows, losses, speeds = zip(*progress.curve, strict=True)

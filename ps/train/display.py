@@ -9,12 +9,14 @@ from rich.console import Console
 
 from ps.train.data import Schema
 
-_LINE_SECONDS = 30.0  # between lines of progress where there is no terminal to draw a bar on
+_LINE_SECONDS = 30.0  # With no terminal to draw a bar on, progress is printed at this interval.
 
 
 class Display:
+    """Prints messages, and shows progress as a bar on a terminal or else as occasional lines."""
+
     def __init__(self, printable: Callable[[str], str]) -> None:
-        self._printable = printable  # names from a user's files must not act on the terminal
+        self._printable = printable  # Names from a user's files must not act on the terminal.
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}"),
@@ -36,6 +38,7 @@ class Display:
         self._last_line = time.monotonic()
 
     def columns(self, schema: Schema) -> None:
+        """Prints the columns' names, grouped by their role."""
         names: dict[str, list[str]] = {}
         for name, role in schema.describe():
             names.setdefault(role, []).append(name)

@@ -1,7 +1,8 @@
 """Drives the workers through the epochs.
 
-They train in *legs*, and all stand still between two. Validation and checkpoints happen there, so
-a checkpoint holds exactly the rows before one place in the data.
+They train in segments of up to 1,000 steps, and all of them pause between two segments. Validation
+and checkpoints happen in those pauses, so a checkpoint holds exactly the rows before one position
+in the data.
 """
 
 import math
@@ -21,35 +22,40 @@ if TYPE_CHECKING:
     from ps.train.charts import Charts
 
 _SEGMENT_STEPS = 1000
-_SAVE_SECONDS = 300.0  # without --save-every
+_SAVE_SECONDS = 300.0  # This is the time between checkpoints without --save-every.
 _CURVE_POINTS = 200
 
 
 @dataclass
 class _LossWindow:
+    """The rows trained on since some moment, and the sum of their losses."""
+
     rows: int = 0
     loss: float = 0.0
-    since: float = 0.0  # on the clock of `Progress.seconds`
+    since: float = 0.0  # This is that moment, on the clock of `Progress.seconds`.
 
     def means(self, now: float) -> tuple[float, float]:
-        """The loss, and examples per second."""
+        """Returns the mean loss, and the examples per second."""
         return self.loss / self.rows, self.rows / (now - self.since)
 
 
 @dataclass
 class TrainingLoop:
+    """Runs the epochs, and decides when to validate, to save and to stop early."""
+
     options: TrainOptions
     state: RunState
     client: "Client"
     workers: WorkerPool
     display: Display
-    folder: Path | None  # for checkpoints
+    folder: Path | None  # Checkpoints go here. It is None if the run saves none.
     charts: "Charts | None"
     validates: bool
 
     def __post_init__(self) -> None:
         self._progress = self.state.progress
         self._total = self.options.epochs * self._progress.train_rows
+        # This window becomes the next point of the training curve.
         self._point = _LossWindow(since=self._progress.seconds)
         self._epoch = _LossWindow()
         self._saved_at = self._call_start = time.monotonic()
@@ -61,7 +67,7 @@ class TrainingLoop:
 
     @property
     def earlier_best(self) -> str | None:
-        """The path of the model to keep, unless that is the one on the shards."""
+        """The path of the best checkpoint, or None if the model to keep is the live one."""
         best = self._progress.best
         return None if best in (None, self._progress.next_checkpoint) else f"{self.folder}/{best}"
 
@@ -75,6 +81,7 @@ class TrainingLoop:
                 self._run_epoch()
 
     def evaluate(self, name: str, checkpoint: str | None = None) -> Evaluation:
+        """Measures the live model, or a checkpoint, on the dataset "valid" or "test"."""
         shares = self.workers.call("score", name, checkpoint)
         return measure([part for share in shares for part in share])
 
@@ -99,6 +106,7 @@ class TrainingLoop:
                 self._save(best)
 
     def _run_segment(self) -> None:
+        """Trains up to the next step at which something may be due, or to the epoch's end."""
         progress, options = self._progress, self.options
         left = -(-(progress.train_rows - progress.row) // options.parallelism.step_rows)
         periods = filter(None, (_SEGMENT_STEPS, options.valid_every, options.save_every))
@@ -107,11 +115,13 @@ class TrainingLoop:
         progress.steps += steps
 
     def _timed(self, method: str, *arguments: int) -> None:
+        """Calls a method of every worker, and counts its duration as training time."""
         self._call_start = time.monotonic()
         self.workers.call(method, *arguments, report=self._count)
         self._progress.seconds += time.monotonic() - self._call_start
 
     def _count(self, rows: int, loss: float) -> None:
+        """Takes in one worker's report of the rows that it trained on and their summed loss."""
         if not rows:
             return
         progress = self._progress
@@ -123,7 +133,8 @@ class TrainingLoop:
         now = progress.seconds + time.monotonic() - self._call_start
         done = progress.epoch * progress.train_rows + progress.row
         self.display.advance(done, self._label, self._figures(self._epoch, now))
-        # Workers report at about the same moments, so a point needs a report of each.
+        # Workers report at about the same moments, so a point of the curve must span a report from
+        # each of them.
         least = max(self._total // _CURVE_POINTS, REPORT_STEPS * self.options.parallelism.step_rows)
         if self._point.rows >= least or not (progress.curve or progress.row < progress.train_rows):
             self._plot(now)
@@ -141,7 +152,8 @@ class TrainingLoop:
         They may have been on other files, and without --patience their best model is gone.
         """
         progress, stopping = self._progress, self.options.patience is not None
-        begun = progress.validations or not progress.row  # or else no validation was due yet
+        # Otherwise no validation has been due yet.
+        begun = progress.validations or not progress.row
         if not (progress.epoch >= self.options.epochs or (stopping and begun)):
             return
         assert self.folder is not None
@@ -159,7 +171,7 @@ class TrainingLoop:
         self.state.write(self.folder)
 
     def _validate(self) -> bool:
-        """Returns whether early stopping must keep this model."""
+        """Validates the live model, and returns whether early stopping must keep it."""
         progress, evaluation = self._progress, self.evaluate("valid")
         progress.validations.append((progress.rows, evaluation.logloss, evaluation.auc))
         self.display.say(f"Validation after {progress.rows:,} rows: {evaluation}")
@@ -194,6 +206,6 @@ class TrainingLoop:
 
 
 def updates_of(client: "Client", options: TrainOptions) -> int:
-    """How many updates the cluster has applied to this model."""
+    """Returns how many updates the cluster has applied to this model."""
     table = client.status()["parameters"].get(options.model_config.tables[0])
     return 0 if table is None else int(table["step"])

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 from ps.arrays import Doubles, Floats
 from ps.errors import Error
 
-Scored = tuple[NDArray[np.bool_], Floats]  # labels and log odds
-SCORING_ROWS = 4096  # in one batch
+Scored = tuple[NDArray[np.bool_], Floats]  # These are the labels and the log odds of some rows.
+SCORING_ROWS = 4096  # Rows are scored in batches of this size.
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    auc: float | None  # None if all labels are the same
+    """How well a model scores one dataset."""
+
+    auc: float | None  # This is None if all labels are the same.
     logloss: float
 
     def __str__(self) -> str:
@@ -24,7 +26,7 @@ class Evaluation:
 
 
 def measure(parts: Sequence[Scored]) -> Evaluation:
-    from sklearn.metrics import roc_auc_score  # slow to load, and workers never need it
+    from sklearn.metrics import roc_auc_score  # It is slow to load, and workers never need it.
 
     labels = np.concatenate([labels for labels, _ in parts])
     odds = np.concatenate([odds for _, odds in parts])

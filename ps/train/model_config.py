@@ -12,9 +12,10 @@ from ps.slices import as_choice
 from ps.train.data import Schema
 
 MODELS = ("deepfm", "dlrm", "lr")
-LINEAR, EMBEDDING = "linear", "embedding"  # the tables, each shared by all columns
+# These name the two tables, each of which is shared by all columns.
+LINEAR, EMBEDDING = "linear", "embedding"
 
-# Each optimizer with its default rate.
+# Each optimizer comes with its default learning rate.
 _OPTIMIZERS: dict[str, tuple[Callable[..., Optimizer], float]] = {
     "adagrad": (Adagrad, 0.05),
     "rowwise-adagrad": (Adagrad, 0.05),
@@ -32,9 +33,14 @@ def flag(option: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """The model, its tables' options and its optimizer.
+
+    Each field is a flag of `shardwell train`, and a key under "recipe" in model.json.
+    """
+
     model: str = "deepfm"
     dim: int = 16
-    optimizer: str = ""  # by default Ftrl for "lr", and Adagrad for the others
+    optimizer: str = ""  # The default is Ftrl for the model "lr", and Adagrad for the others.
     lr: float | None = None
     l1: float = 0.0
     l2: float = 0.0
@@ -56,7 +62,7 @@ class ModelConfig:
             raise InvalidError("--l1 and --l2 belong to Ftrl: add --optimizer ftrl")
         for option, value in (("model", model), ("optimizer", name), ("lr", lr)):
             object.__setattr__(self, option, value)
-        # Refuses now what the servers would, before any process is started.
+        # This refuses what the servers would refuse, before any process is started.
         optimizer = self.make_optimizer(EMBEDDING)
         Spec(
             name=EMBEDDING,
@@ -77,11 +83,14 @@ class ModelConfig:
 
     @property
     def initial_std(self) -> float:
-        """Of the embeddings. DLRM sees only their products, which must not start near zero."""
+        """The standard deviation of new embeddings.
+
+        DLRM's is larger, because it sees only their products, which must not start near zero.
+        """
         return 0.1 if self.model == "dlrm" else 0.01
 
     def make_optimizer(self, table: str | None = None) -> Optimizer:
-        """For that table, or for the dense layers.
+        """Returns the optimizer for that table, or with None for the dense layers.
 
         Few rows of a batch name any one id, so its share of the mean loss's gradient is tiny.
         Optimizers that do not scale each weight's step need a far higher rate for the tables.
@@ -94,7 +103,8 @@ class ModelConfig:
             options = {"rowwise": table is not None}
         elif self.optimizer == "storm" and table is not None:
             scale = 100.0
-            options = {"momentum": Storm().momentum / scale**2}  # it is multiplied by the rate²
+            # STORM multiplies its momentum by the square of the rate.
+            options = {"momentum": Storm().momentum / scale**2}
         elif self.optimizer == "sgd" and table is None:
             scale = 0.2
         elif self.optimizer == "sgd" and table == EMBEDDING:
@@ -118,6 +128,7 @@ class ModelConfig:
             )
 
     def differences(self, other: "ModelConfig") -> list[str]:
+        """Returns this configuration's flags, with their values, wherever `other` differs."""
         theirs = asdict(other)
         return [
             f"{flag(option)} {'unset' if value is None else value}"

@@ -1,4 +1,4 @@
-"""The `--out` folder: model.json, and the checkpoints that it names."""
+"""Reads and writes the `--out` folder: model.json, and the checkpoints that it names."""
 
 import fcntl
 import json
@@ -17,31 +17,36 @@ from ps.train.data import Schema
 from ps.train.model_config import ModelConfig
 
 MODEL_FILE = "model.json"
-VERSION = 1  # also of the models' layers and their names
+VERSION = 1  # This version also covers the models' layers and their names.
 _FORMAT = "shardwell model"
 _CHECKPOINT = "checkpoints/rows-"
 
 
 @dataclass
 class Progress:
-    """Where a run stands. Every row before this place is in the checkpoint, and none after it."""
+    """How far a run has come. The fields are the keys under "progress" in model.json.
 
-    train_rows: int  # in one epoch
+    When it is saved, the checkpoint has been trained on every row before this position, and on none
+    after it.
+    """
+
+    train_rows: int  # One epoch has this many rows.
     epoch: int = 0
-    row: int = 0  # in that epoch's order
-    rows: int = 0  # over all epochs
-    steps: int = 0  # of each worker
-    seconds: float = 0.0  # spent on steps
-    checkpoint: str | None = None
-    updates: int = 0  # the step count of the tables in that checkpoint
-    best: str | None = None  # with early stopping, the checkpoint of the least validation loss
-    # Each entry starts with the rows trained on by then.
-    curve: list[tuple[int, float, float]] = field(default_factory=list)  # loss, examples a second
-    validations: list[tuple[int, float, float | None]] = field(default_factory=list)  # loss, AUC
+    row: int = 0  # This is the position in that epoch's order.
+    rows: int = 0  # This many rows have been trained on, over all epochs.
+    steps: int = 0  # Each worker has taken this many steps.
+    seconds: float = 0.0  # This is the time spent on training, without validating and saving.
+    checkpoint: str | None = None  # This is the last checkpoint, relative to the folder.
+    updates: int = 0  # This is the step count of the tables in that checkpoint.
+    best: str | None = None  # With early stopping, this checkpoint has the least validation loss.
+    # Each point has the rows trained on by then, the loss, and the examples per second.
+    curve: list[tuple[int, float, float]] = field(default_factory=list)
+    # Each validation has the rows trained on by then, the loss, and the AUC.
+    validations: list[tuple[int, float, float | None]] = field(default_factory=list)
 
     @property
     def validations_since_best(self) -> int:
-        """Validations since the best one."""
+        """The number of validations after the one with the least loss."""
         losses = [loss for _, loss, _ in self.validations]
         return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
@@ -52,15 +57,19 @@ class Progress:
 
     @property
     def kept_validation(self) -> tuple[int, float, float | None] | None:
+        """The validation of the model to serve, if it has had one."""
         return next((each for each in self.validations if each[0] == self.kept_rows), None)
 
     @property
     def next_checkpoint(self) -> str:
+        """The name that a checkpoint saved now would get."""
         return f"{_CHECKPOINT}{self.rows:012d}"
 
 
 @dataclass
 class RunState:
+    """The contents of model.json: all that it takes to resume a run or to rebuild its model."""
+
     model_config: ModelConfig
     schema: Schema
     shuffle_rows: int
@@ -68,7 +77,7 @@ class RunState:
 
     @property
     def checkpoint(self) -> str:
-        """The one to serve, relative to the folder."""
+        """The checkpoint to serve, relative to the folder: the best one, or else the last."""
         checkpoint = self.progress.best or self.progress.checkpoint
         assert checkpoint is not None
         return checkpoint
@@ -93,6 +102,7 @@ class RunState:
         self.prune(folder)
 
     def prune(self, folder: Path) -> None:
+        """Removes every checkpoint but the last and the best."""
         for path in folder.glob(f"{_CHECKPOINT}{'[0-9]' * 12}"):
             if str(path.relative_to(folder)) not in (self.progress.checkpoint, self.progress.best):
                 shutil.rmtree(path, ignore_errors=True)
@@ -127,7 +137,7 @@ class RunState:
 
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
-    """Creates the folder and keeps other runs out of it. The lock goes with this process."""
+    """Creates the folder and keeps other runs out. The lock cannot outlive this process."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(folder / ".lock", os.O_CREAT | os.O_RDWR, 0o666)

@@ -17,9 +17,11 @@ _HIDDEN = (64, 32)
 
 @dataclass(frozen=True)
 class Inputs:
-    """A batch as tensors. Each cell is a bag, and the columns' cells lie end to end as one lookup.
+    """A batch as tensors.
 
-    With no `offsets`, every cell has exactly one id, and `ids` and `weights` have a row for each.
+    Each categorical cell is a bag. All of the first column's cells come first, then the second
+    column's, so that the batch is one lookup. With no `offsets`, every cell has exactly one id, and
+    `ids` and `weights` have a row for each.
     """
 
     ids: Tensor
@@ -48,12 +50,12 @@ class Inputs:
         return len(self.numeric)
 
     def by_id(self) -> "Inputs":
-        """With a bag for each id."""
+        """Returns the same batch with a bag for each id."""
         weights = None if self.weights is None else self.weights.view(-1, 1)
         return replace(self, ids=self.ids.view(-1, 1), offsets=None, weights=weights)
 
     def sum_cells(self, rows: Tensor) -> Tensor:
-        """From a row for each id to one for each cell."""
+        """Sums a row for each id into a row for each cell."""
         if self.offsets is None:
             return rows
         sizes = self.offsets.diff(append=torch.tensor([len(rows)]))
@@ -62,7 +64,9 @@ class Inputs:
 
 
 class ClickModel(nn.Module):
-    """Gives the log odds of a click. Saved models depend on the attributes' names.
+    """The base of the models, which give the log odds of a click.
+
+    Saved models depend on the attributes' names.
 
     A cell reads as the mean of its ids' rows or, in a libSVM file, as their weighted sum.
     """
@@ -93,14 +97,17 @@ class ClickModel(nn.Module):
         return dict.fromkeys(self._names, (inputs.ids, inputs.offsets, inputs.weights))
 
     def _by_column(self, cells: Tensor, inputs: Inputs) -> Tensor:
-        """Shaped (column, row, value)."""
+        """Reshapes the cells' vectors to (column, row, value)."""
         return cells.view(self._columns, len(inputs), cells.shape[1])
 
     def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
+        """Returns each row's log odds, given the pooled rows of each table."""
         raise NotImplementedError
 
 
 class Logistic(ClickModel):
+    """Logistic regression, with a weight for each id and for each numeric column."""
+
     def __init__(self, model_config: ModelConfig, schema: Schema, pool: str) -> None:
         super().__init__(model_config, schema, pool)
         self.bias = nn.Parameter(torch.zeros(()))
@@ -112,7 +119,7 @@ class Logistic(ClickModel):
 
 
 class DeepFM(Logistic):
-    """Guo et al., 2017. Numeric columns enter the linear part and the MLP."""
+    """DeepFM (Guo et al., 2017). Numeric columns enter the linear part and the MLP."""
 
     def __init__(self, model_config: ModelConfig, schema: Schema, pool: str) -> None:
         super().__init__(model_config, schema, pool)
@@ -138,7 +145,7 @@ class DeepFM(Logistic):
 
 
 class DLRM(ClickModel):
-    """Naumov et al., 2019: an MLP on the dot products of all columns' vectors."""
+    """DLRM (Naumov et al., 2019): an MLP on the dot products of all columns' vectors."""
 
     def __init__(self, model_config: ModelConfig, schema: Schema, pool: str) -> None:
         super().__init__(model_config, schema, pool)
@@ -163,7 +170,7 @@ class DLRM(ClickModel):
 
 
 def build(model_config: ModelConfig, schema: Schema, pool: str = "worker") -> ClickModel:
-    """The same first values in every process."""
+    """Builds the model, with the same initial values in every process."""
     torch.manual_seed(model_config.seed)
     return {"lr": Logistic, "deepfm": DeepFM, "dlrm": DLRM}[model_config.model](
         model_config, schema, pool

@@ -1,4 +1,4 @@
-"""What `shardwell train` is asked to do, and what it tells its workers."""
+"""The options of one `shardwell train`, and the part of them that its workers are given."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +9,17 @@ from ps.slices import as_choice
 from ps.train.data import Dataset, ReadOptions
 from ps.train.model_config import ModelConfig
 
-REPORT_STEPS = 20  # a worker tells its progress at least this often
+REPORT_STEPS = 20  # A worker reports its progress at least once in this many steps.
 
 
 @dataclass(frozen=True)
 class Parallelism:
-    """How the work is divided."""
+    """How the training is divided among the workers, and how they keep in step."""
 
     workers: int = 1
     mode: str = "async"
     max_staleness: int | None = None
-    batch_size: int = 256  # rows in one update on the servers
+    batch_size: int = 256  # This many rows go into one update on the servers.
     prefetch: bool = False
     pool: str = "worker"
 
@@ -31,18 +31,20 @@ class Parallelism:
 
     @property
     def worker_batch_size(self) -> int:
-        """Rows in one worker's batch."""
+        """The rows in one worker's batch. Synchronous workers divide `batch_size` among them."""
         return -(-self.batch_size // self.workers) if self.mode == "sync" else self.batch_size
 
     @property
     def step_rows(self) -> int:
-        """Rows consumed when every worker has taken one step."""
+        """The rows consumed when every worker has taken one step."""
         return self.worker_batch_size * self.workers
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions:
-    train: tuple[str, ...] = ()  # none: a generated log
+    """Everything on the command line of `shardwell train`, checked for contradictions."""
+
+    train: tuple[str, ...] = ()  # With no files, the run trains on a generated click log.
     valid: tuple[str, ...] = ()
     test: tuple[str, ...] = ()
     reading: ReadOptions
@@ -91,5 +93,5 @@ class WorkerConfig:
     token: str | None
     model_config: ModelConfig
     parallelism: Parallelism
-    datasets: dict[str, Dataset]  # "train", and perhaps "valid" and "test"
+    datasets: dict[str, Dataset]  # The keys are "train", and perhaps "valid" and "test".
     threads: int

@@ -52,7 +52,8 @@ def predict(
         display.say(f"Note: {note}")
     cell = quoted if raw else lambda text: quoted(as_text(text))
     scored: list[Scored] = []
-    bar = display.bar(0, rows) if out else nullcontext()  # it would be drawn over the scores
+    # Without --out, a progress bar would be drawn over the scores.
+    bar = display.bar(0, rows) if out else nullcontext()
     with _opened(out) as file, torch.no_grad(), bar:
         file.write(",".join([*map(cell, keep), SCORE]) + "\n")
         for number, batch in enumerate(batches):
@@ -71,13 +72,13 @@ def predict(
 
 @contextmanager
 def _opened(path: Path | None) -> Iterator[TextIO]:
-    """A file that appears only when it is complete."""
+    """Opens standard output, or a file that appears under its name only when it is complete."""
     if path is None:
         yield sys.stdout
         return
     if path.suffix in (".parquet", ".xlsx", ".tsv"):
         raise InvalidError(f"--out {path}: the scores are CSV, so name it .csv or .csv.gz")
-    direct = path.exists() and not path.is_file()  # a pipe or a device cannot be replaced
+    direct = path.exists() and not path.is_file()  # A pipe or a device cannot be replaced.
     target = path.resolve()
     draft = path if direct else target.with_name(f".{target.name}.{os.getpid()}.tmp")
     opener: Any = gzip.open if path.suffix == ".gz" else open

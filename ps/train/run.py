@@ -1,4 +1,4 @@
-"""One `shardwell train`, from its files to its figures."""
+"""Carries out one `shardwell train`: opens the files, starts the processes, trains and reports."""
 
 import os
 import tempfile
@@ -24,7 +24,7 @@ _GENERATED_ROWS = {"train": 200_000, "valid": 20_000, "test": 20_000}
 
 
 def train(options: TrainOptions, display: Display) -> dict[str, Any]:
-    """Returns the figures of `--json`. Whatever happens, no process or temporary file is left."""
+    """Trains, and returns the figures of `--json`. It leaves no process or temporary file."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardwell-train-")))
         out = options.out and options.out.absolute()
@@ -41,10 +41,11 @@ def train(options: TrainOptions, display: Display) -> dict[str, Any]:
 
         address, token = _start_cluster(options, state, stack, display)
         client = stack.enter_context(ps.connect(address, token=token, mode="async"))
-        stack.callback(workers.close)  # before their cluster goes
+        stack.callback(workers.close)  # This stops the workers before their cluster.
         if options.address is not None:
             _check_cluster(options, client, state, folder, display)
-        # Half of the cores. Threads change how sums round, so the shards must not decide them.
+        # The workers share half of the cores. The number of threads changes how sums round, so it
+        # must not depend on the number of shards.
         threads = min(4, max(1, len(os.sched_getaffinity(0)) // (2 * options.parallelism.workers)))
         workers.configure(
             WorkerConfig(
@@ -54,7 +55,7 @@ def train(options: TrainOptions, display: Display) -> dict[str, Any]:
 
         charts = None
         if out is not None:
-            from ps.train.charts import Charts  # slow to load
+            from ps.train.charts import Charts  # It is slow to load.
 
             charts = stack.enter_context(closing(Charts(out, state.progress.rows)))
         loop = TrainingLoop(
@@ -103,6 +104,7 @@ def _check_datasets(options: TrainOptions, datasets: dict[str, Dataset], display
 
 
 def _earlier_run(options: TrainOptions, display: Display) -> RunState | None:
+    """Returns the run in `--out` that is to be resumed, if there is one."""
     if options.out is None or not (options.out / MODEL_FILE).exists():
         if options.resume:
             display.say(
@@ -124,6 +126,7 @@ def _earlier_run(options: TrainOptions, display: Display) -> RunState | None:
 def _initial_state(
     options: TrainOptions, state: RunState | None, data: Dataset, display: Display
 ) -> RunState:
+    """Returns a new state, or the earlier run's once it is known to fit these files and flags."""
     if state is None:
         return RunState(
             options.model_config, data.schema, options.reading.shuffle_rows, Progress(data.count())
@@ -156,7 +159,7 @@ def _initial_state(
 def _start_cluster(
     options: TrainOptions, state: RunState, stack: ExitStack, display: Display
 ) -> tuple[str, str | None]:
-    """The address and the token."""
+    """Launches a cluster unless `--address` names one, and returns its address and token."""
     if options.address is not None:
         return options.address, None
     shards, checkpoint = options.shards or 2, state.progress.checkpoint
@@ -171,7 +174,11 @@ def _start_cluster(
 def _check_cluster(
     options: TrainOptions, client: "Client", state: RunState, folder: Path | None, display: Display
 ) -> None:
-    """A cluster that was already running may hold anything, and may not save where we do."""
+    """Checks a cluster that was already running, before any training.
+
+    When resuming, it must hold the checkpoint's model. Otherwise a trial save shows whether it can
+    write to our folder.
+    """
     progress, updates = state.progress, updates_of(client, options)
     if progress.checkpoint is not None:
         if updates != progress.updates:
@@ -189,6 +196,7 @@ def _check_cluster(
 
 
 def _final_report(loop: TrainingLoop, datasets: dict[str, Dataset]) -> dict[str, Any]:
+    """Tests the model that is kept, draws the picture, and returns the figures of `--json`."""
     options, progress = loop.options, loop.state.progress
     rows, best = progress.kept_rows, loop.earlier_best
     if best is not None:

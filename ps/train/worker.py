@@ -25,11 +25,17 @@ _REPORT_SECONDS = 0.25
 
 
 def preload_first(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Reads the first one now. A list would keep it for good, and with it its whole window."""
+    """Reads the first batch now, and returns an iterator over all of them.
+
+    The inner `iter` lets that batch go once it is used. A list in `chain` would keep it for good,
+    and with it the whole shuffle window that it is a view of.
+    """
     return chain(iter([*islice(batches, 1)]), batches)
 
 
 class Worker:
+    """One worker's model, client and position in the data. The parent calls its public methods."""
+
     def __init__(
         self, rank: int, config: WorkerConfig, report: Callable[[int, float], None]
     ) -> None:
@@ -52,10 +58,10 @@ class Worker:
             self._client, self._model, model_config.make_optimizer(), overrides
         )
         self._batches: Iterator[Inputs] = iter(())
-        self._left = 0  # rows of the epoch, over all workers
+        self._left = 0  # This many rows of the epoch are left, over all workers.
 
     def seek(self, epoch: int, row: int) -> None:
-        """Goes to that place in the epoch's order."""
+        """Goes to that row in the epoch's order."""
         batches = self._data.batches(
             self._parallelism.worker_batch_size,
             rank=self._rank,
@@ -68,15 +74,21 @@ class Worker:
         self._left = self._data.count() - row
 
     def train(self, steps: int) -> None:
-        """Nothing is fetched beyond the last step, so a run resumed there takes the same ones."""
-        ps.torch.bind(self._client, self._model)  # other workers may have pushed since
+        """Takes that many steps, and reports its progress along the way.
+
+        Nothing is prefetched beyond the last step, so a run that is resumed there takes the same
+        steps as one that went on.
+        """
+        # This refreshes the dense layers, since other workers may have pushed meanwhile.
+        ps.torch.bind(self._client, self._model)
         upcoming = next(self._batches, None)
         rows, loss, reported = 0, 0.0, time.monotonic()
         for step in range(1, steps + 1):
             inputs, upcoming = upcoming, next(self._batches, None) if step < steps else None
             if inputs is None:
                 self._optimizer.zero_grad()
-                self._optimizer.step()  # the others' last round of the epoch needs this worker
+                # This worker has no rows left, but the others' last round needs it.
+                self._optimizer.step()
             else:
                 rows, loss = rows + len(inputs), loss + self._step(inputs, upcoming)
             self._left -= self._parallelism.step_rows
@@ -86,7 +98,7 @@ class Worker:
                 rows, loss, reported = 0, 0.0, time.monotonic()
 
     def _step(self, inputs: Inputs, upcoming: Inputs | None) -> float:
-        """Returns the sum of the rows' losses."""
+        """Trains on one batch, and returns the sum of its rows' losses."""
         assert inputs.labels is not None
         if upcoming is not None:
             self._model.prefetch(upcoming, with_step=not self._parallelism.prefetch)
@@ -97,16 +109,14 @@ class Worker:
         if not math.isfinite(total := loss.item()):
             raise Error("training diverged: the loss is no longer finite. Use a lower --lr")
         divisor: float = len(inputs)
-        if (
-            self._parallelism.mode == "sync"
-        ):  # every row weighs the same, also in a short last round
+        if self._parallelism.mode == "sync":  # Every row weighs the same, even in a short round.
             divisor = min(self._left, self._parallelism.step_rows) / self._parallelism.workers
         torch.autograd.backward(loss, torch.tensor(1 / divisor))
         self._optimizer.step()
         return total
 
     def score(self, name: str, checkpoint: str | None) -> list[Scored]:
-        """This worker's share of a dataset, under the live model or a saved one."""
+        """Scores this worker's share of a dataset, with the live model or a saved one."""
         source = self._client if checkpoint is None else ps.load(checkpoint)
         model = ps.torch.bind(source, build(self._config.model_config, self._data.schema)).eval()
         data, parts = self._config.datasets[name], []
@@ -118,15 +128,19 @@ class Worker:
         return parts
 
     def finish(self) -> int:
-        """Returns the peak of resident memory. `getrusage` would include the parent's."""
+        """Closes the client, and returns the peak of resident memory in bytes.
+
+        That is read from /proc, because `getrusage` would include the parent's.
+        """
         self._client.close()
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def main() -> None:
+    """Serves the parent. The arguments are the rank and the descriptor of the connection."""
     rank, connection = int(sys.argv[1]), Connection(int(sys.argv[2]))
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    torch.optim.SGD([torch.empty(0)])  # loads the rest of PyTorch while the cluster starts
+    torch.optim.SGD([torch.empty(0)])  # This loads the rest of PyTorch while the cluster starts.
     try:
         _serve(rank, connection)
     except (EOFError, ConnectionError):
@@ -134,6 +148,11 @@ def main() -> None:
 
 
 def _serve(rank: int, connection: Connection) -> None:
+    """Receives a `WorkerConfig`, and then pairs of a method's name and its arguments.
+
+    Each is answered by any number of ("report", sums), and then ("done", result) or ("error",
+    error).
+    """
     try:
         worker = Worker(rank, connection.recv(), lambda *sums: connection.send(("report", sums)))
         connection.send(("done", None))
@@ -145,7 +164,7 @@ def _serve(rank: int, connection: Connection) -> None:
 
 
 def _end_with_parent() -> None:
-    """The parent never writes to this pipe, and its death closes it."""
+    """Exits when standard input closes. The parent never writes to it, so it has then died."""
     os.read(0, 1)
     os._exit(1)
 

@@ -1,4 +1,4 @@
-"""The trainer's end of its worker processes."""
+"""Starts the trainer's worker processes, and calls their methods."""
 
 import os
 import signal
@@ -12,14 +12,18 @@ from typing import Any, Self
 from ps.errors import Error, LaunchError
 from ps.train.options import WorkerConfig
 
-Report = Callable[[int, float], None]  # rows trained on, and the sum of their losses
+Report = Callable[[int, float], None]  # It gets a number of rows, and the sum of their losses.
 
-# The command line alone says how workers connect.
+# Workers do not inherit these, because only the command line says how they connect.
 _HIDDEN = ("SHARDWELL_MODE", "SHARDWELL_MAX_STALENESS")
 
 
 class WorkerPool:
-    """Starts the processes at once, so that they load PyTorch while the cluster starts."""
+    """The worker processes of one run.
+
+    They are started at once and configured later, so that they load PyTorch while the cluster
+    starts.
+    """
 
     def __init__(self, workers: int) -> None:
         self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
@@ -38,13 +42,14 @@ class WorkerPool:
             self._processes[ours] = subprocess.Popen(
                 [sys.executable, "-P", "-m", "ps.train.worker", str(rank), str(theirs.fileno())],
                 stdin=subprocess.PIPE,
-                stdout=2,  # standard output is for the result
+                stdout=2,  # They print to standard error, as standard output is for the result.
                 pass_fds=[theirs.fileno()],
                 env=environment,
-                start_new_session=True,  # Ctrl-C is for the parent to handle
+                start_new_session=True,  # The parent handles Ctrl-C.
             )
 
     def configure(self, config: WorkerConfig) -> None:
+        """Has every worker connect and build its model, and waits until all have."""
         self._ask(config, None)
 
     def call(self, method: str, *arguments: object, report: Report | None = None) -> list[Any]:
@@ -53,7 +58,7 @@ class WorkerPool:
 
     def _ask(self, message: object, report: Report | None) -> list[Any]:
         for connection in self._processes:
-            with suppress(ConnectionError):  # receiving tells why
+            with suppress(ConnectionError):  # `_receive` will report why the worker has gone.
                 connection.send(message)
         results: dict[Connection, Any] = {}
         while len(results) < len(self._processes):
@@ -81,7 +86,7 @@ class WorkerPool:
         raise Error(f"{worker} failed with exit code {code}; its own output is above")
 
     def close(self) -> None:
-        """Workers hold nothing that is not on the servers, so they are simply killed."""
+        """Kills the workers, which is safe because they hold nothing that is not on the servers."""
         for process in self._processes.values():
             process.kill()
         for connection, process in self._processes.items():

@@ -1,3 +1,5 @@
+"""The certificates for the tests that launch a cluster with TLS."""
+
 import pytest
 
 import ps

@@ -1,3 +1,5 @@
+"""Helpers for the tests that start, watch and kill a cluster's real processes."""
+
 import contextlib
 import json
 import os
@@ -49,7 +51,7 @@ def alive(processes):
 
 @contextlib.contextmanager
 def started(*command, **options):
-    """A process whose lines can be read. It does not outlive the block."""
+    """Starts a process whose lines can be read. It does not outlive the block."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(list(map(str, command)), **pipes, **options) as process:
         try:
@@ -59,7 +61,7 @@ def started(*command, **options):
 
 
 def in_thread(function, *arguments):
-    """A daemon thread, so that a failed test does not wait for it."""
+    """Runs the function in a daemon thread, so that a failed test does not wait for it."""
     future = Future()
 
     def work():
@@ -110,7 +112,7 @@ class Adam:
     def run_during(self, future):
         while not future.done():
             self.step()
-            time.sleep(0.002)  # bounds the length of the undisturbed run
+            time.sleep(0.002)  # This bounds the length of the undisturbed run.
         future.result()
         self.step()
 

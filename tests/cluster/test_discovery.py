@@ -37,7 +37,7 @@ def test_of_several_rays_only_the_last_started_is_chosen(raylets, tmp_path):
     raylets += [("127.0.0.1:1", "/tmp/ray"), ("127.0.0.1:2", "/tmp/ray")]
     note = tmp_path / "ray/ray_current_cluster"
     note.parent.mkdir()
-    note.write_text("127.0.0.1:3")  # of a Ray that is gone
+    note.write_text("127.0.0.1:3")  # This is the address of a Ray that is gone.
     with pytest.raises(LaunchError, match=r"several Rays .*127\.0\.0\.1:1 and 127\.0\.0\.1:2"):
         find_head()
     note.write_text("127.0.0.1:2")

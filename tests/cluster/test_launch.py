@@ -99,7 +99,7 @@ def test_more_shards_than_cores_on_loopback_only(leaves_nothing, monkeypatch):
 
 
 def test_it_contacts_no_other_address(tmp_path):
-    """In a namespace with loopback alone, so that a failure of this test sends nothing either."""
+    """It runs in a namespace with only loopback, so that even a failure sends nothing."""
     require_namespaces()
     home, trace = tmp_path / "home", tmp_path / "trace"
     home.mkdir()
@@ -113,7 +113,8 @@ def test_it_contacts_no_other_address(tmp_path):
     calls = ["-e", "trace=connect,bind,sendto,sendmsg,sendmmsg"]
     isolated = ["unshare", "--net", "bash", "-c", '"$0" link set lo up && exec "$@"', tool("ip")]
     variables = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    variables |= {"HOME": str(home), "TMPDIR": str(home)}  # too long a path for Ray's sockets
+    # This path is too long for Ray's sockets.
+    variables |= {"HOME": str(home), "TMPDIR": str(home)}
     call(*isolated, *strace, *calls, sys.executable, "-c", script, env=variables)
     text = trace.read_text(errors="replace")
     addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', text)
@@ -136,7 +137,7 @@ def test_the_end_of_the_script_leaves_nothing(number):
 
 
 def test_a_crash_while_launching_leaves_nothing():
-    def raylet_folder():  # a new process has its name before it has its command line
+    def raylet_folder():  # A new process has its name before it has its command line.
         with contextlib.suppress(psutil.NoSuchProcess):
             for each in family(script.pid):
                 if each.name() == "raylet":
@@ -179,7 +180,8 @@ def test_a_state_folder_resumes_and_serves_one_cluster_at_a_time(tmp_path, monke
             ps.launch(1, state_dir="state", durability="checkpoint")
         run.step()
         processes = family(first._supervisor.process.pid)
-        for end in (psutil.Process.suspend, psutil.Process.kill):  # none may notice another's end
+        # All are suspended first, so that none notices another's end.
+        for end in (psutil.Process.suspend, psutil.Process.kill):
             for process in processes:
                 end(process)
     with ps.launch(3, state_dir="state") as second, ps.connect(second.address) as run.client:

@@ -1,3 +1,5 @@
+"""The Prometheus metrics, their HTTP server, and the dashboard and alerts that use them."""
+
 import http.client
 import json
 import re

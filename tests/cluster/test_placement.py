@@ -1,3 +1,5 @@
+"""The choice of nodes and GPUs, on made-up nodes and against a model of Ray's allocator."""
+
 from collections import Counter
 
 import pytest
@@ -58,7 +60,7 @@ def test_it_fails_exactly_when_there_is_no_room(cpus, need, shards):
 def test_the_default_gpu_share_always_fits(gpus, shards):
     cluster = nodes(*[{"CPU": 1, "GPU": each} for each in gpus])
     share = gpu_share(cluster, shards)
-    assert int(1 / share) * sum(gpus) >= shards  # whole shards to a card
+    assert int(1 / share) * sum(gpus) >= shards  # A card holds a whole number of shards.
     assert (share == 1) == (shards <= sum(gpus))
     assert len(place("shard", [{"GPU": share}] * shards, cluster)) == shards
 

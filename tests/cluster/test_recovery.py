@@ -32,7 +32,7 @@ def kill_at_random(cluster, kills, seed):
         for victim in victims:
             time.sleep(chance.uniform(0.1, 2.0))
             if victim is None:
-                client.status()  # so that there is one to kill
+                client.status()  # This waits until there is a coordinator to kill.
                 kill_coordinator(cluster)
             else:
                 kill_shard(client, victim)
@@ -104,7 +104,7 @@ def test_scaling_survives_kills_in_the_middle():
 
     with ps.launch(2) as cluster, ps.connect(cluster.address) as client:
         run = Adam(client)
-        ballast = np.arange(300_000)  # so that the move lasts long enough to be hit
+        ballast = np.arange(300_000)  # These rows make the move last long enough to be hit.
         client.create_table("ballast", 64, optimizer=ps.Sgd(lr=1.0), init=ps.Zeros())
         values = np.repeat(ballast.astype(np.float32)[:, None], 64, axis=1)
         client.assign("ballast", ballast, values)

@@ -60,7 +60,7 @@ def state(scaled, tmp_path):
 
 @pytest.fixture
 def launch(state, monkeypatch, caplog):
-    """`ps.launch`, which here only stores the options as the driver does, and returns its plan."""
+    """`ps.launch`, which here only stores the options as the driver does, and returns them."""
 
     def supervisor(config):
         saved_options.store(

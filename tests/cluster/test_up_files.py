@@ -1,3 +1,5 @@
+"""The files by which commands find a cluster that `shardwell up` started."""
+
 import shutil
 from pathlib import Path
 

@@ -15,6 +15,8 @@ IGNORED_BETA2 = "ignore:DecayAdagradOptimizer. beta2 has no effect"
 
 
 class Trajectory:
+    """One recorded case: an optimizer's arguments, its gradients and Caffe2's results."""
+
     def __init__(self, name):
         case = CASES[name]
         self.optimizer = getattr(caffe2, f"{case['optimizer']}Optimizer")(**case["kwargs"])

@@ -7,6 +7,8 @@ from tests.kernels.backends import backend_for, filled, ints
 
 
 class Parameter:
+    """A parameter's weights and optimizer state in a backend's rows."""
+
     def __init__(self, device, optimizer, value):
         self.backend, self.optimizer, self.shape = backend_for(device), optimizer, value.shape
         self.rows = filled(self.backend, optimizer, value.reshape(len(value), -1), table=False)

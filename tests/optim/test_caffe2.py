@@ -1,3 +1,5 @@
+"""The arguments, warnings and errors of Caffe2's constructors."""
+
 import pytest
 
 from ps import caffe2

@@ -1,3 +1,5 @@
+"""The moving averages, against their rule applied one step at a time."""
+
 import numpy as np
 import pytest
 from hypothesis import given, settings

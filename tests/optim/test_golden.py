@@ -1,3 +1,5 @@
+"""The optimizers, against the numbers recorded from Caffe2."""
+
 import numpy as np
 import pytest
 

@@ -1,3 +1,5 @@
+"""The LARS factor, for whole parameters and for rows."""
+
 import numpy as np
 import pytest
 

@@ -1,3 +1,5 @@
+"""The optimizers as data: their checks, their stored form and their schedules."""
+
 import copy
 import dataclasses
 import json
@@ -23,7 +25,7 @@ COMPOSITE = schedules.Composite(schedules=[schedules.Exp(gamma=0.5)], num_iters=
 def test_settings_survive_json_pickle_and_copying():
     averaged = Adam(ema=Ema(0.5, teacher=0.9, end=7), schedule=COMPOSITE)
     for optimizer in [averaged, *OPTIMIZERS.values(), *(Trajectory(n).optimizer for n in CASES)]:
-        step = optimizer.step(3, sparse=True, ndim=2, total=1.0)  # fills its caches
+        step = optimizer.step(3, sparse=True, ndim=2, total=1.0)  # This fills its caches.
         sent = optimizer_from_json(json.loads(json.dumps(to_json(optimizer))))
         for twin in (sent, pickle.loads(pickle.dumps(optimizer)), copy.deepcopy(optimizer)):
             assert twin == optimizer and hash(twin) == hash(optimizer)
@@ -153,4 +155,5 @@ def test_schedules_where_caffe2_is_undefined():
     assert schedules.Exp(gamma=2).rate(1, 10**6) == FLOAT_MAX
     assert schedules.Cyclical(stepsize=2, max_lr=1).rate(0, 1) == 0.5
     warm = schedules.Cosine(min_lr=0, max_lr=1, period=1, t_mult=3, lr_shrink=1)
-    assert [warm.rate(1, (3**k - 1) // 2) for k in range(12)] == [1] * 12  # each restart
+    # These are the steps at which it restarts.
+    assert [warm.rate(1, (3**k - 1) // 2) for k in range(12)] == [1] * 12

@@ -112,7 +112,7 @@ def test_those_parameters_really_are_split(client_of):
 
     before = held()
     Remote(client_of(3), ps.Adam(), np.zeros((19, 1), np.float32))
-    assert sorted(held() - before) == [6 * 12, 6 * 12, 7 * 12]  # w, m and v
+    assert sorted(held() - before) == [6 * 12, 6 * 12, 7 * 12]  # The three are w, m and v.
 
 
 @pytest.mark.parametrize("name", PAIRS)

@@ -1,3 +1,5 @@
+"""The fixtures that the tests of `ps.torch` share."""
+
 import pytest
 import torch
 

@@ -36,6 +36,8 @@ def batch(step):
 
 
 class Model(nn.Module):
+    """A model on PyTorch's own bags, from which `on_servers` makes a twin on ours."""
+
     def __init__(self):
         super().__init__()
         modes = {"a": "sum", "b": "mean", "c": "sum", "d": "sum"}
@@ -131,7 +133,8 @@ def test_no_step_makes_a_row_for_each_id(client, pool):
             bag(*arguments).sum().backward()
             ps.torch.clip_grad_norm_(bag, 1.0)
             optimizer.step()
-        peak = tracemalloc.get_traced_memory()[1]  # Of the shards in this process too.
+        # The peak includes the shards, which run in this process.
+        peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         optimizer.zero_grad()
         largest = max(event.cpu_memory_usage for event in profile.events())
@@ -353,6 +356,8 @@ def test_a_source_that_changes_the_rows_is_refused_rather_than_ignored():
         client.create_table("t", DIM, optimizer=None)
 
         class Shifted:
+            """A wrapper around a client that returns other arrays than those it was given."""
+
             parameters = staticmethod(client.parameters)
 
             def pull_many(self, wanted, source="weights"):

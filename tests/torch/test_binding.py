@@ -1,3 +1,5 @@
+"""Binding a model to a client or a saved model, and prefetching its rows."""
+
 import copy
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -42,7 +44,7 @@ def test_the_average_can_be_evaluated(client):
     model = nn.Sequential(Embedding("t", 1, init=ps.Constant(1.0)), nn.Linear(1, 1, bias=False))
     nn.init.ones_(model[1].weight)
     optimizer = Optimizer(client, model, ps.Sgd(0.5, ema=ps.Ema(0.5)))
-    for _ in range(2):  # both factors go 1, 0.5, 0.25
+    for _ in range(2):  # Both factors go 1, 0.5, 0.25.
         optimizer.zero_grad()
         model(torch.tensor(0)).backward()
         optimizer.step()

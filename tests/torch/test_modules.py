@@ -1,3 +1,5 @@
+"""The table modules, against PyTorch's own."""
+
 import copy
 import itertools
 

@@ -1,3 +1,5 @@
+"""`ps.torch.Optimizer` and clipping, against PyTorch's optimizers."""
+
 import operator
 from contextlib import nullcontext
 
@@ -75,7 +77,7 @@ def test_accumulation_and_zero_grad(client, model, twin, pairs, clear):
             loss_of(net, *batch(100 + step)).backward()
             kept = loss_of(net, *batch(step))
             CLEARS[clear](net, optimizer)
-            loss_of(net, *batch(200))  # never reaches backward
+            loss_of(net, *batch(200))  # This loss never reaches a backward pass.
             (kept + loss_of(net, *batch(10 + step))).backward()
             loss_of(net, *batch(20 + step)).backward()
             optimizer.step()

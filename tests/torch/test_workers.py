@@ -1,3 +1,5 @@
+"""Several workers that train one PyTorch model."""
+
 import os
 import subprocess
 import sys

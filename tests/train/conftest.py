@@ -1,3 +1,5 @@
+"""The generated click logs that the trainer's tests share."""
+
 import pytest
 
 from ps.train.data import write_click_log

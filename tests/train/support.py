@@ -18,6 +18,8 @@ from tests.local import LocalCluster
 
 @dataclass
 class Outcome:
+    """What one run of a command left: its exit code and its output."""
+
     code: int
     out: str
     err: str

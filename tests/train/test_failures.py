@@ -21,7 +21,7 @@ def test_ctrl_c_leaves_a_model_and_no_process(logs, tmp_path):
     with endless(logs, tmp_path) as process:
         wait_until((tmp_path / "out/model.json").exists, process)
         family = process.children(recursive=True)
-        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        os.killpg(process.pid, signal.SIGINT)  # A terminal signals the whole group too.
         done = outcome(process)
     assert done.code == 130 and "--resume" in done.err and "Traceback" not in done.err
     assert_gone(family)

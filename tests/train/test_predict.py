@@ -1,3 +1,5 @@
+"""`shardwell predict`, and the escaping of the cells that it copies."""
+
 import csv
 import gzip
 import io
@@ -13,7 +15,7 @@ from hypothesis import strategies as st
 from ps.train.spreadsheet import as_text, quoted
 from tests.train.support import progress_of, shardwell
 
-# Written by the first release, and never to be written again.
+# The first release wrote this folder, and it must never be written again.
 FIXTURE = Path(__file__).parent / "model-v1"
 CLICKS = FIXTURE / "clicks.csv"
 

@@ -41,7 +41,7 @@ def test_train_kill_resume_export_and_predict(tmp_path):
     assert_gone(family)
     assert 0 < progress_of(out)["rows"] < 2 * 161_604
     result = command(*words, "--resume").json
-    assert result["auc"] >= 0.805  # PyTorch: 0.813
+    assert result["auc"] >= 0.805  # Plain PyTorch reaches 0.813.
     assert [result[key] for key in ("train_rows", "test_rows")] == [161_604, 19_925]
     assert result["examples"] == 2 * 161_604 and progress_of(out)["updates"] == 2 * 632
 
@@ -82,7 +82,7 @@ def test_deepfm_on_movielens_watch(mode, workers, bar, seed):
 )
 def test_every_optimizer_learns_embeddings_at_its_default_rate(optimizer):
     result = shardwell(*on("watch", "--epochs", 2, "--optimizer", optimizer)).json
-    assert result["auc"] >= 0.75  # with frozen embeddings: 0.572
+    assert result["auc"] >= 0.75  # With frozen embeddings it is 0.572.
 
 
 def test_dlrm_finds_the_one_pair_of_columns_that_matters(tmp_path):
@@ -90,7 +90,7 @@ def test_dlrm_finds_the_one_pair_of_columns_that_matters(tmp_path):
     write_click_log(train, 150_000, seed=0, format="criteo")
     write_click_log(test, 10_000, seed=1, format="criteo")
     result = shardwell("train", train, "--test", test, "--model", "dlrm", "--json").json
-    assert result["auc"] >= 0.75  # on the plateau before that: 0.6
+    assert result["auc"] >= 0.75  # On the plateau before that it is 0.6.
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -101,4 +101,5 @@ def test_deepfm_on_movielens_like(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_logistic_regression_with_ftrl_on_movielens_like(seed):
     words = "--ignore", "timestamp", "--model", "lr", "--lr", 0.2, "--epochs", 3, "--seed", seed
-    assert shardwell(*on("like", *words)).json["auc"] >= 0.788  # PyTorch with Adagrad: 0.7907
+    # Plain PyTorch with Adagrad reaches 0.7907.
+    assert shardwell(*on("like", *words)).json["auc"] >= 0.788

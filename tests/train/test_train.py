@@ -1,3 +1,5 @@
+"""`shardwell train`: its results, resuming, early stopping and refusals."""
+
 import json
 import shutil
 import sys

@@ -1,3 +1,5 @@
+"""How a training worker holds its batches."""
+
 import weakref
 
 import numpy as np

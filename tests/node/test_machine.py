@@ -1,3 +1,5 @@
+"""How a shard finds the memory and the cores that it may use, also inside a cgroup."""
+
 import os
 from concurrent.futures import ThreadPoolExecutor
 

@@ -21,7 +21,10 @@ ROWS = 600
 
 @pytest.fixture(scope="module")
 def statuses():
-    """Of a whole cluster, and with all but its last shard stuck. Shard N reports N bad rows."""
+    """The status of a healthy cluster, and then with all but its last shard stuck.
+
+    Shard N reports N bad rows.
+    """
     report = ControlHandler._status
 
     def index_of(shard):

@@ -43,7 +43,7 @@ def test_workers_train_together_with_their_environment(tmp_path):
     seen = [json.loads(*lines_of(rank, done.stdout)) for rank in range(3)]
     for rank, worker in enumerate(seen):
         expected = {
-            "w": 2.0,  # the mean of 1, 2 and 3
+            "w": 2.0,  # This is the mean of 1, 2 and 3.
             "cwd": str(tmp_path),
             "argv": ["--shards", "a b"],
             "RANK": str(rank),
