@@ -16,7 +16,6 @@ from benchmarks.ours import ADAGRAD, fill_table
 from benchmarks.workload import EPSILON, L1, L2, LR, WIDTH, Workload
 from ps.arrays import aligned_bytes
 from ps.client.routing import Router
-from ps.kernels.routing import route as loops
 from ps.tables.batch import Batch, BatchPlan
 from ps.tables.prepare import Prepared
 from ps.tables.update import apply_gradients
@@ -44,15 +43,14 @@ def _bare_update(model, client, work, lap=lambda: None):
     router, held = Router(), BatchPlan([model.stores["table"]], [])
     plan = router.plan(client._directory.view, ("table",), (), "push")
     merged = aligned_bytes(work.gradient.nbytes).view(np.float32)  # as a transport's is
-    source = np.array([[loops.address(work.gradient.reshape(-1)), 0, 0]])
+    sources = [(work.gradient.reshape(-1), None)]
 
     def update(k):
         route = router.route(plan, [work.ids[k]])
         lap()
-        target = np.array([loops.address(merged)])
-        loops.merge(route.counts, plan.rules, route.cells, route.sent, plan.limits, source, target)
+        route.merge(sources, plan.limits, {0: merged})
         lap()
-        batch = Batch(held, route.sent[0], route.ids[0], route.sizes[0], merged)
+        batch = Batch(held, np.array(route.sent[0]), route.ids[0], route.sizes[0], merged)
         found = model.find(batch)
         lap()
         apply_gradients(model, [Prepared(batch, found, True)])

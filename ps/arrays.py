@@ -1,4 +1,4 @@
-"""Names for the array types that cross module boundaries. All are C-contiguous."""
+"""The types of the arrays that modules pass around, all C-contiguous, and aligned allocation."""
 
 from typing import TypeAlias
 
@@ -14,18 +14,18 @@ NO_BYTES: Bytes = np.empty(0, np.uint8)
 NO_FLOATS: Floats = np.empty(0, np.float32)
 NO_INTS: Ints = np.empty(0, np.int64)
 
-_ALIGN_FROM = 1 << 16  # Values.
+_ALIGN_FROM = 1 << 16  # A matrix with fewer values is not worth aligning.
 
 
 def aligned_bytes(size: int, boundary: int = 64) -> Bytes:
-    """Uninitialised memory that starts on a boundary, by default that of a cache line."""
+    """Returns uninitialised memory that starts on a boundary, by default that of a cache line."""
     block = np.empty(size + boundary - 1, np.uint8)
     start = -block.ctypes.data % boundary
     return block[start : start + size]
 
 
 def aligned_floats(rows: int, width: int) -> Floats:
-    """An uninitialised matrix, which starts on a cache line if it is large enough to gain by it."""
+    """Returns an uninitialised matrix, which starts on a cache line if it is large."""
     if rows * width < _ALIGN_FROM:
         return np.empty((rows, width), np.float32)
     return aligned_bytes(4 * rows * width).view(np.float32).reshape(rows, width)

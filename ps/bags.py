@@ -34,7 +34,7 @@ class Bags:
         client.push({"items": ps.BagGradient(bags, np.ones_like(pooled))})
     """
 
-    ids: Ints  # Flat.
+    ids: Ints  # The ids of all the bags, end to end.
     bounds: Ints  # Bag i has the ids from bounds[i] up to bounds[i + 1].
     weights: Floats | None
     mode: str
@@ -75,11 +75,12 @@ class Bags:
 
     @property
     def sizes(self) -> Ints:
+        """The number of ids in each bag."""
         return self.bounds[1:] - self.bounds[:-1]
 
     @property
     def summed(self) -> "Bags":
-        """The same bags with the mode "sum"; always the same object."""
+        """The same bags with the mode "sum". It is always the same object, so caches can use it."""
         return self if self.mode == "sum" else self._summed
 
     @cached_property
@@ -88,12 +89,15 @@ class Bags:
 
     @cached_property
     def largest_weight(self) -> float:
-        """In magnitude. It is infinite if a weight is not finite, as in `unchecked_bags`."""
+        """The largest magnitude of a weight, or 1 if there are none.
+
+        It is infinite if a weight is not finite, which `unchecked_bags` allows.
+        """
         largest = 1.0 if self.weights is None else float(np.abs(self.weights).max(initial=0))
         return largest if math.isfinite(largest) else math.inf
 
     def gradient_of_sums(self, values: Floats) -> Floats:
-        """Given that of the pooled rows, which are the sums unless the mode is "mean"."""
+        """Turns the gradient of the pooled rows into that of the sums, which differs for "mean"."""
         if self.mode == "sum":
             return values
         divisors = np.maximum(self.sizes, 1).astype(np.float32)
@@ -101,7 +105,7 @@ class Bags:
         return quotients
 
     def keeping(self, kept: np.ndarray) -> "Bags":
-        """The same bags with only those ids for which `kept` is true."""
+        """Returns the same bags with only those ids for which `kept` is true."""
         bounds = np.concatenate([[0], kept.cumsum()])[self.bounds]
         weights = None if self.weights is None else self.weights[kept]
         return unchecked_bags(self.ids[kept], bounds, weights, self.mode, self.pool)
@@ -139,14 +143,17 @@ def unchecked_bags(
     mode: str = "sum",
     pool: str = "worker",
 ) -> Bags:
-    """Takes over arrays that the caller vouches for. Without `bounds`, each id is a bag."""
+    """Makes bags of arrays that the caller has checked, and will not change. They are not copied.
+
+    Without `bounds`, each id is a bag.
+    """
     bags = Bags.__new__(Bags)
     bags._adopt(ids, np.arange(len(ids) + 1) if bounds is None else bounds, weights, mode, pool)
     return bags
 
 
 def joined(many: Sequence[Bags]) -> Bags:
-    """All of the bags in order, to be summed."""
+    """Returns all of the bags in order, as one `Bags` with the mode "sum"."""
     if len(many) == 1:
         return many[0].summed
     bounds = np.concatenate([[0], *(bags.sizes for bags in many)]).cumsum()
@@ -159,12 +166,13 @@ def joined(many: Sequence[Bags]) -> Bags:
 
 
 def check_vectors(name: str, row_shape: tuple[int, ...]) -> None:
+    """Raises unless rows of this shape can be pooled."""
     if len(row_shape) != 1:
         raise InvalidError(f"bags pool vectors, and the rows of {name!r} have shape {row_shape}")
 
 
 def bounds_of(who: str, ids: Ints, offsets: Ints | None, include_last_offset: bool = False) -> Ints:
-    """Where each bag starts in the flat ids, and then where the last one ends."""
+    """Returns where each bag starts in the flat ids, and then where the last one ends."""
     if ids.ndim == 2 and offsets is None:
         count, size = ids.shape
         return np.arange(0, ids.size + 1, size) if size else np.zeros(count + 1, np.int64)

@@ -1,4 +1,4 @@
-"""Connecting a worker to a cluster."""
+"""Connects a worker to a cluster, with settings from its arguments and the environment."""
 
 import math
 import numbers
@@ -8,7 +8,7 @@ import threading
 
 from ps import limits
 from ps.client.client import Client
-from ps.client.session import Options, Session
+from ps.client.session import ClientOptions, Session
 from ps.errors import AuthError, InvalidError
 from ps.kernels.wire import ENCODINGS
 from ps.protocol.clock import SYSTEM_CLOCK
@@ -74,7 +74,8 @@ def _options(
     max_staleness: int | None,
     timeout: float,
     wire: str,
-) -> Options:
+) -> ClientOptions:
+    """Checks the arguments of `connect`, and takes missing ones from the environment."""
     if mode is None:
         mode = os.environ.get("SHARDWELL_MODE") or "async"
     as_choice(mode, "mode", ("async", "sync"))
@@ -100,7 +101,7 @@ def _options(
     real = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
     if not (real and timeout > 0 and math.isfinite(timeout)):
         raise InvalidError(f"timeout must be a positive, finite number of seconds: {timeout!r}")
-    return Options(
+    return ClientOptions(
         mode=mode,
         rank=rank,
         workers=workers,

@@ -1,8 +1,13 @@
-"""Which shard holds what. The mixer and the number of buckets are part of the protocol."""
+"""Which shard holds each id of a table, and each row of a fixed-shape parameter.
+
+An id is hashed to one of `BUCKETS` buckets, and a `Layout` gives each bucket to a shard. A
+fixed-shape parameter lies whole on one shard, its *home*, or is spread over all of them in runs of
+rows. The hash, the number of buckets and the limits of the runs are part of the protocol.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +17,9 @@ from ps.arrays import Ints
 BUCKET_BITS = 12
 BUCKETS = 1 << BUCKET_BITS
 BUCKET_SHIFT = np.uint64(64 - BUCKET_BITS)
-SPREAD = -1  # the home of what lies on all shards
+SPREAD = -1  # The home of a table or parameter of which every shard holds a part.
+
+_Runs = TypeVar("_Runs", int, Ints)
 
 
 def mix(x: Any) -> Any:
@@ -24,20 +31,22 @@ def mix(x: Any) -> Any:
 
 
 def buckets_of(ids: Ints) -> Ints:
+    """Returns the bucket of each id."""
     buckets: Ints = (mix(ids.view(np.uint64)) >> BUCKET_SHIFT).view(np.int64)
     return buckets
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The map from buckets to shards."""
+    """One version of the cluster's map: how many shards there are, and what each one holds."""
 
     version: int
     shards: int
-    owners: tuple[int, ...]
+    owners: tuple[int, ...]  # The shard that holds each bucket.
 
     @classmethod
     def even(cls, shards: int) -> "Layout":
+        """Returns a new cluster's map, which gives each shard a run of buckets."""
         return cls(1, shards, tuple(bucket * shards // BUCKETS for bucket in range(BUCKETS)))
 
     @cached_property
@@ -45,16 +54,33 @@ class Layout:
         return np.array(self.owners, np.int32)
 
     def owners_of(self, ids: Ints) -> NDArray[np.int32]:
+        """Returns the shard that holds each id of a table."""
         return self.owner_array[buckets_of(ids)]
 
+    def holders(self, home: int) -> range:
+        """Returns the shards that hold a part, perhaps an empty one, of what has that home."""
+        return range(self.shards) if home == SPREAD else range(home, home + 1)
+
     def span(self, rows: int, home: int, shard: int) -> tuple[int, int]:
-        """The rows of a fixed-shape parameter that a shard holds."""
-        if home == SPREAD and shard < self.shards:
-            return rows * shard // self.shards, rows * (shard + 1) // self.shards
-        return (0, rows) if home == shard else (0, 0)
+        """Returns from which row up to which a shard holds a fixed-shape parameter."""
+        holders = self.holders(home)
+        if shard not in holders:
+            return 0, 0
+        place = shard - holders.start
+        return _run_start(rows, place, len(holders)), _run_start(rows, place + 1, len(holders))
+
+    def row_bounds(self, rows: int, home: int) -> Ints:
+        """Returns every shard's `span` at once: shard s holds from item s up to item s + 1."""
+        holders = self.holders(home)
+        places = np.clip(np.arange(self.shards + 1) - holders.start, 0, len(holders))
+        return _run_start(rows, places, len(holders))
+
+    def owners_of_rows(self, rows: int, home: int, indices: Ints) -> Ints:
+        """Returns the shard that holds each of some rows of a fixed-shape parameter."""
+        return np.searchsorted(self.row_bounds(rows, home)[1:], indices, "right")
 
     def resized(self, shards: int) -> "Layout":
-        """The next version: evenly filled, and with as few buckets moved as that allows."""
+        """Returns the next version, evenly filled and with as few buckets moved as that allows."""
         held = np.bincount(self.owner_array, minlength=shards)[:shards]
         share, extra = divmod(BUCKETS, shards)
         quota = np.full(shards, share)
@@ -70,7 +96,7 @@ class Layout:
         return Layout(self.version + 1, shards, tuple(owners))
 
     def to_json(self) -> dict[str, Any]:
-        """Owners as [owner, length] runs."""
+        """Returns JSON data that lists the buckets' owners as runs of [owner, length]."""
         starts = np.flatnonzero(np.diff(self.owner_array, prepend=-1))
         runs = np.stack([self.owner_array[starts], np.diff(starts, append=BUCKETS)], axis=1)
         return {"version": self.version, "shards": self.shards, "runs": runs.tolist()}
@@ -79,3 +105,11 @@ class Layout:
     def from_json(cls, data: dict[str, Any]) -> "Layout":
         owners = tuple(owner for owner, length in data["runs"] for _ in range(length))
         return cls(data["version"], data["shards"], owners)
+
+
+def _run_start(rows: int, run: _Runs, runs: int) -> _Runs:
+    """Returns the first row of a run, where a parameter's rows are cut into one for each holder.
+
+    This is the only definition of which rows a shard holds. Everything else derives from it.
+    """
+    return rows * run // runs

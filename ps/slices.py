@@ -28,7 +28,7 @@ class GradientSlice:
 
 
 def as_ids(ids: Any, name: str, what: str = "ids") -> Ints:
-    """A contiguous int64 array of the same shape; `ids` itself if it is one already."""
+    """Returns a contiguous int64 array of the same shape, which is `ids` if it is one already."""
     if type(ids) is np.ndarray and ids.dtype == _INT64 and ids.flags.carray:
         return ids
     array = _as_array(ids, f"the {what} for {name!r}")
@@ -48,7 +48,10 @@ def as_ids(ids: Any, name: str, what: str = "ids") -> Ints:
 def as_values(
     values: Any, name: str, shape: tuple[int, ...] | None = None, what: str = "values"
 ) -> Floats:
-    """A contiguous float32 array. What does not fit becomes infinite, for the caller to refuse."""
+    """Returns a contiguous float32 array, of the given shape if there is one.
+
+    A number that is too large becomes infinite, for the caller to refuse.
+    """
     if not (type(values) is np.ndarray and values.dtype == _FLOAT32 and values.flags.carray):
         array = _as_array(values, f"the {what} for {name!r}")
         if array.dtype.kind not in "fiu":
@@ -66,6 +69,7 @@ def as_values(
 
 
 def as_integer(value: Any, what: str, low: int, high: int) -> int:
+    """Returns `value` if it is an integer from `low` to `high`, both included."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise InvalidError(f"{what} must be an integer, not {value!r}")
     if not low <= int(value) <= high:
@@ -89,7 +93,7 @@ def _as_array(data: Any, what: str) -> NDArray[Any]:
 
 
 def _on_host(data: Any) -> NDArray[Any]:
-    """An array on another device, such as CuPy's, is copied through DLPack."""
+    """Returns a numpy array. One on another device, such as CuPy's, is copied through DLPack."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(data, torch.Tensor):
         # DLPack takes no tensor that requires a gradient, and numpy has no bfloat16.

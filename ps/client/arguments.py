@@ -8,8 +8,8 @@ from typing import Any
 from ps.arrays import Ints
 from ps.bags import BagGradient, Bags, Features, check_vectors
 from ps.client.directory import Directory
-from ps.client.push_request import Part
-from ps.client.sender import Job
+from ps.client.push_request import PushPart
+from ps.client.sender import PendingPush
 from ps.errors import InvalidError
 from ps.kernels import wire
 from ps.kernels.pooling import features_of
@@ -19,6 +19,7 @@ from ps.slices import GradientSlice, as_ids, as_values
 
 
 def spec_of(directory: Directory, name: Any, deadline: Deadline) -> Spec:
+    """Returns what a name was declared as, asking the coordinator if it is not known yet."""
     if not isinstance(name, str):
         raise InvalidError(f"a name must be a string, not {name!r:.80}")
     return (directory.view.entries.get(name) or directory.entry(name, deadline)).spec
@@ -27,6 +28,7 @@ def spec_of(directory: Directory, name: Any, deadline: Deadline) -> Spec:
 def wanted(
     directory: Directory, given: Any, deadline: Deadline
 ) -> dict[str, Ints | Features | None]:
+    """Checks what a pull asks for, and sets aside memory for its pooled bags."""
     _check_mapping(given, "{name: ids or None}")
     checked: dict[str, Ints | Features | None] = {}
     for name, ids in given.items():
@@ -40,13 +42,14 @@ def wanted(
     return checked
 
 
-def gradients(directory: Directory, given: Any, lr: Any, deadline: Deadline) -> Job:
+def gradients(directory: Directory, given: Any, lr: Any, deadline: Deadline) -> PendingPush:
+    """Checks a push's gradients and rates. Their values are checked later, as they are packed."""
     _check_mapping(given, "{name: gradient}")
     parts = []
     for name, gradient in given.items():
         spec = spec_of(directory, name, deadline)
         if isinstance(gradient, GradientSlice | BagGradient):
-            if not (spec.is_table and spec.optimizer):  # creating it checked the rest
+            if not (spec.is_table and spec.optimizer):  # Otherwise its creation checked this.
                 spec.check_gradient(True)
             if isinstance(gradient, BagGradient):
                 parts.append(_bag_rows(spec, gradient))
@@ -54,7 +57,7 @@ def gradients(directory: Directory, given: Any, lr: Any, deadline: Deadline) -> 
                 parts.append(rows(spec, gradient.indices, gradient.values))
         else:
             spec.check_gradient(False)
-            parts.append(Part(name, None, as_values(gradient, name, spec.shape).reshape(-1)))
+            parts.append(PushPart(name, None, as_values(gradient, name, spec.shape).reshape(-1)))
     rates = {} if lr is None else _rates(lr, given)
     for name, rate in rates.items():
         optimizer = spec_of(directory, name, deadline).optimizer
@@ -63,30 +66,34 @@ def gradients(directory: Directory, given: Any, lr: Any, deadline: Deadline) -> 
                 f"{name!r} was created with lr=0, which switches its optimizer off for good; "
                 "create it with a positive lr, and push lr=0 while it should rest"
             )
-    return Job(parts, rates)
+    return PendingPush(parts, rates)
 
 
-def assignment(spec: Spec, ids: Any, values: Any) -> Job:
+def assignment(spec: Spec, ids: Any, values: Any) -> PendingPush:
+    """Checks values that are to overwrite some rows, or with no ids a whole parameter."""
     if ids is not None:
-        return Job([rows(spec, ids, values)], {}, assigning=True)
+        return PendingPush([rows(spec, ids, values)], {}, assigning=True)
     if spec.is_table:
         raise InvalidError(f"{spec.name!r} is a table, with a row for every id; say which ids")
     whole = as_values(values, spec.name, spec.shape).reshape(-1)
-    return Job([Part(spec.name, None, whole)], {}, assigning=True)
+    return PendingPush([PushPart(spec.name, None, whole)], {}, assigning=True)
 
 
-def rows(spec: Spec, ids: Any, values: Any) -> Part:
+def rows(spec: Spec, ids: Any, values: Any) -> PushPart:
+    """Checks that `values` has a row for each of the ids."""
     ids = as_ids(ids, spec.name)
-    return Part(spec.name, ids, as_values(values, spec.name, ids.shape + spec.row_shape).ravel())
+    return PushPart(
+        spec.name, ids, as_values(values, spec.name, ids.shape + spec.row_shape).ravel()
+    )
 
 
-def _bag_rows(spec: Spec, gradient: BagGradient) -> Part:
+def _bag_rows(spec: Spec, gradient: BagGradient) -> PushPart:
     name, bags = spec.name, gradient.bags
     if not isinstance(bags, Bags):
         raise InvalidError(f"the BagGradient of {name!r} needs ps.Bags, not {type(bags).__name__}")
     check_vectors(name, spec.row_shape)
     values = bags.gradient_of_sums(as_values(gradient.values, name, (len(bags), spec.width)))
-    return Part(name, bags.ids, values.ravel(), bags=bags.summed)
+    return PushPart(name, bags.ids, values.ravel(), bags=bags.summed)
 
 
 def _rates(lr: Any, gradients: Mapping[str, Any]) -> dict[str, float]:

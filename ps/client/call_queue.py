@@ -18,8 +18,8 @@ from ps.protocol.threads import Latch, start_thread
 Result = TypeVar("Result")
 
 _THREAD, _CALLBACK_THREAD = "shardwell-client", "shardwell-callback"
-_MOST_QUEUED = 16
-_IDLE_SECONDS = 0.25  # after which the thread ends, and no longer keeps the process alive
+_MOST_QUEUED = 16  # Each queued push holds a copy of its gradients.
+_IDLE_SECONDS = 0.25  # An idle thread ends after this long, so that the process can exit.
 _REENTERED = "this thread is in the middle of a call to this client, as in a signal handler"
 _forks = 0
 
@@ -37,7 +37,10 @@ def _is_on(thread: str) -> bool:
 
 
 class _Condition(threading.Condition):
-    """`with` calls the lock's own methods, with no Python between them and the block."""
+    """A condition that Ctrl-C cannot leave locked.
+
+    `with` calls the lock's own methods, with no Python between them and the block.
+    """
 
     _lock: Any
 
@@ -51,9 +54,9 @@ class _Condition(threading.Condition):
 
 
 class _Call(Future[Result]):
-    """Warns of a failure that nobody looked at, which would otherwise be a silent loss."""
+    """The future of a queued call. It warns of a failure that nobody has looked at."""
 
-    unseen: str | None = None
+    unseen: str | None = None  # The message of that failure.
 
     def __init__(self, callbacks: ThreadPoolExecutor) -> None:
         super().__init__()
@@ -62,14 +65,14 @@ class _Call(Future[Result]):
         self.finished = Latch()
 
     def add_done_callback(self, fn: Callable[[Future[Result]], object]) -> None:
-        """It runs on another thread than the calls, so that it can wait for later ones."""
+        """A callback runs on another thread than the calls, so that it can wait for later ones."""
         callbacks = self._callbacks
 
         def hand_over(call: Future[Result]) -> None:
-            relay: Future[None] = Future()  # which logs what its callbacks raise
+            relay: Future[None] = Future()  # A future logs what its callbacks raise.
             relay.add_done_callback(lambda _: fn(call))
             if _is_on(_THREAD):
-                with contextlib.suppress(RuntimeError):  # Python is exiting
+                with contextlib.suppress(RuntimeError):  # Python is exiting.
                     callbacks.submit(relay.set_result, None)
                     return
             relay.set_result(None)
@@ -95,22 +98,27 @@ class _Call(Future[Result]):
 
 
 class CallQueue:
-    """As a context manager: wait for the futures made so far, then have the client alone."""
+    """Runs a client's calls one at a time, in the order in which they are made.
+
+    `submit` queues a call for a background thread. A `with` block waits for the calls that are
+    queued so far, and then has the client to itself.
+    """
 
     def __init__(self) -> None:
         # These are reentrant because only such a lock knows its owner, and because the collector
         # may close a client on any thread.
-        self._lock: Any = threading.RLock()  # guards the client
-        self._submitting = threading.RLock()  # guards `_closed`, `_running` and adding to `_queue`
+        self._lock: Any = threading.RLock()  # It guards the client's session.
+        self._submitting = threading.RLock()  # It guards `_closed`, `_running` and queueing.
         self._queue: deque[tuple[Callable[[], None], Latch]] = deque()  # The first may be running.
         self._running = False  # A thread is serving the queue.
         self._wake = threading.Lock()  # Releasing it wakes that thread.
         self._callbacks = ThreadPoolExecutor(1, _CALLBACK_THREAD)
         self._forks = _forks
         self._closed = False
-        self._given_up: str | None = None  # why the calls that are still queued will not be sent
+        self._given_up: str | None = None  # Why the calls that are still queued will not be sent.
 
     def check(self) -> None:
+        """Raises if the client is closed, or belongs to the parent of this process."""
         if self._forks != _forks:
             raise Error(
                 "this client belongs to the process that made it, and this is a forked child; "
@@ -141,7 +149,7 @@ class CallQueue:
         return release
 
     def submit(self, call: Callable[[], Result]) -> Future[Result]:
-        """The future cannot be cancelled, because later calls count on its having happened."""
+        """Queues a call. It cannot be cancelled, because later calls count on its effect."""
         future: _Call[Result] = _Call(self._callbacks)
         future.set_running_or_notify_cancel()
 
@@ -154,14 +162,17 @@ class CallQueue:
             else:
                 future.set_result(result)
 
-        self._wait_until(_MOST_QUEUED - 1)  # each holds a copy of its gradients
+        self._wait_until(_MOST_QUEUED - 1)
         with self._submitting:
             self.check()
             self._enqueue(run, future.finished)
         return future
 
     def close(self, finish: Callable[[], None]) -> None:
-        """Does nothing the second time, or in a forked child, whose parent is still connected."""
+        """Waits for the queued calls, refuses further ones, and then runs `finish`.
+
+        It does nothing the second time, or in a forked child, whose parent is still connected.
+        """
         if self._forks != _forks or self._closed:
             return
         begun = False
@@ -210,6 +221,7 @@ class CallQueue:
             self._wake.release()
 
     def _serve(self) -> None:
+        """Runs the queued calls, until the client is closed or none has come for a while."""
         with self._submitting:
             if self._running:  # Several were started before the first got here.
                 return
@@ -230,7 +242,7 @@ class CallQueue:
                         return
 
     def _wait_until(self, most: int) -> None:
-        """Wait until no more than `most` of the calls that are now queued are left."""
+        """Waits until no more than `most` of the calls that are now queued are left."""
         try:
             finished = self._queue[-1 - most][1]
         except IndexError:

@@ -1,4 +1,4 @@
-"""The client, as users see it."""
+"""The public client, which checks each call's arguments and runs the calls in order."""
 
 import contextlib
 import os
@@ -44,9 +44,9 @@ class Client:
 
     def __init__(self, session: Session) -> None:
         self._session, self._directory = session, session.directory
-        self._turns = CallQueue()
+        self._calls = CallQueue()
         # A script that ends without closing must not keep its group waiting.
-        self._close = weakref.finalize(self, self._turns.close, session.close)
+        self._close = weakref.finalize(self, self._calls.close, session.close)
 
     @property
     def mode(self) -> str:
@@ -130,12 +130,12 @@ class Client:
 
     def pull_many(self, wanted: Wanted, *, source: str = "weights") -> dict[str, Floats]:
         """`pull` for several names, in one request per shard."""
-        with self._turns:
+        with self._calls:
             deadline = self._session.deadline()
             checked = arguments.wanted(self._directory, wanted, deadline)
             if source == "weights":
                 return self._session.pull(checked, deadline)
-            as_choice(source, "source", SOURCES)  # even if no name is wanted
+            as_choice(source, "source", SOURCES)  # It is checked even if no name is wanted.
             for name in checked:
                 self._directory.entry(name, deadline).spec.column_of(source)
             return {n: self._session.pull_column(n, ids, source)[0] for n, ids in checked.items()}
@@ -146,20 +146,20 @@ class Client:
         A gradient is an array of the parameter's shape, a `GradientSlice` or a `BagGradient`. `lr`
         replaces the optimizers' base rates for this push. In sync mode this waits for the round.
         """
-        with self._turns:
+        with self._calls:
             deadline = self._session.deadline()
-            job = arguments.gradients(self._directory, gradients, lr, deadline)
-            self._session.push(job, None, deadline)
+            push = arguments.gradients(self._directory, gradients, lr, deadline)
+            self._session.push(push, None, deadline)
 
     def push_pull(
         self, gradients: Gradients, wanted: Wanted, *, lr: Rates = None
     ) -> dict[str, Floats]:
-        """`push` and then `pull_many`, in one trip."""
-        with self._turns:
+        """`push` and then `pull_many`, in one round trip."""
+        with self._calls:
             deadline = self._session.deadline()
-            job = arguments.gradients(self._directory, gradients, lr, deadline)
+            push = arguments.gradients(self._directory, gradients, lr, deadline)
             checked = arguments.wanted(self._directory, wanted, deadline)
-            return self._session.push(job, checked, deadline)
+            return self._session.push(push, checked, deadline)
 
     def pull_async(self, wanted: Wanted) -> Future[dict[str, Floats]]:
         """`pull_many` in the background. It sees every push made before it, and none after."""
@@ -177,7 +177,7 @@ class Client:
 
     def assign(self, name: str, ids: ArrayLike | None, values: ArrayLike) -> None:
         """Overwrite rows, or with `ids=None` a whole parameter. Optimizer state stays as it is."""
-        with self._turns:
+        with self._calls:
             deadline = self._session.deadline()
             spec = arguments.spec_of(self._directory, name, deadline)
             self._session.push(arguments.assignment(spec, ids, values), None, deadline)
@@ -187,7 +187,7 @@ class Client:
 
         For a table, state that is kept per row is included only if `ids` are given.
         """
-        with self._turns:
+        with self._calls:
             deadline, pull = self._session.deadline(), self._session.pull_column
             spec = arguments.spec_of(self._directory, name, deadline)
             rows = None if ids is None else as_ids(ids, name)
@@ -203,7 +203,7 @@ class Client:
 
     def parameters(self) -> dict[str, dict[str, Any]]:
         """How each table and parameter was declared, as JSON data."""
-        self._turns.check()
+        self._calls.check()
         self._directory.load(self._session.deadline())
         return {name: entry.spec.to_json() for name, entry in self._directory.view.entries.items()}
 
@@ -213,14 +213,14 @@ class Client:
         With `base`, an earlier checkpoint, only what has changed since is written. Returns the
         checkpoint's "path", and the "bytes" and table "rows" that were written.
         """
-        with self._turns:
+        with self._calls:
             self._session.settle(self._session.deadline())
         save = Save(id=secrets.token_hex(8), path=self._path(path))
         if base is not None:
             save.base = self._path(base)
         with _may_still(f"The checkpoint may still be written to {save.path}, with later pushes"):
             saved = dict(self._ask(Request(save=save)).json())
-        with self._turns:
+        with self._calls:
             self._session.audit(self._session.deadline())
         return saved
 
@@ -249,13 +249,13 @@ class Client:
         raise InvalidError("a client cannot be copied or pickled; call ps.connect() where needed")
 
     def _create(self, spec: Spec, values: Floats | None, ids: Any) -> None:
-        self._turns.check()
+        self._calls.check()
         if values is not None and wire.exceeds(values, wire.LARGEST[wire.FLOAT32]):
             raise InvalidError(
                 f"the first value of {spec.name!r} has NaN or infinity (or too much for float32)"
             )
         if spec.name not in self._directory.view.entries and values is not None:
-            self._directory.load(self._session.deadline())  # which may save sending the value
+            self._directory.load(self._session.deadline())  # This may save sending the value.
         if spec.name not in self._directory.view.entries:
             with _may_still(f"{spec.name!r} may still be created; repeating the call is safe"):
                 deadline = self._session.deadline()
@@ -263,38 +263,44 @@ class Client:
         self._directory.entry(spec.name, self._session.deadline()).spec.check_same(spec)
 
     def _submit(self, gradients: Gradients | None, wanted: Wanted | None, lr: Rates) -> Future[Any]:
-        self._turns.check()
-        deadline, job = self._session.deadline(), None
+        """Checks and copies the arguments now, and queues the push, the pull or both."""
+        self._calls.check()
+        deadline, push = self._session.deadline(), None
         if gradients is not None or wanted is None:
-            job = arguments.gradients(self._directory, gradients, lr, deadline)
-            job.parts = [part.copy() for part in job.parts]
+            push = arguments.gradients(self._directory, gradients, lr, deadline)
+            push.parts = [part.copy() for part in push.parts]
         checked = arguments.wanted(self._directory, {} if wanted is None else wanted, deadline)
         checked = {
             n: ids.copy() if isinstance(ids, np.ndarray) else ids for n, ids in checked.items()
         }
 
         def call() -> dict[str, Floats] | None:
-            session = self._session  # through `self`, which thus lives until the call is done
-            if job is None:
+            session = self._session  # Using `self` keeps the client alive until the call is done.
+            if push is None:
                 return session.pull(checked, session.deadline())
-            pulled = session.push(job, checked, session.deadline())
+            pulled = session.push(push, checked, session.deadline())
             return None if wanted is None else pulled
 
-        return self._turns.submit(call)
+        return self._calls.submit(call)
 
     def _ask(self, request: Request) -> Answer:
-        self._turns.check()
+        """Sends a request to the coordinator, without waiting for the client's other calls."""
+        self._calls.check()
         message = Message(request.SerializeToString())
         return self._directory.coordinator.call(message, self._session.deadline())
 
     def _path(self, path: Path) -> str:
+        """Makes a path absolute, unless the cluster has a checkpoint root to resolve it against."""
         text = as_path(path)
         return as_path(absolute(text)) if self._directory.any_path else text
 
 
 @contextlib.contextmanager
 def _may_still(outcome: str) -> Iterator[None]:
-    """The coordinator goes on with its work when the client that asked for it has given up."""
+    """Adds `outcome` to a timeout's message.
+
+    The coordinator goes on with its work when the client that asked for it has given up.
+    """
     try:
         yield
     except UnavailableError as error:

@@ -21,7 +21,7 @@ from ps.protocol.v1.ps_pb2 import Create, Reply, Request
 def create(
     coordinator: Peer, spec: Spec, values: Floats | None, ids: Ints | None, deadline: Deadline
 ) -> None:
-    """`values` is flat, and for a table has a row for each of `ids`."""
+    """Creates what `spec` declares. `values` is flat, and for a table has a row for each id."""
     request = Create(spec=json.dumps(spec.to_json()), split_bytes=_split_bytes())
 
     def ask(payload: Bytes) -> Reply:
@@ -52,6 +52,7 @@ def _packed(values: Floats, ids: Ints) -> Bytes:
 
 
 def _split_bytes() -> int | None:
+    """Returns the size from which the user wants a parameter spread over all shards, if any."""
     text = os.environ.get("SHARDWELL_SPLIT_BYTES", "").strip()
     if text and not text.isdecimal():
         raise InvalidError(f"SHARDWELL_SPLIT_BYTES is not a size: {text!r}")

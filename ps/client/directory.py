@@ -1,4 +1,4 @@
-"""A client's picture of the cluster, and its line to the coordinator."""
+"""Keeps a client's view of the cluster up to date by asking the coordinator."""
 
 import contextlib
 import difflib
@@ -22,23 +22,28 @@ _ATTEMPT_SECONDS = 2.0
 
 
 class Directory:
-    """Safe for several threads: `view` is immutable and replaced whole."""
+    """A client's copy of the map and the catalog, and its connection to the coordinator.
+
+    It is safe for several threads, because `view` is immutable and is replaced whole.
+    """
 
     def __init__(self, coordinator: Peer) -> None:
         self.coordinator = coordinator
         self.view = View("", Layout(0, 0, ()), (), {})
+        # These are as in the coordinator's latest `View`, which ps.proto describes.
         self.ready = self.any_path = self.unlogged = False
 
     def load(self, deadline: Deadline) -> None:
-        """Bring `view` up to date, waiting for the coordinator if need be."""
+        """Brings `view` up to date, waiting for the coordinator if need be."""
         self._update(lambda message: self.coordinator.call(message, deadline), deadline)
 
     def refresh(self, deadline: Deadline) -> None:
+        """Tries once to bring `view` up to date, and leaves it as it is if nobody answers."""
         with contextlib.suppress(UnavailableError):
             self._update(partial(self._attempt, deadline), deadline)
 
-    def answers(self, deadline: Deadline) -> bool:
-        """Whether `view` can be brought up to date without waiting for the coordinator."""
+    def try_load(self, deadline: Deadline) -> bool:
+        """Brings `view` up to date without waiting for the coordinator. Returns whether it did."""
         try:
             self._update(partial(self._attempt_twice, deadline), deadline)
         except Error:
@@ -46,17 +51,18 @@ class Directory:
         return True
 
     def entry(self, name: str, deadline: Deadline) -> Entry:
+        """Returns the catalog's entry for a name, or raises `NotFoundError`."""
         if name not in self.view.entries:
-            self.load(deadline)  # another worker may have created it
+            self.load(deadline)  # Another worker may have created it.
         entries = self.view.entries
         if name not in entries:
             close = difflib.get_close_matches(str(name), entries, 1)
-            mend = f"did you mean {close[0]!r}?" if close else "create it first"
-            raise NotFoundError(f"there is no table or parameter {name!r}; {mend}")
+            advice = f"did you mean {close[0]!r}?" if close else "create it first"
+            raise NotFoundError(f"there is no table or parameter {name!r}; {advice}")
         return entries[name]
 
     def applied_by(self, version: int, client: str, number: int, deadline: Deadline) -> set[int]:
-        """The shards that had applied a push when that version of the map was replaced."""
+        """Returns the shards that had applied a push when that version of the map was replaced."""
         describe = Describe(known_version=version, client=client, number=number)
         message = Message(Request(describe=describe).SerializeToString())
         return set(self.coordinator.call(message, deadline).reply.view.applied)
@@ -64,7 +70,7 @@ class Directory:
     def lost_by(
         self, version: int, client: str, acknowledged: list[int], deadline: Deadline
     ) -> list[int] | None:
-        """How many of a client's pushes each shard of that map had lost; None if nobody knows."""
+        """Returns how many of a client's pushes each shard of that map lost, or None if unknown."""
         describe = Describe(known_version=version, client=client, acknowledged=acknowledged)
         message = Message(Request(describe=describe).SerializeToString())
         return list(self._attempt_twice(deadline, message).reply.view.lost) or None
@@ -83,6 +89,7 @@ class Directory:
             return self._attempt(deadline, message)
 
     def _update(self, ask: Callable[[Message], Answer], deadline: Deadline) -> None:
+        """Fetches what is new since `view`. A large catalog takes several requests."""
         view = self.view
         while True:
             known = Describe(known_version=view.layout.version, known_parameters=len(view.entries))
@@ -95,12 +102,13 @@ class Directory:
         deadline.note(self, reply.progress)
         self.ready, self.any_path = reply.view.ready, reply.view.any_path
         self.unlogged = reply.view.unlogged
-        mine = self.view  # another thread may have got further meanwhile
+        mine = self.view  # Another thread may have got further meanwhile.
         if (view.layout.version, len(view.entries)) >= (mine.layout.version, len(mine.entries)):
             self.view = view
 
 
 def _merged(old: View, news: ps_pb2.View) -> View:
+    """Adds the coordinator's answer to a view. With a new map, the catalog starts afresh."""
     same_map = news.map_version == old.layout.version
     layout = old.layout
     if not same_map:
@@ -109,8 +117,8 @@ def _merged(old: View, news: ps_pb2.View) -> View:
     for parameter in news.parameters:
         spec = Spec.from_json(json.loads(parameter.spec))
         entries[spec.name] = Entry(spec, parameter.home)
-    members = tuple(
+    shards = tuple(
         ShardInfo(Endpoint(s.address, s.tcp, s.local), s.epoch, s.failure, s.message)
         for s in news.shards
     )
-    return View(news.cluster, layout, members, entries)
+    return View(news.cluster, layout, shards, entries)

@@ -8,13 +8,13 @@ from ps.arrays import Floats, Ints
 from ps.bags import Features
 from ps.kernels.pooling import pool_from
 
-PIECE_BYTES = 64 << 20  # of the listed rows in one shard's reply
+PIECE_BYTES = 64 << 20  # The most that the listed rows in one shard's reply should take.
 
 
 def pull_in_pieces(
     pull: Callable[[Ints | None], Floats], wanted: Ints | Features | None, width: int
 ) -> Floats:
-    """`pull` reads rows of one name, each of at most `width` values."""
+    """Returns what is `wanted` of one name. `pull` reads its rows, of at most `width` values."""
     if isinstance(wanted, Features):
         return pool_from(lambda ids: pull_in_pieces(pull, ids, width), wanted)
     most = max(PIECE_BYTES // (4 * max(width, 1)), 1)

@@ -1,4 +1,4 @@
-"""Works out which shard gets what. A pull's result is kept for the push that follows it."""
+"""Works out which shard gets what, and keeps a pull's result for the push that follows it."""
 
 import math
 from collections import deque
@@ -11,10 +11,13 @@ import numpy as np
 from ps import limits
 from ps.arrays import NO_INTS, Ints
 from ps.bags import Bags
-from ps.client.splitting import Split, split_if_smaller
+from ps.client.bag_sharding import shard_if_smaller
 from ps.errors import InvalidError, LimitError
 from ps.kernels.routing import grouping
-from ps.kernels.routing import route as loops
+from ps.kernels.routing.route import Route, RowOutOfRange
+from ps.kernels.routing.rules import KEEP, MEAN, SUM, BucketOwners, PartRule, RoutingRules
+from ps.kernels.routing.sharded_bags import ShardedBags
+from ps.layout import Layout
 from ps.protocol.spec import Spec
 from ps.protocol.v1.ps_pb2 import Parts
 from ps.protocol.view import View
@@ -22,147 +25,163 @@ from ps.protocol.view import View
 Purpose = Literal["pull", "push", "stage", "assign"]
 Names = tuple[str, ...]
 
-_PLANS = 256
-_ROUTES = 4  # enough for a pull that runs some batches ahead of its push
-_KEPT_IDS = 1 << 21
+_KEPT_PLANS = 256
+_KEPT_ROUTES = 4  # This is enough for a pull that runs some batches ahead of its push.
+_KEPT_IDS = 1 << 21  # A route with more ids is not kept.
 _MOST_IDS = 2**29
 _INDEX_BYTES = 48
 
 
-class Share(NamedTuple):
-    """What one shard holds of a plan."""
+class ShardPlan(NamedTuple):
+    """What a `RoutingPlan` has for one shard."""
 
-    parts: list[int] | None  # which of the listed parts; None for all
-    names: Parts  # with no counts
-    pieces: list[tuple[int, int, int]]  # of the whole parts: which, and from and to which value
-    piece_size: int
+    listed: list[int] | None  # The listed parts that the shard holds, or None if it holds all.
+    names: Parts  # What its messages are about, without the counts of ids.
+    # For each whole part of which it holds a slice: the part, and from which value up to which.
+    slices: list[tuple[int, int, int]]
+    slice_values: int  # The total size of those slices.
+
+    def describe(self, parts: Parts, sent: list[int]) -> None:
+        """Fills in what a message is about, given how many ids of each part the shard is sent."""
+        parts.CopyFrom(self.names)
+        parts.counts.extend(sent if self.listed is None else [sent[i] for i in self.listed])
 
 
-class Plan:
-    """What is the same for every call with the same names: listed, whole, and sent as bags."""
+class RoutingPlan:
+    """What is the same for every call with the same names and purpose, under one map.
+
+    A call has a *part* for each name. Those in `names` list their ids, those in `whole` are entire
+    parameters, and those in `bagged` travel as bags. A pull may ask for a `column` of the
+    optimizer's state in place of the weights.
+    """
 
     def __init__(
-        self, view: View, names: Names, whole: Names, purpose: Purpose, bagged: Names
+        self,
+        view: View,
+        owners: BucketOwners,
+        names: Names,
+        whole: Names,
+        purpose: Purpose,
+        bagged: Names,
+        column: str,
     ) -> None:
-        self.layout = layout = view.layout
-        self.names = names
-        listed = [view.entries[name] for name in names]
-        self.listed = [entry.spec for entry in listed]
-        self.whole = [view.entries[name].spec for name in whole]
-        rules = [(s.width, s.rows, home, merge_rule(s, purpose)) for s, home in listed]
-        self.rules = np.array(rules, np.int64).reshape(-1, 4)
-        self.widths = self.rules[:, loops.WIDTH].copy()
-        self.bag_widths = [view.entries[name].spec.width for name in bagged]
-        self.key = layout.version, names, self.rules.tobytes()  # of routes
-        specs = self.listed + self.whole + [view.entries[name].spec for name in bagged]
+        layout, entries = view.layout, view.entries
+        self.names, self.whole_names = names, whole
+        self.listed = [entries[name].spec for name in names]
+        whole_specs, bag_specs = ([entries[name].spec for name in of] for of in (whole, bagged))
+        self.row_shapes = [() if column in s.per_row else s.row_shape for s in self.listed]
+        self.whole_shapes = [s.shape[:1] if column in s.per_row else s.shape for s in whole_specs]
+        self.bag_widths = [spec.width for spec in bag_specs]
+        rules = [
+            PartRule(_width(spec, column), spec.rows, home, merge_rule(spec, purpose))
+            for spec, home in map(entries.__getitem__, names)
+        ]
+        self.rules = RoutingRules(owners, rules)
+        # Plans with the same key route the same ids alike.
+        self.route_key = layout.version, names, np.array(rules, np.int64).tobytes()
+        specs = self.listed + whole_specs + bag_specs
         self.limits = np.array([_limit(spec, purpose) for spec in specs], np.float32)
         tables = [spec for spec in specs if spec.is_table]
+        # The most memory that one new row can take on a shard.
         self.row_memory = max((spec.row_bytes + _INDEX_BYTES for spec in tables), default=0)
+        # The listed parts that need STORM's sum of squares over all shards.
         self.summed = [
             i for i, s in enumerate(self.listed) if s.is_table and s.initial_sum is not None
         ]
-        self.one_kind = any(spec.optimizer and not spec.optimizer.mixes for spec in specs)
-        self.accepted = False  # shards have taken a push of this plan
-        self.shares: dict[int, Share] = {}
+        # Some optimizer refuses sparse gradients after dense ones, or the reverse.
+        self.restricts_gradient_kind = any(s.optimizer and not s.optimizer.mixes for s in specs)
+        self.accepted = False  # The shards have taken a push of this plan.
+        self.shards: dict[int, ShardPlan] = {}
         for shard in range(layout.shards):
-            parts = [i for i, entry in enumerate(listed) if shard in entry.holders(layout)]
-            pieces = []
-            for i, spec in enumerate(self.whole):
-                start, stop = view.entries[spec.name].span(layout, shard)
+            parts = [i for i, name in enumerate(names) if shard in entries[name].holders(layout)]
+            slices = []
+            for i, spec in enumerate(whole_specs):
+                start, stop = entries[spec.name].span(layout, shard)
                 if start < stop:
-                    pieces.append((i, start * spec.width, stop * spec.width))
-            if parts or pieces or bagged:
-                held = Parts(names=[names[i] for i in parts], whole=[whole[p[0]] for p in pieces])
-                size = sum(stop - start for _, start, stop in pieces)
+                    slices.append((i, start * _width(spec, column), stop * _width(spec, column)))
+            if parts or slices or bagged:
+                held = Parts(names=[names[i] for i in parts], whole=[whole[s[0]] for s in slices])
+                size = sum(stop - start for _, start, stop in slices)
                 some = None if len(parts) == len(names) else parts
-                self.shares[shard] = Share(some, held, pieces, size)
-
-
-class Route:
-    """Where each id of a call goes; see `ps.kernels.routing.route`."""
-
-    def __init__(self, plan: Plan, data: bytes, counts: list[int], table: np.ndarray) -> None:
-        self.key, self.data, self.count_list = plan.key, data, counts
-        ids = np.frombuffer(data, np.int64)
-        self.counts = np.array(counts, np.int64)
-        self.cells = np.empty((len(ids), 3), np.int32)
-        self.sent, starts = np.empty((2, plan.layout.shards, len(counts)), np.int64)
-        ordered = np.empty(len(ids), np.int64)
-        owners = plan.layout.owner_array
-        bad = loops.route(
-            ids, self.counts, plan.rules, owners, table, self.cells, self.sent, starts, ordered
-        )
-        if bad >= 0:
-            spec = plan.listed[int(np.searchsorted(np.cumsum(counts), bad, "right"))]
-            raise InvalidError(
-                f"index {ids[bad]} is out of range for {spec.name!r}, whose rows are 0 to "
-                f"{spec.rows - 1}; a table takes any id"
-            )
-        self.sent_lists: list[list[int]] = self.sent.tolist()
-        self.sizes: list[int] = self.sent.dot(plan.widths).tolist()  # values, by shard
-        self.ids: list[Ints] = []
-        start = 0
-        for sent in self.sent_lists:
-            self.ids.append(ordered[start : (start := start + sum(sent))])
-
-    def describe(self, parts: Parts, shard: int, share: Share) -> None:
-        """Fill in what a message to that shard is about."""
-        parts.CopyFrom(share.names)
-        sent = self.sent_lists[shard]
-        parts.counts.extend(sent if share.parts is None else [sent[i] for i in share.parts])
+                self.shards[shard] = ShardPlan(some, held, slices, size)
 
 
 class Router:
-    """For one thread at a time."""
+    """Makes plans, routes and sharded bags, and keeps the latest. For one thread at a time."""
 
     def __init__(self) -> None:
-        self._plans: dict[tuple[object, ...], Plan] = {}
-        self._routes: deque[Route] = deque(maxlen=_ROUTES)
-        self._table = np.empty(1, np.int32)
-        self._splits = WeakKeyDictionary[Bags, tuple[object, Split | None]]()
+        self._owners: BucketOwners | None = None
+        self._plans: dict[tuple[object, ...], RoutingPlan] = {}
+        # Each route is kept under its ids' bytes, its plan's `route_key` and its counts of ids.
+        self._routes: deque[tuple[tuple[bytes, object, list[int]], Route]]
+        self._routes = deque(maxlen=_KEPT_ROUTES)
+        self._table = np.empty(1, np.int32)  # Scratch memory for finding duplicates.
+        self._sharded = WeakKeyDictionary[Bags, tuple[object, ShardedBags | None]]()
 
     def plan(
-        self, view: View, names: Names, whole: Names, purpose: Purpose, bagged: Names = ()
-    ) -> Plan:
-        key = view.layout.version, names, whole, purpose, bagged
+        self,
+        view: View,
+        names: Names,
+        whole: Names,
+        purpose: Purpose,
+        bagged: Names = (),
+        column: str = "",
+    ) -> RoutingPlan:
+        """Returns the plan for these names; `RoutingPlan` explains the arguments."""
+        key = view.layout.version, names, whole, purpose, bagged, column
         if plan := self._plans.get(key):
             return plan
-        if len(self._plans) >= _PLANS:
+        if len(self._plans) >= _KEPT_PLANS:
             self._plans.clear()
-        plan = self._plans[key] = Plan(view, names, whole, purpose, bagged)
+        owners = self._owners_in(view.layout)
+        plan = self._plans[key] = RoutingPlan(view, owners, names, whole, purpose, bagged, column)
         return plan
 
-    def route(self, plan: Plan, ids: Sequence[Ints]) -> Route:
+    def route(self, plan: RoutingPlan, ids: Sequence[Ints]) -> Route:
+        """Returns the route of the ids of each listed part."""
         counts = [array.size for array in ids]
         if sum(counts) > _MOST_IDS:
             raise LimitError(f"one call takes at most {_MOST_IDS:,} ids; split it")
         data = b"".join([array if array.size else NO_INTS for array in ids])  # type: ignore[misc]
-        for route in self._routes:
-            if route.data == data and route.key == plan.key and route.count_list == counts:
+        key = data, plan.route_key, counts
+        for known, route in self._routes:
+            if known == key:
                 return route
-        table, size = self._table, grouping.table_size(max(counts, default=0))
+        table, size = self._table, grouping.table_size(max(counts) if counts else 0)
         if size > len(table):
             table = np.empty(size, np.int32)
-        route = Route(plan, data, counts, table)
+        try:
+            route = Route(plan.rules, np.frombuffer(data, np.int64), counts, table)
+        except RowOutOfRange as error:
+            spec = plan.listed[error.part]
+            raise InvalidError(
+                f"index {error.row} is out of range for {spec.name!r}, whose rows are 0 to "
+                f"{spec.rows - 1}; a table takes any id"
+            ) from None
         if len(data) <= 8 * _KEPT_IDS:
             self._table = table
-            self._routes.appendleft(route)
+            self._routes.appendleft((key, route))
         return route
 
-    def split(self, view: View, spec: Spec, bags: Bags, merged: bool) -> Split | None:
-        """The bags' shares, if they are fewer bytes than rows; see `split_if_smaller`."""
+    def shard_bags(self, view: View, spec: Spec, bags: Bags, merged: bool) -> ShardedBags | None:
+        """Returns the bags divided among the shards, if `shard_if_smaller` finds that better."""
         if not spec.is_table or not math.isfinite(bags.largest_weight):
             return None
         key = view.layout.version, spec.width, merged
-        known = self._splits.get(bags.summed)
+        known = self._sharded.get(bags.summed)
         if known is None or known[0] != key:
-            known = key, split_if_smaller(bags, view.layout, spec.width, merged)
-            self._splits[bags.summed] = known
+            known = key, shard_if_smaller(bags, self._owners_in(view.layout), spec.width, merged)
+            self._sharded[bags.summed] = known
         return known[1]
+
+    def _owners_in(self, layout: Layout) -> BucketOwners:
+        if self._owners is None or self._owners.layout is not layout:
+            self._owners = BucketOwners(layout)
+        return self._owners
 
 
 def check_size(shard: int | None, size: int) -> None:
-    """Of a message to or from a shard, or for None the coordinator."""
+    """Refuses a message that is too large. A `shard` of None stands for the coordinator."""
     if size > limits.MESSAGE_BYTES:
         peer = "the coordinator" if shard is None else f"shard {shard}"
         raise LimitError(
@@ -172,15 +191,22 @@ def check_size(shard: int | None, size: int) -> None:
 
 
 def merge_rule(spec: Spec, purpose: Purpose) -> int:
+    """Returns what the client does with duplicate ids: KEEP, SUM or MEAN."""
     if purpose == "pull":
-        return loops.SUM
+        return SUM
     mode = spec.optimizer.slice_dedup if spec.optimizer and purpose != "assign" else None
-    if mode == "mean":  # a round's mean is over all workers' occurrences, so it needs each of them
-        return loops.MEAN if purpose == "push" else loops.KEEP
-    return loops.SUM if mode else loops.KEEP
+    if mode == "mean":
+        # A round's mean is over all workers' occurrences, so the shard needs each of them.
+        return MEAN if purpose == "push" else KEEP
+    return SUM if mode else KEEP
+
+
+def _width(spec: Spec, column: str) -> int:
+    return 1 if column in spec.per_row else spec.width
 
 
 def _limit(spec: Spec, purpose: Purpose) -> float:
+    """Returns the largest magnitude that a pushed value may have."""
     if purpose == "assign" or spec.optimizer is None:
         return spec.largest_weight
     return spec.optimizer.gradient_limit

@@ -11,12 +11,12 @@ from ps.bags import Features
 from ps.client.directory import Directory
 from ps.client.membership import Membership
 from ps.client.pieces import pull_in_pieces
-from ps.client.pull_request import PullRequest, Wanted
+from ps.client.pull_request import PullRequest, Selection
 from ps.client.routing import Router
-from ps.client.sender import Job, Sender
+from ps.client.sender import PendingPush, PushSender
 from ps.errors import Error, LostPushWarning, OutOfMemoryError
 from ps.kernels import wire
-from ps.protocol.caller import Caller, Moved
+from ps.protocol.caller import Caller, MapChanged
 from ps.protocol.clock import Clock
 from ps.protocol.deadline import Deadline
 from ps.protocol.messages import Answer
@@ -24,13 +24,13 @@ from ps.protocol.peer import Peer
 from ps.protocol.transport import Endpoint, Transport
 from ps.protocol.v1.ps_pb2 import Attend, State
 
-_CONNECT_SECONDS = 5.0  # outlasts a coordinator's restart, and a wrong address still fails soon
+_CONNECT_SECONDS = 5.0  # This outlasts a coordinator's restart, and a wrong address fails soon.
 _CLOSE_SECONDS = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """`ps.connect` checks and documents these."""
+class ClientOptions:
+    """The settings of one client, which `ps.connect` checks and documents."""
 
     mode: str = "async"
     rank: int = 0
@@ -41,10 +41,13 @@ class Options:
 
 
 class Session:
-    """For one thread at a time, except for `directory`, `membership` and `deadline`."""
+    """Everything behind a `Client`: its view of the cluster, its links and its unfinished push.
+
+    It is for one thread at a time, except for `directory`, `membership` and `deadline`.
+    """
 
     def __init__(
-        self, address: str, client: str, options: Options, transport: Transport, clock: Clock
+        self, address: str, client: str, options: ClientOptions, transport: Transport, clock: Clock
     ) -> None:
         self.options, self._clock = options, clock
         self.directory = Directory(Peer(transport, Endpoint(address), "the coordinator"))
@@ -53,14 +56,14 @@ class Session:
         self._encoding = wire.ENCODINGS.index(options.wire)
         self.membership: Membership | None = None
         if options.mode == "sync" or options.max_staleness is not None:
-            terms = Attend(
+            identity = Attend(
                 client=client,
                 rank=options.rank,
                 workers=options.workers,
                 max_staleness=options.max_staleness,
             )
-            self.membership = Membership(terms, transport, self.directory, clock)
-        self._sender = Sender(
+            self.membership = Membership(identity, transport, self.directory, clock)
+        self._sender = PushSender(
             client,
             self._caller,
             self.directory,
@@ -80,17 +83,19 @@ class Session:
             raise
 
     def deadline(self) -> Deadline:
+        """Returns the deadline of a call that begins now."""
         return Deadline(self._clock, self.options.timeout)
 
-    def pull(self, wanted: Wanted, deadline: Deadline) -> dict[str, Floats]:
+    def pull(self, wanted: Selection, deadline: Deadline) -> dict[str, Floats]:
+        """Reads weights. If the map changes meanwhile, the pull starts again."""
         try:
             while True:
-                reading = PullRequest(self._router, self.directory.view, wanted, self._encoding)
-                if reading.is_huge:
+                request = PullRequest(self._router, self.directory.view, wanted, self._encoding)
+                if request.is_huge:
                     return {n: self._pull_pieces(n, ids, "")[0] for n, ids in wanted.items()}
                 try:
-                    return reading.finish(self._fetch(reading, {}, deadline))
-                except Moved:
+                    return request.finish(self._fetch(request, {}, deadline))
+                except MapChanged:
                     continue
         except MemoryError as error:
             raise OutOfMemoryError.of(error) from None
@@ -98,40 +103,47 @@ class Session:
     def pull_column(
         self, name: str, wanted: Ints | Features | None, column: str
     ) -> tuple[Floats, State]:
+        """Reads one stored column, such as an average, and the name's step count and sums."""
         try:
-            if isinstance(wanted, np.ndarray):  # only to refuse at once what is past the limit
+            if isinstance(wanted, np.ndarray):
+                # The request is built only to refuse at once what is past the limit.
                 PullRequest(self._router, self.directory.view, {name: wanted}, wire.FLOAT32, column)
             return self._pull_pieces(name, wanted, column)
         except MemoryError as error:
             raise OutOfMemoryError.of(error) from None
 
-    def push(self, job: Job, wanted: Wanted | None, deadline: Deadline) -> dict[str, Floats]:
+    def push(
+        self, push: PendingPush, wanted: Selection | None, deadline: Deadline
+    ) -> dict[str, Floats]:
+        """Sends a push, and then pulls what is `wanted`, in the same messages where it can."""
         if not wanted:
-            self._sender.send(job, deadline, None)
+            self._sender.send(push, deadline, None)
             return {}
         try:
-            reading = PullRequest(self._router, self.directory.view, wanted, self._encoding)
+            request = PullRequest(self._router, self.directory.view, wanted, self._encoding)
         except MemoryError as error:
             raise OutOfMemoryError.of(error) from None
-        answers = self._sender.send(job, deadline, None if reading.is_huge else reading)
+        answers = self._sender.send(push, deadline, None if request.is_huge else request)
         try:
-            if not reading.is_huge:
-                with contextlib.suppress(Moved):
-                    return reading.finish(self._fetch(reading, answers, deadline))
+            if not request.is_huge:
+                with contextlib.suppress(MapChanged):
+                    return request.finish(self._fetch(request, answers, deadline))
             return self.pull(wanted, deadline)
         except (Error, MemoryError) as error:
             cause = OutOfMemoryError.of(error) if isinstance(error, MemoryError) else error
             raise type(cause)(f"the push was applied, but the pull failed: {cause}") from None
 
     def settle(self, deadline: Deadline) -> None:
+        """Finishes the push that an error interrupted, if there is one."""
         self._sender.settle(deadline)
 
     def audit(self, deadline: Deadline) -> None:
-        """Warn of lost pushes now, where no further push may come to find them."""
+        """Warns of lost pushes now, where no further push may come to find them."""
         self._sender.receipts.audit(deadline)
         self._sender.receipts.warn()
 
     def close(self) -> None:
+        """Finishes any interrupted push, warns of losses, leaves the group and disconnects."""
         deadline = Deadline(self._clock, min(self.options.timeout, _CLOSE_SECONDS))
         try:
             self.settle(deadline)
@@ -150,27 +162,28 @@ class Session:
     def _pull_pieces(
         self, name: str, wanted: Ints | Features | None, column: str
     ) -> tuple[Floats, State]:
-        """Each piece that arrives is progress, so each has a deadline of its own."""
+        """Pulls one name. Each piece that arrives is progress, so each has its own deadline."""
         encoding = wire.FLOAT32 if column else self._encoding
         states: list[State] = []
 
         def pull(ids: Ints | None) -> Floats:
             deadline = self.deadline()
             while True:
-                reading = PullRequest(
+                request = PullRequest(
                     self._router, self.directory.view, {name: ids}, encoding, column
                 )
-                with contextlib.suppress(Moved):
-                    answers = self._fetch(reading, {}, deadline)
+                with contextlib.suppress(MapChanged):
+                    answers = self._fetch(request, {}, deadline)
                     states.extend(answer.reply.state for answer in answers.values())
-                    return reading.finish(answers)[name]
+                    return request.finish(answers)[name]
 
         rows = pull_in_pieces(pull, wanted, self.directory.view.entries[name].spec.width)
         return rows, max(states, key=lambda state: state.step, default=State())
 
     def _fetch(
-        self, reading: PullRequest, answers: dict[int, Answer], deadline: Deadline
+        self, request: PullRequest, answers: dict[int, Answer], deadline: Deadline
     ) -> dict[int, Answer]:
-        if messages := reading.messages(answers, self._caller.scratch):
-            return answers | self._caller.exchange(reading.version, messages, deadline)
+        """Returns `answers` together with those of the shards that are missing from it."""
+        if messages := request.messages(answers, self._caller.scratch):
+            return answers | self._caller.exchange(request.version, messages, deadline)
         return answers

@@ -1,1 +1,1 @@
-"""Specs, messages and their bytes, and the interface of a transport."""
+"""What clients and servers share: specs, messages, retries and the interface of a transport."""

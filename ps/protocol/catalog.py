@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ps.layout import SPREAD, Layout
+from ps.layout import Layout
 from ps.protocol.spec import Spec
 
 
@@ -15,7 +15,7 @@ class Entry(NamedTuple):
 
     def holders(self, layout: Layout) -> range:
         """Returns the shards that hold a part of it."""
-        return range(layout.shards) if self.home == SPREAD else range(self.home, self.home + 1)
+        return layout.holders(self.home)
 
     def span(self, layout: Layout, shard: int) -> tuple[int, int]:
         """Returns the rows of a fixed-shape parameter that a shard holds."""

@@ -1,4 +1,4 @@
-"""How long a call may go on."""
+"""Keeps track of how long a call may still go on."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ from ps.protocol.clock import Clock
 
 
 class Deadline:
-    """Expires `seconds` after it was made, or after slow work last showed progress."""
+    """A time limit that ends `seconds` after it was made, or after slow work last made progress."""
 
     def __init__(
         self, clock: Clock, seconds: float, on_progress: Callable[[], None] | None = None
@@ -20,24 +20,26 @@ class Deadline:
         self._pause = 0.005
 
     def left(self) -> float:
+        """Returns the seconds that are left, which are negative once it has passed."""
         return self._end - self._clock.monotonic()
 
     def elapsed(self) -> float:
         return self._clock.monotonic() - self._start
 
     def extend(self, seconds: float) -> None:
-        """For time in which a message was on its way. At most a whole timeout is left after it."""
+        """Gives back time that a message spent on its way, leaving at most a whole timeout."""
         self._end = min(self._end + seconds, self._clock.monotonic() + self.seconds)
 
     def within(self, seconds: float) -> float:
-        """A timeout of at most `seconds` for one attempt."""
+        """Returns a timeout of at most `seconds` for one attempt."""
         return max(min(seconds, self.left()), 0.001)
 
     def fraction(self, share: float) -> "Deadline":
-        """A separate deadline for one step, with that share of the time that is left."""
+        """Returns a separate deadline for one step, with that share of the time that is left."""
         return Deadline(self._clock, share * self.left())
 
     def note(self, source: object, progress: int) -> None:
+        """Starts the time afresh if a source's count of progress differs from its last one."""
         if self._progress.setdefault(source, progress) != progress:
             self._progress[source] = progress
             self._end = self._clock.monotonic() + self.seconds
@@ -45,7 +47,7 @@ class Deadline:
                 self._on_progress()
 
     def pause(self) -> None:
-        """Back off before another attempt."""
+        """Sleeps before another attempt: for 5 ms at first, and twice as long up to 0.1 s."""
         self._clock.sleep(self.within(self._pause))
         self._pause = min(2 * self._pause, 0.1)
 
@@ -53,7 +55,8 @@ class Deadline:
 class Transfers:
     """Keeps the time that a request and its reply are on their way from counting as a wait.
 
-    Only the longest try is excused, or a request that is sent again and again would never time out.
+    Only the longest attempt is excused, or a request that is sent again and again would never time
+    out.
     """
 
     def __init__(self, deadline: Deadline) -> None:
@@ -61,6 +64,7 @@ class Transfers:
         self._longest = 0.0
 
     def add(self, seconds: float) -> None:
+        """Takes the time that one attempt's messages were on their way."""
         if seconds > self._longest:
             self._deadline.extend(seconds - self._longest)
             self._longest = seconds

@@ -9,7 +9,7 @@ from ps import errors
 from ps.arrays import NO_BYTES, Bytes
 from ps.protocol.v1.ps_pb2 import Control, Reply, Request
 
-_ERRORS: dict[Reply.Status, type[errors.Error]] = {  # each before its base class
+_ERRORS: dict[Reply.Status, type[errors.Error]] = {  # Each comes before its base class.
     Reply.NOT_FOUND: errors.NotFoundError,
     Reply.CONFLICT: errors.ConflictError,
     Reply.INVALID: errors.InvalidError,
@@ -22,14 +22,16 @@ _ERRORS: dict[Reply.Status, type[errors.Error]] = {  # each before its base clas
 
 
 class Message(NamedTuple):
-    """A serialised `Request` without the fields that address it, which differ between attempts."""
+    """A request to send. The fields that address it are added to its header by each attempt."""
 
-    body: bytes
+    body: bytes  # A serialised `Request` without those fields.
     payload: Bytes = NO_BYTES
-    into: Bytes | None = None  # where the reply's payload should land
+    into: Bytes | None = None  # Where to receive the reply's payload; see `Link.receive`.
 
 
 class Answer(NamedTuple):
+    """A reply's header and its payload."""
+
     reply: Reply
     payload: Bytes = NO_BYTES
 
@@ -42,7 +44,7 @@ class Answer(NamedTuple):
 
 
 class Wait(Exception):
-    """Raised by a server to answer WAIT."""
+    """Raised by a server to answer WAIT: it is not ready, and the request should be repeated."""
 
     def __init__(self, message: str, progress: int = 0) -> None:
         super().__init__(message)
@@ -50,15 +52,17 @@ class Wait(Exception):
 
 
 class Retry(Exception):
-    """Raised by a server to answer RETRY."""
+    """Raised by a server to answer RETRY: the sender should refresh its view, and then repeat."""
 
 
 def status_of(error: Exception) -> Reply.Status:
+    """Returns the status that carries an error of this type. Any other is INTERNAL."""
     known = (status for status, kind in _ERRORS.items() if isinstance(error, kind))
     return next(known, Reply.INTERNAL)
 
 
 def reply_to(error: Exception) -> Reply:
+    """Returns the reply to a request whose handler raised this."""
     if isinstance(error, Wait):
         return Reply(status=Reply.WAIT, message=str(error), progress=error.progress)
     if isinstance(error, Retry | errors.FencedError):
@@ -72,11 +76,12 @@ def reply_to(error: Exception) -> Reply:
 
 
 def error_from(status: Reply.Status, message: str) -> errors.Error:
+    """Returns the error that a client raises for a refusal."""
     return _ERRORS.get(status, errors.Error)(message)
 
 
 def hold_seconds(request: Request) -> float:
-    """How long a server may keep a request waiting."""
+    """Returns how long a server may keep a request waiting."""
     return min(request.wait_seconds, 30.0) if request.wait_seconds > 0 else 1.0
 
 

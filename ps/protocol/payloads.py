@@ -68,12 +68,12 @@ class Shape:
         self.push_bytes = self._keys_at + self.key_bytes
 
     def cut_values(self, values: Floats) -> tuple[Floats, Floats, Floats]:
-        """Those of the listed rows, of the whole pieces and of the bags."""
+        """Returns the values of the listed rows, of the whole pieces and of the bags."""
         stop = self.listed + self.whole
         return values[: self.listed], values[self.listed : stop], values[stop:]
 
     def cut_keys(self, payload: Bytes) -> tuple[Ints, list[BagKeys]]:
-        """The listed ids, and the keys of each entry of bags."""
+        """Returns the listed ids, and the keys of each entry of bags."""
         _check_length(payload, self.key_bytes)
         if not self._bags:
             return payload.view(np.int64), []
@@ -93,7 +93,7 @@ class Shape:
         return longs[: self._ids], keys
 
     def cut_push(self, payload: Bytes, pull_bytes: int = 0) -> tuple[Bytes, Bytes, Bytes]:
-        """The encoded values, the keys, and the keys of the pull that follows."""
+        """Returns the encoded values, the keys, and the keys of the pull that follows."""
         # With no keys, the zeros after the values are optional.
         if self.key_bytes or pull_bytes or len(payload) != self.value_bytes:
             _check_length(payload, self.push_bytes + pull_bytes)
@@ -101,7 +101,7 @@ class Shape:
         return payload[: self.value_bytes], payload[self._keys_at : stop], payload[stop:]
 
     def write_keys(self, payload: Bytes, ids: Ints, bags: Iterable[BagKeys] = ()) -> Bytes:
-        """Fill `payload`, which has `key_bytes`, and return it."""
+        """Writes the keys to `payload`, whose length is `key_bytes`, and returns it."""
         if not self._bags:
             payload.view(np.int64)[:] = ids
             return payload
@@ -117,7 +117,7 @@ class Shape:
     def write_push(
         self, payload: Bytes, ids: Ints, bags: Iterable[BagKeys] = (), pulled: Bytes = NO_BYTES
     ) -> Bytes:
-        """Fill in all of a push but its values, and return the place for those."""
+        """Fills in all of a push but its values, and returns the place for those."""
         stop = self.push_bytes
         if self._keys_at > self.value_bytes:
             payload[self.value_bytes : self._keys_at] = 0
@@ -128,12 +128,12 @@ class Shape:
 
 
 def key_bytes(parts: Parts) -> int:
-    """The size of the payload that a pull of these parts carries."""
+    """Returns the size of the payload that a pull of these parts carries."""
     return Shape(sum(parts.counts), 0, bags=parts.bags).key_bytes
 
 
 def pack_rows(values: Floats, ids: Ints) -> Bytes:
-    """The payload of a `Create`, which is laid out like that of a push."""
+    """Returns the payload of a `Create`, which is laid out like that of a push."""
     shape = Shape(ids.size, values.size)
     payload = np.empty(shape.push_bytes, np.uint8)
     shape.write_push(payload, ids.reshape(-1)).view(np.float32)[:] = values.reshape(-1)
@@ -141,7 +141,7 @@ def pack_rows(values: Floats, ids: Ints) -> Bytes:
 
 
 def unpack_rows(payload: Bytes, values: int, ids: int) -> tuple[Floats, Ints]:
-    """The inverse of `pack_rows`, for so many values and ids."""
+    """Undoes `pack_rows`, given the numbers of values and ids."""
     encoded, keys, _ = Shape(ids, values).cut_push(payload)
     return encoded.view(np.float32), keys.view(np.int64)
 

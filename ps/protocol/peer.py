@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 
-from ps.errors import UnavailableError
-from ps.protocol.deadline import Deadline, Transfers
+from ps.errors import Error, UnavailableError
+from ps.protocol.deadline import Deadline
 from ps.protocol.messages import Answer, Message, error_from
+from ps.protocol.retry import BYTES_PER_SECOND, PATIENCE, RetryLoop, asks_to_repeat
 from ps.protocol.transport import Endpoint, Link, Transport
-from ps.protocol.trip import BYTES_PER_SECOND
 from ps.protocol.v1.ps_pb2 import Reply, Request
-
-_PATIENCE = 5.0
 
 
 class Peer:
-    """Safe for several threads: each call borrows a link of its own."""
+    """Calls one server, such as the coordinator.
+
+    It is safe for several threads, because each call borrows a link of its own.
+    """
 
     def __init__(self, transport: Transport, endpoint: Endpoint, name: str) -> None:
         self._transport = transport
@@ -25,7 +26,7 @@ class Peer:
     def attempt(
         self, message: Message, timeout: float, on_transfer: Callable[[float], None] | None = None
     ) -> Answer:
-        """One try, which may end in any status but RETRY: that raises `UnavailableError`.
+        """Tries once, and returns a reply of any status but RETRY, which raises `UnavailableError`.
 
         `on_transfer` is told for how many seconds the request and the reply were on their way.
         """
@@ -36,11 +37,11 @@ class Peer:
         try:
             try:
                 link.send(message.body, message.payload, timeout)
-                head, payload = link.receive(timeout)
+                header, payload = link.receive(timeout)
             finally:
                 if on_transfer:
                     on_transfer(link.transfer_seconds())
-            answer = Answer(Reply.FromString(head), payload.copy())
+            answer = Answer(Reply.FromString(header), payload.copy())
         except BaseException:
             link.close()
             raise
@@ -53,39 +54,63 @@ class Peer:
 
     def call(self, message: Message, deadline: Deadline) -> Answer:
         """Repeats the request until it is answered with OK or refused."""
-        # Let the server hold a large request for longer, because every repeat sends it again.
-        hold = min(1 + len(message.payload) / BYTES_PER_SECOND, deadline.seconds / 3)
-        body = Request(wait_seconds=hold).SerializeToString() + message.body
-        timeout = _PATIENCE + hold + len(message.payload) / BYTES_PER_SECOND
-        message, trouble, transfers = message._replace(body=body), "", Transfers(deadline)
-        waiting = False  # The server answers, and says that something else is at fault.
-        while True:
-            try:
-                answer = self.attempt(message, deadline.within(timeout), transfers.add)
-            except UnavailableError as error:
-                if deadline.left() > 0 or not trouble:  # else it was only cut short
-                    trouble, waiting = str(error), False
-                deadline.pause()
-            else:
-                reply = answer.reply
-                if reply.status == Reply.OK:
-                    return answer
-                if reply.status != Reply.WAIT:
-                    raise error_from(reply.status, reply.message)
-                trouble, waiting = reply.message, True
-                deadline.note(self._name, reply.progress)
-            if deadline.left() <= 0:
-                blamed = "" if waiting else f" on {self._name}"
-                raise UnavailableError(f"gave up{blamed} after {deadline.seconds:g} s: {trouble}")
+        return _PeerCall(self, self._name, message, deadline).run()
 
     def close(self) -> None:
+        """Closes the links. One that is in use is closed when its call ends."""
         self._closed = True
         self.hang_up()
 
     def hang_up(self) -> None:
-        """Close the links that are not in use."""
+        """Closes the links that are not in use."""
         while True:
             try:
                 self._idle.pop().close()
             except IndexError:
                 return
+
+
+class _PeerCall(RetryLoop[Answer]):
+    """The attempts of one `Peer.call`."""
+
+    def __init__(self, peer: Peer, name: str, message: Message, deadline: Deadline) -> None:
+        work = len(message.payload) / BYTES_PER_SECOND
+        # Let the server hold a large request for longer, because every repeat sends it again.
+        hold = min(1 + work, deadline.seconds / 3)
+        body = Request(wait_seconds=hold).SerializeToString() + message.body
+        self._peer, self._name = peer, name
+        self._message = Message(body, message.payload, message.into)
+        self.deadline, self.fixed_patience = deadline, PATIENCE + hold + work
+        self._failure: str | None = None  # Why the latest attempt got no answer, if it got none.
+        # What to report on giving up. The server is not blamed if it said what it is waiting for.
+        self._reason, self._blamed = "", name
+
+    def attempt(self, patience: float) -> Answer | None:
+        try:
+            answer = self._peer.attempt(self._message, patience, self._note_transfer)
+        except UnavailableError as error:
+            self._failure = str(error)
+            return None
+        reply = answer.reply
+        if reply.status == Reply.OK:
+            return answer
+        if not asks_to_repeat(reply, self._name, self.deadline):
+            raise error_from(reply.status, reply.message)
+        self._failure, self._reason, self._blamed = None, reply.message, ""
+        return None
+
+    def back_off(self) -> None:
+        if self._failure is not None:
+            self._reason, self._blamed = self._failure, self._name
+            self.deadline.pause()
+            if self.deadline.left() <= 0:  # Unlike a shard's, this address cannot have changed.
+                raise self.give_up()
+
+    def give_up(self) -> Error:
+        # An attempt that the deadline cut short says less than an earlier one.
+        if self._failure is not None and not self._reason:
+            return self.timeout_error(self._failure, self._name)
+        return self.timeout_error(self._reason, self._blamed)
+
+    def _note_transfer(self, seconds: float) -> None:
+        self.transfer_seconds = seconds

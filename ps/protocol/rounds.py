@@ -1,4 +1,8 @@
-"""What workers and servers share of rounds. Anyone who knows a decision may carry it out."""
+"""The code for synchronous rounds that workers and servers share.
+
+The leading shard decides whose pushes count in a round. Anyone who knows that decision may carry it
+to the shards, and the first copy to reach a shard applies the round there.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -11,7 +15,7 @@ from ps.protocol.v1.ps_pb2 import Apply, Decision, Request
 
 
 def heartbeat_seconds(worker_timeout: float) -> float:
-    """The time between a worker's signs of life to the leader of its group."""
+    """Returns the time between a worker's signs of life to the leader of its group."""
     return min(worker_timeout / 5, 2.0)
 
 
@@ -22,7 +26,11 @@ def finish_round(
     deadline: Deadline,
     extend: Callable[[int, Apply], Message] | None = None,
 ) -> dict[int, Answer]:
-    """`extend` makes a shard's message out of the plain `Apply`."""
+    """Has every shard apply a round, and returns their answers.
+
+    A shard that needs STORM's sums of squares over all shards first answers with its own terms, and
+    is then sent the totals. `extend` makes a shard's message out of the plain `Apply`.
+    """
 
     def send(shards: Iterable[int], totals: dict[str, float]) -> dict[int, Answer]:
         make = extend or (lambda _, apply: Message(Request(apply=apply).SerializeToString()))
@@ -33,8 +41,8 @@ def finish_round(
     while waiting := [shard for shard, answer in answers.items() if not answer.reply.applied]:
         terms: dict[str, list[float]] = {}
         for shard in waiting:
-            for name, share in answers[shard].reply.square_sums.items():
-                terms.setdefault(name, []).extend(share.terms)
+            for name, partial in answers[shard].reply.square_sums.items():
+                terms.setdefault(name, []).extend(partial.terms)
         for reply, _ in answers.values():
             if reply.applied:
                 terms.update({name: list(s.terms) for name, s in reply.square_sums.items()})
@@ -43,7 +51,7 @@ def finish_round(
 
 
 def exact_terms(values: list[float]) -> list[float]:
-    """A few numbers with exactly the same sum, so that shares add up alike in any grouping."""
+    """Returns a few numbers with exactly the same sum, so that no grouping changes a total."""
     terms: list[float] = []
     while rest := math.fsum([*values, *(-term for term in terms)]):
         terms.append(rest)

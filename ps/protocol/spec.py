@@ -19,18 +19,21 @@ from ps.slices import as_choice, as_integer
 DEFAULT_INIT = Normal(std=0.01)
 DEFAULT_COUNTERS = 1 << 24
 SOURCES = ("weights", "ema", "teacher")
-# With fewer, `ps.kernels.index.admission` halves a bucket's counts before an id's can reach `min_count`.
+# With fewer counters, `ps.kernels.index.admission` would halve a bucket's counts before any id's
+# could reach `min_count`.
 _COUNTERS_PER_COUNT = 1 << 15
 _TABLE_OPTIONS = ("seed", "dtype", "min_count", "max_age", "max_rows", "evict", "counters")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
+    """The declaration of a table or parameter. It is checked when it is made, and never changes."""
+
     name: str
     is_table: bool
-    shape: tuple[int, ...]  # of a table, that of one row
+    shape: tuple[int, ...]  # For a table, this is the shape of one row.
     optimizer: Optimizer | None
-    # For tables alone; `Client.create_table` documents them.
+    # The remaining fields are for tables alone, and `Client.create_table` documents them.
     init: Initializer = DEFAULT_INIT
     seed: int = 0
     dtype: str = "float32"
@@ -95,7 +98,7 @@ class Spec:
 
     @cached_property
     def rows(self) -> int:
-        """Of a fixed-shape parameter; 0 for a table."""
+        """The number of rows of a fixed-shape parameter, or 0 for a table."""
         return 0 if self.is_table else math.prod(self.shape[:1])
 
     @cached_property
@@ -104,12 +107,13 @@ class Spec:
 
     @cached_property
     def key(self) -> int:
-        """Seeds the initial rows and stochastic rounding."""
+        """The seed of the initial rows and of stochastic rounding, which depends on the name."""
         digest = xxhash.xxh3_64_digest(self.name.encode(), seed=self.seed % 2**64)
         return int.from_bytes(digest, signed=True)
 
     @cached_property
     def averages(self) -> tuple[str, ...]:
+        """The columns that hold moving averages of the weights."""
         if self.optimizer is None:
             return ()
         dense = () if self.is_table else self.optimizer.averages(False)
@@ -129,16 +133,17 @@ class Spec:
 
     @cached_property
     def row_bytes(self) -> int:
+        """The memory that one row takes in all its columns."""
         return 4 * sum(self.columns.values()) - 2 * self.width * (self.dtype == "bfloat16")
 
     @property
     def rows_in_a_piece(self) -> int:
-        """Of a first value that travels in pieces."""
+        """The rows in each piece of a first value that is too large for one message."""
         return max(limits.PIECE_BYTES // (4 * self.width + 8 * self.is_table), 1)
 
     @cached_property
     def initial_sum(self) -> float | None:
-        """Set for STORM alone, which keeps a sum over the whole parameter."""
+        """The start of STORM's sum over the whole parameter, or None for any other optimizer."""
         return self.optimizer.initial_sum if self.optimizer else None
 
     @property
@@ -147,12 +152,12 @@ class Spec:
 
     @property
     def may_split(self) -> bool:
-        """Norms, sums and averages of a fixed-shape parameter need it on one shard."""
+        """Whether a fixed-shape parameter may be spread. Norms, sums and averages prevent that."""
         norms = self.optimizer is not None and self.optimizer.needs_norms(False)
         return not (norms or self.averages or self.initial_sum is not None)
 
     def check_gradient(self, sparse: bool) -> Optimizer:
-        """The optimizer, if it takes this kind of gradient."""
+        """Returns the optimizer, or raises unless it takes this kind of gradient."""
         if self.optimizer is None:
             raise InvalidError(f"{self.name!r} has no optimizer, so it takes no gradients")
         if self.is_table and not sparse:
@@ -163,7 +168,7 @@ class Spec:
         return self.optimizer
 
     def column_of(self, source: str) -> str:
-        """Where the values are that a pull asks for."""
+        """Returns the column that a pull from that source reads."""
         if as_choice(source, "source", SOURCES) == "weights":
             return WEIGHTS
         if source not in self.averages:
@@ -175,6 +180,7 @@ class Spec:
         return source
 
     def check_same(self, other: "Spec") -> None:
+        """Raises `ConflictError`, naming the differences, unless `other` declares the same."""
         if self == other:
             return
         mine, theirs = self.to_json(), other.to_json()

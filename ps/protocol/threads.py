@@ -24,6 +24,7 @@ class Latch:
             waiter.release()
 
     def wait(self, timeout: float | None = None) -> bool:
+        """Returns whether the latch is set, once it is or the timeout has passed."""
         if not self.is_set:
             waiter = threading.Lock()
             waiter.acquire()
@@ -35,7 +36,10 @@ class Latch:
 
 
 def start_thread(target: Callable[[], object], name: str, *, daemon: bool = True) -> None:
-    """If this is interrupted, the thread may or may not run. Raises as `Thread.start` does."""
+    """Starts a thread, or raises as `Thread.start` does.
+
+    If this is interrupted, the thread may or may not run.
+    """
     thread = threading.Thread(target=target, name=name, daemon=daemon)
     if threading.current_thread() is not threading.main_thread():
         thread.start()

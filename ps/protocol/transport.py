@@ -1,6 +1,6 @@
 """How messages travel, as seen by clients and servers.
 
-A message is a *head* (a serialised `Request` or `Reply`) and a *payload* (raw tensors). A
+A message is a *header* (a serialised `Request` or `Reply`) and a *payload* (raw tensors). A
 transport reads neither. Every payload that it hands over starts on an 8-byte boundary.
 """
 
@@ -11,9 +11,11 @@ from ps.arrays import Bytes
 
 
 class Endpoint(NamedTuple):
-    address: str  # gRPC's host:port
-    tcp: str = ""  # the direct lane's host:port, if it is offered
-    local: str = ""  # the name of the shared-memory lane's socket, if it is offered
+    """The addresses at which one server listens."""
+
+    address: str  # The host:port for gRPC.
+    tcp: str = ""  # The host:port for the direct lane over TCP, if that is offered.
+    local: str = ""  # The name of the socket for the shared-memory lane, if that is offered.
 
 
 class Link(Protocol):
@@ -24,28 +26,30 @@ class Link(Protocol):
     any exception the link can only be closed.
     """
 
-    kind: str  # "grpc", "tcp" or "shm"
+    kind: str  # It is "grpc", "tcp" or "shm".
 
     def scratch(self, size: int) -> Bytes:
-        """Memory in which to build the next payload, so that `send` need not copy it.
+        """Returns memory in which to build the next payload, so that `send` need not copy it.
 
         Only the next `scratch` or `send` overwrites it. It stays readable after `close`.
         """
 
-    def send(self, head: bytes, payload: Bytes, timeout: float) -> None:
-        """`payload` must stay unchanged until `receive` returns."""
+    def send(self, header: bytes, payload: Bytes, timeout: float) -> None:
+        """Sends a request. `payload` must stay unchanged until `receive` returns."""
 
     def receive(self, timeout: float, into: Bytes | None = None) -> tuple[bytes, Bytes]:
-        """The reply. Its payload is valid until the next `send`, and stays so after `close`.
+        """Returns the reply's header and payload.
 
-        A payload of exactly the size of `into` is written there, and `into` is returned, unless it
-        already lies in this process's memory.
+        The payload is valid until the next `send`, and stays so after `close`. One of exactly the
+        size of `into` is written there, and `into` is returned, unless it already lies in this
+        process's memory.
         """
 
     def transfer_seconds(self) -> float:
-        """How long the latest request and its reply were on their way, without the wait between.
+        """Returns how long the latest request and its reply were on their way.
 
-        It may be asked after an exception too, and costs a system call.
+        The wait between them is left out. It may be called after an exception too, and costs a
+        system call.
         """
 
     def hang_up(self) -> None:
@@ -55,8 +59,10 @@ class Link(Protocol):
 
 
 class Transport(Protocol):
+    """Opens links to servers: over a real network, or in the simulator."""
+
     def connect(self, endpoint: Endpoint, timeout: float) -> Link:
-        """Raises `UnavailableError` at once if nothing listens there."""
+        """Returns a new link. Raises `UnavailableError` at once if nothing listens there."""
 
 
 Allocate = Callable[[int], Bytes]
@@ -64,6 +70,7 @@ Allocate = Callable[[int], Bytes]
 Handler = Callable[[bytes, Bytes, Allocate], tuple[bytes, Bytes]]
 """Answers one request, on the connection's own thread, and may block for a second or so.
 
-The request's payload may be read-only, and is valid until the handler returns. `allocate` gives
-memory for the reply's payload, at most once per request, and never overlaps the request's.
+It takes a header, a payload and `allocate`, and returns the reply's header and payload. The
+request's payload may be read-only, and is valid until the handler returns. `allocate` gives memory
+for the reply's payload, at most once per request, and never overlaps the request's.
 """

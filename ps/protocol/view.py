@@ -10,29 +10,36 @@ from ps.protocol.catalog import Entry
 from ps.protocol.transport import Endpoint
 from ps.protocol.v1.ps_pb2 import Reply, Request
 
-LEADER = 0  # the shard that leads the workers' group; scaling never removes it
+LEADER = 0  # This shard leads the workers' group. Scaling never removes it.
 
 
 class ShardInfo(NamedTuple):
-    endpoint: Endpoint = Endpoint("")
-    epoch: int = 0
-    failure: Reply.Status = Reply.OK
-    message: str = ""
+    """What is known of the process that now runs a shard."""
+
+    endpoint: Endpoint = Endpoint("")  # Its address is empty while the shard is starting.
+    epoch: int = 0  # Each start of the shard gets a higher one.
+    failure: Reply.Status = Reply.OK  # Any other status means that the shard cannot serve.
+    message: str = ""  # The reason for that failure.
 
 
 @dataclass(frozen=True, eq=False)
 class View:
-    cluster: str
+    """The map, the shards and the catalog as they were at one moment. It never changes."""
+
+    cluster: str  # The cluster's id, which tells it from another that takes its address.
     layout: Layout
     shards: tuple[ShardInfo, ...]
     entries: Mapping[str, Entry]
 
     @cached_property
     def headers(self) -> list[bytes]:
-        """The fields that address each shard. Protobuf merges them with whatever follows."""
+        """The start of a request's header for each shard, with the fields that address it.
+
+        Protobuf merges these with whatever serialised fields follow them.
+        """
         return [
             Request(
-                cluster=self.cluster, shard=i, epoch=member.epoch, map_version=self.layout.version
+                cluster=self.cluster, shard=i, epoch=info.epoch, map_version=self.layout.version
             ).SerializeToString()
-            for i, member in enumerate(self.shards)
+            for i, info in enumerate(self.shards)
         ]

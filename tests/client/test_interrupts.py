@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ps
-from ps.client import call_queue as turns
+from ps.client import call_queue
 from ps.client.call_queue import CallQueue
 from ps.transport import alarms
 from tests.interrupts import interruptions, on_another_thread
@@ -99,7 +99,7 @@ def test_finishing_an_earlier_push(cluster, name, monkeypatch):
 
 @pytest.mark.parametrize("idle", [False, True], ids=["its thread runs", "its thread has ended"])
 def test_a_future(idle, monkeypatch):
-    monkeypatch.setattr(turns, "_IDLE_SECONDS", 0.0 if idle else 0.25)
+    monkeypatch.setattr(call_queue, "_IDLE_SECONDS", 0.0 if idle else 0.25)
     queue, done = CallQueue(), []
 
     def use():

@@ -3,7 +3,7 @@
 import itertools
 
 from ps.client.client import Client
-from ps.client.session import Options, Session
+from ps.client.session import ClientOptions, Session
 from ps.coordinator.service import Coordinator
 from ps.errors import Error
 from ps.kernels.devices import open_backend
@@ -38,7 +38,7 @@ class Cluster:
         scheduler = self.scheduler
         while True:
             try:
-                terms = Options(**{"timeout": TIMEOUT, **options})
+                terms = ClientOptions(**{"timeout": TIMEOUT, **options})
                 session = Session(self.address, name, terms, self.world.network, scheduler)
                 break
             except Error as error:  # connecting is impatient by design

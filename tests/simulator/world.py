@@ -12,8 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from ps import limits
-from ps.client import call_queue as turns
-from ps.client import pieces
+from ps.client import call_queue, pieces
 from ps.coordinator import catalog_pages as pages
 from ps.coordinator import shard_caller as fleet
 from ps.errors import Error
@@ -125,10 +124,10 @@ class World:
         }
         modules = [module for name, module in sys.modules.items() if name.startswith(_LAYERS)]
         # Nor must its futures warn, at a time that the collector chooses.
-        quiet = type("Call", (turns._Call,), {"__del__": lambda _: None})
+        quiet = type("Call", (call_queue._Call,), {"__del__": lambda _: None})
         return [
             (m, name, new) for m in modules for name, new in stand_ins.items() if name in vars(m)
-        ] + [(turns, "_Call", quiet), (fleet, "TIMEOUT", TIMEOUT)]
+        ] + [(call_queue, "_Call", quiet), (fleet, "TIMEOUT", TIMEOUT)]
 
     def _miniature(self):
         """Sizes at which a few dozen rows take several segments, snapshots and chunks."""

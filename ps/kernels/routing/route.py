@@ -1,234 +1,136 @@
-"""The client's loops: find duplicates and shards, merge gradients, and spread pulled rows out.
+"""Routes the ids of one call to their shards, and moves rows to and from the shards' messages."""
 
-All the parts of a call are laid end to end. `route` gives each id a *cell*: the shard that it goes
-to, its row among that shard's ids of the same part, and how often it occurs (0 for a repeat).
-"""
-
-from typing import Any
+from collections.abc import Mapping, Sequence
+from operator import mul
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
-from numpy.typing import NDArray
 
-from ps.arrays import Floats, Ints
-from ps.kernels.hashing import bucket, hash_id
-from ps.kernels.jit import BOOL, F32, I64, VOID, inline, kernel, reads, writes
-from ps.kernels.routing.grouping import I32, USES, Words, find_firsts
-from ps.kernels.unsafe.pointers import address_of, floats_at, ints_at, lanes_beyond, prefetch
-
-# The columns of `rules`, which has a row per part. ROWS is 0 for a table.
-WIDTH, ROWS, HOME, MERGE = range(4)
-KEEP, SUM, MEAN = range(3)  # values of MERGE
-SHARD, ROW, OCCURRENCES = range(3)  # the columns of `cells`
-# The columns of `sources`, which are addresses. BOUNDS is 0 unless the values have a row per bag.
-VALUES, BOUNDS, FACTORS = range(3)
-
-_AHEAD = 16
-_STREAM_AHEAD = 8192  # bytes; the CPU's own prefetcher stops at every page
+from ps.arrays import Floats, Ints, aligned_floats
+from ps.bags import Bags, Feature
+from ps.kernels import wire
+from ps.kernels.cpu.sums import sum_addresses
+from ps.kernels.pooling import groups_of
+from ps.kernels.routing import route_loops
+from ps.kernels.routing.buffers import ShardBuffers, floats_address, ints_address
+from ps.kernels.routing.checks import check_groups
+from ps.kernels.routing.grouping import Words
+from ps.kernels.routing.rules import RoutingRules
 
 
-def _vector_move(lanes: int, add: bool) -> Any:
-    """Rows are too short for the loops that the compiler vectorises by itself."""
+class RowOutOfRange(IndexError):
+    """An id names a row that its fixed-shape parameter does not have."""
 
-    def typer(_context: Any, _target: Any, _source: Any, _factor: Any, _bound: Any) -> Any:
-        def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-            vector = ir.VectorType(ir.FloatType(), lanes)
-            target, source = (builder.inttoptr(a, vector.as_pointer()) for a in arguments[:2])
-            value = builder.load(source, align=4, typ=vector)
-            one = builder.insert_element(vector(None), arguments[2], ir.IntType(32)(0))
-            spread = ir.VectorType(ir.IntType(32), lanes)(None)
-            value = builder.fmul(value, builder.shuffle_vector(one, one, spread))
-            if add:
-                value = builder.fadd(builder.load(target, align=4, typ=vector), value)
-            builder.store(value, target, align=4)
-            return lanes_beyond(builder, value, arguments[3])
-
-        return I64(I64, I64, F32, I32), generate
-
-    return intrinsic(typer)
+    def __init__(self, part: int, row: int) -> None:
+        super().__init__(f"part {part} has no row {row}")
+        self.part, self.row = part, row
 
 
-def _row_move(add: bool) -> Any:
-    line, quarter, one = (_vector_move(lanes, add) for lanes in (16, 4, 1))
+class Route:
+    """Says where in which shard's message the row of each id of a call lies.
 
-    def move(target: int, source: int, size: int, factor: np.float32, bound: int) -> int:
-        """Not 0 if it wrote a value beyond `bound`. Finding out is free where that is ignored."""
-        done = beyond = 0
-        while done + 64 <= size:
-            beyond |= line(target + done, source + done, factor, bound)
-            done += 64
-        while done + 16 <= size:
-            beyond |= quarter(target + done, source + done, factor, bound)
-            done += 16
-        while done < size:
-            beyond |= one(target + done, source + done, factor, bound)
-            done += 4
-        return beyond
+    A call has a *part* for each table or parameter, and `ids` has `counts[p]` ids for part p, end
+    to end. A message has its rows part by part, with one for each distinct id unless the part's
+    rule is KEEP. `table` is scratch memory of at least `grouping.table_size(max(counts))`.
 
-    move.__qualname__ = "add_row" if add else "copy_row"  # numba names the code after it
-    return inline(move)
-
-
-_copy_row, _add_row = _row_move(add=False), _row_move(add=True)
-
-
-@kernel([I64(reads(F32)), I64(reads(I64)), I64(reads(types.uint8))])
-def address(array: NDArray[Any]) -> int:
-    """Several times quicker than `array.ctypes.data`."""
-    return address_of(array)  # type: ignore[no-any-return]
-
-
-@kernel(
-    I64(
-        reads(I64), reads(I64), reads(I64, 2), reads(I32),
-        writes(I32), writes(I32, 2), writes(I64, 2), writes(I64, 2), writes(I64),
-    ),
-    uses=USES,
-)  # fmt: skip
-def route(
-    ids: Ints,
-    counts: Ints,
-    rules: Ints,
-    owners: Words,
-    table: Words,
-    cells: Words,
-    sent: Ints,
-    starts: Ints,
-    ordered: Ints,
-) -> int:
-    """Fill `cells`, and `ordered` with the ids to send, by shard and then by part.
-
-    `sent[shard, part]` of them begin at `starts[shard, part]`. Returns the position of an id that
-    is out of range, or -1.
+    The methods take a flat float32 array for each shard, whose start holds those rows. They raise
+    `TypeError` for an array of another type or one that is not contiguous, and `ValueError` for
+    one of the wrong size, before they touch any. No array may change while a method runs.
     """
-    shards, start = len(sent), 0
-    sent[:] = 0
-    for part in range(len(counts)):
-        rows, home, merging = rules[part, ROWS], rules[part, HOME], rules[part, MERGE] != KEEP
-        stop = start + counts[part]
-        # A loop for each stage is quicker than one for all, whose steps would wait on each other.
-        wanted, hashes, mine = ids[start:stop], ordered[start:stop], cells[start:stop]
-        for i in range(len(wanted)):
-            hashes[i] = hash_id(wanted[i])
-        for i in range(len(wanted)):
-            if rows == 0:
-                mine[i, SHARD] = owners[np.uint64(bucket(np.uint64(hashes[i])))]
-            elif 0 <= wanted[i] < rows:
-                mine[i, SHARD] = home if home >= 0 else ((wanted[i] + 1) * shards - 1) // rows
-            else:
-                return start + i
-            mine[i, ROW] = i
-        if merging:
-            find_firsts(wanted, hashes, table, mine[:, ROW])
-        for i in range(len(wanted)):
-            # Unsigned, which spares the test for indices that count from the end.
-            first, to = np.uint32(mine[i, ROW]), np.uint32(mine[i, SHARD])
-            taken = sent[to, part]
-            mine[i, ROW], mine[i, OCCURRENCES] = taken, 0
-            mine[i, ROW] = mine[first, ROW]
-            mine[first, OCCURRENCES] += 1
-            sent[to, part] = taken + (first == i)
-        start = stop
-    start = 0
-    for shard in range(shards):
-        for part in range(len(counts)):
-            starts[shard, part] = start
-            start += sent[shard, part]
-    start = 0
-    for part in range(len(counts)):
-        for i in range(start, start + counts[part]):
-            cell = np.uint64(i)
-            place = starts[np.uint32(cells[cell, SHARD]), part] + cells[cell, ROW]
-            ordered[np.uint64(place)] = ids[cell]
-        start += counts[part]
-    return -1
 
+    __slots__ = ("_cells", "_count_array", "_counts", "_rules", "_sent", "ids", "sent", "sizes")
 
-@inline
-def _cell_address(cells: Words, i: int, bases: Ints, size: int) -> int:
-    cell = np.uint64(i)
-    return bases[np.uint32(cells[cell, SHARD])] + cells[cell, ROW] * size  # type: ignore[no-any-return]
+    def __init__(self, rules: RoutingRules, ids: Ints, counts: Sequence[int], table: Words) -> None:
+        self._rules, self._counts = rules, tuple(counts)
+        self._count_array = count_array = np.array(counts, np.int64)
+        self._cells = cells = np.empty((len(ids), 3), np.int32)
+        self._sent = sent = np.empty((rules.owners.layout.shards, len(counts)), np.int64)
+        starts, ordered = np.empty(sent.shape, np.int64), np.empty(len(ids), np.int64)
+        bad = route_loops.route(
+            ids, count_array, rules.matrix, rules.owners.array, table, cells, sent, starts, ordered
+        )
+        if bad >= 0:
+            raise RowOutOfRange(int(count_array.cumsum().searchsorted(bad, "right")), int(ids[bad]))
+        # For each shard: how many ids of each part it is sent, the values in their rows, the ids.
+        self.sent: list[list[int]] = sent.tolist()
+        self.sizes: tuple[int, ...] = tuple(sent.dot(rules.width_array).tolist())
+        self.ids: list[Ints] = []
+        start = 0
+        for own in self.sent:
+            self.ids.append(ordered[start : (start := start + sum(own))])
 
+    def merge(
+        self,
+        sources: Sequence[tuple[Floats, Bags | None]],
+        limits: Floats,
+        messages: Mapping[int, Floats],
+    ) -> int:
+        """Writes each part's rows to the shards' `messages`, merging those of duplicate ids.
 
-@inline
-def _next_part(bases: Ints, sent: Ints, part: int, size: int) -> None:
-    for shard in range(len(bases)):
-        bases[shard] += sent[shard, part] * size
+        A source is flat values with a row for each id, or with a row for each of its bags. Returns
+        a part in which a merged value is NaN or beyond the part's item of `limits`, or else -1.
+        """
+        rules = self._rules
+        addresses: list[int] = []
+        for (values, bags), count, width in zip(sources, self._counts, rules.widths, strict=True):
+            rows, bounds, weights = count, 0, 0
+            if bags is not None:
+                check_groups(bags.bounds, count, bags.weights)
+                rows, bounds = len(bags), ints_address(bags.bounds)
+                weights = 0 if bags.weights is None else floats_address(bags.weights)
+            addresses += floats_address(values), bounds, weights
+            if len(values) != rows * width:
+                raise ValueError(f"{len(values):,} values are not {rows:,} rows of {width:,}")
+        targets = ShardBuffers(messages, self.sizes, True)
+        if route_loops.merge(
+            self._count_array, rules.matrix, self._cells, self._sent,
+            limits, np.array(addresses, np.int64), targets.cursors,
+        ):  # fmt: skip
+            # Some partial sum was out of range, but only the final ones count.
+            for shard, size in enumerate(self.sizes):
+                if size:
+                    sent = self._sent[shard]
+                    bad = wire.first_exceeding(messages[shard], sent, rules.width_array, limits)
+                    if bad >= 0:
+                        return bad
+        return -1
 
+    def expand(self, replies: Mapping[int, Floats], parts: int) -> list[Floats]:
+        """Returns a row for each id of the first `parts` parts, as a flat array for each part."""
+        if not 0 <= parts <= len(self._counts):
+            raise ValueError(f"there are {len(self._counts)} parts, not {parts}")
+        rules, sources = self._rules, ShardBuffers(replies, self.sizes, False)
+        sizes = list(map(mul, self._counts[:parts], rules.widths))
+        out = aligned_floats(1, sum(sizes))[0]
+        route_loops.expand(
+            self._count_array, parts, rules.matrix, self._cells, self._sent, sources.cursors, out
+        )
+        rows, start = [], 0
+        for size in sizes:
+            rows.append(out[start : (start := start + size)])
+        return rows
 
-@kernel(
-    BOOL(
-        reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2),
-        reads(F32), reads(I64, 2), writes(I64),
-    )
-)  # fmt: skip
-def merge(
-    counts: Ints, rules: Ints, cells: Words, sent: Ints, limits: Floats, sources: Ints, bases: Ints
-) -> bool:
-    """Add each part's rows into the shards' buffers at `bases`.
+    def pool(self, replies: Mapping[int, Floats], features: Sequence[Sequence[Feature]]) -> None:
+        """Pools the bags of the last parts, straight from the distinct rows in the replies.
 
-    Where a part has bags, each id takes its bag's row, times its own factor if there are any.
-    Returns whether any sum along the way was NaN or beyond its part's limit.
-    """
-    start = beyond = 0
-    for part in range(len(counts)):
-        size, stop = 4 * rules[part, WIDTH], start + counts[part]
-        source, bound = sources[part, VALUES] - size, np.float32(limits[part]).view(np.int32)
-        bounds, factors = sources[part, BOUNDS], sources[part, FACTORS]
-        bag, end = 0, start  # The ids before `end` take the row at `source`.
-        for i in range(start, stop):
-            while i == end:
-                bag, source = bag + 1, source + size
-                end = start + (ints_at(bounds)[bag] if bounds else bag)
-                for line in range(0, min(size, 512), 64):
-                    prefetch(source + _STREAM_AHEAD + line)
-            if i + _AHEAD < stop:
-                ahead = _cell_address(cells, i + _AHEAD, bases, size)
-                for line in range(0, min(size, 512), 64):
-                    prefetch(ahead + line)
-            target = _cell_address(cells, i, bases, size)
-            factor = floats_at(factors)[i - start] if factors else np.float32(1)
-            if cells[i, OCCURRENCES]:
-                beyond |= _copy_row(target, source, size, factor, bound)
-            else:
-                beyond |= _add_row(target, source, size, factor, bound)
-        if rules[part, MERGE] == MEAN:
-            for i in range(start, stop):
-                if cells[i, OCCURRENCES] > 1:
-                    row = floats_at(_cell_address(cells, i, bases, size))
-                    for j in range(rules[part, WIDTH]):
-                        row[j] /= np.float32(cells[i, OCCURRENCES])
-        _next_part(bases, sent, part, size)
-        start = stop
-    return beyond != 0
-
-
-@kernel(VOID(reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2), I64, writes(I64)))
-def expand(counts: Ints, rules: Ints, cells: Words, sent: Ints, target: int, bases: Ints) -> None:
-    """Copy a row per id from the shards' replies at `bases` to the address `target`."""
-    start = 0
-    for part in range(len(counts)):
-        size, stop = 4 * rules[part, WIDTH], start + counts[part]
-        for i in range(start, stop):
-            if i + _AHEAD < stop:
-                ahead = _cell_address(cells, i + _AHEAD, bases, size)
-                for line in range(0, min(size, 512), 64):
-                    prefetch(ahead + line)
-            _copy_row(target, _cell_address(cells, i, bases, size), size, np.float32(1), 0)
-            target += size
-        _next_part(bases, sent, part, size)
-        start = stop
-
-
-@kernel(VOID(reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2), writes(I64), writes(I64)))
-def locate(counts: Ints, rules: Ints, cells: Words, sent: Ints, bases: Ints, out: Ints) -> None:
-    """Find the address of each id's row in the shards' replies at `bases`."""
-    start = 0
-    for part in range(len(counts)):
-        size, stop = 4 * rules[part, WIDTH], start + counts[part]
-        for i in range(start, stop):
-            out[np.uint64(i)] = _cell_address(cells, i, bases, size)
-        _next_part(bases, sent, part, size)
-        start = stop
+        `features` has a list for each of those parts, whose bags have the part's ids end to end.
+        """
+        rules, first = self._rules, len(self._counts) - len(features)
+        if first < 0:
+            raise ValueError(f"there are {len(self._counts)} parts, not {len(features)}")
+        for part, own in enumerate(features, first):
+            if sum([len(bags.ids) for bags, _ in own]) != self._counts[part]:
+                raise ValueError(f"the bags of part {part} must have {self._counts[part]:,} ids")
+            for bags, out in own:
+                check_groups(bags.bounds, len(bags.ids), bags.weights)
+                if out.shape != (len(bags), rules.widths[part]):
+                    raise ValueError(f"the bags of part {part} do not fill a shape {out.shape}")
+        sources = ShardBuffers(replies, self.sizes, False)
+        addresses, start = np.empty(sum(self._counts[first:]), np.int64), 0
+        route_loops.locate(
+            self._count_array, first, rules.matrix, self._cells, self._sent,
+            sources.cursors, addresses,
+        )  # fmt: skip
+        for own in features:
+            for bags, out in own:
+                members = addresses[start : (start := start + len(bags.ids))]
+                sum_addresses(groups_of(bags, members), out)

@@ -1,60 +1,62 @@
-"""One try at one request to a shard."""
+"""One attempt at one request to one shard, which may be finished on a thread of its own."""
 
 from ps.protocol.messages import Answer, Message
+from ps.protocol.retry import BYTES_PER_SECOND
 from ps.protocol.threads import Latch, start_thread
 from ps.protocol.transport import Link, Transport
 from ps.protocol.v1.ps_pb2 import Reply, Request
 from ps.protocol.view import ShardInfo
 
-# A server says nothing while it works through a request, which it does at least this fast.
-BYTES_PER_SECOND = 20e6
 
+class ShardAttempt:
+    """A request on its way to a shard, which ends with an `answer` or an `error`.
 
-class Trip:
-    """It owns its link, so that nobody else finds one with a request still under way."""
+    It owns its link, so that nobody else finds one with a request still under way. `address` is the
+    shard's item of `View.headers`, and `asked` says whether any of the request may have been sent.
+    """
 
     __slots__ = (
         "_abandoned",
-        "_header",
+        "_address",
         "_message",
         "_threaded",
         "answer",
         "asked",
         "error",
+        "info",
         "link",
-        "member",
         "shard",
     )
 
     def __init__(
-        self, shard: int, member: ShardInfo, header: bytes, message: Message, link: Link | None
+        self, shard: int, info: ShardInfo, address: bytes, message: Message, link: Link | None
     ) -> None:
-        self.shard, self.member, self.link = shard, member, link
-        self._header, self._message = header, message
+        self.shard, self.info, self.link = shard, info, link
+        self._address, self._message = address, message
         self.asked = self._abandoned = self._threaded = False
         self.answer: Answer | None = None
         self.error: Exception | None = None
 
     def send(self, patience: float) -> None:
         assert self.link
-        head = self._header
+        header = self._address
         if patience < 2:  # Let a shard say what it is waiting for before the time is up.
-            head += Request(wait_seconds=patience / 2).SerializeToString()
+            header += Request(wait_seconds=patience / 2).SerializeToString()
         self.asked = True
-        self.link.send(head + self._message.body, self._message.payload, patience)
+        self.link.send(header + self._message.body, self._message.payload, patience)
 
     def receive(self, patience: float, spent: float = 0.0) -> None:
-        """The shard has had the request for `spent` seconds."""
+        """Waits for the reply. The shard has already had the request for `spent` seconds."""
         assert self.link
         work = len(self._message.payload) / BYTES_PER_SECOND - spent
         timeout = patience + work if work > 0 else patience
-        head, payload = self.link.receive(timeout, self._message.into)
-        self.answer = Answer(Reply.FromString(head), payload)
+        header, payload = self.link.receive(timeout, self._message.into)
+        self.answer = Answer(Reply.FromString(header), payload)
 
     def finish(self, transport: Transport, patience: float, spent: float) -> None:
         """Does whatever is left of connecting, sending and receiving, and keeps any error."""
         try:
-            self.link = self.link or transport.connect(self.member.endpoint, patience)
+            self.link = self.link or transport.connect(self.info.endpoint, patience)
             if not (self.asked or self._abandoned):
                 self.send(patience)
                 spent = 0.0
@@ -64,6 +66,7 @@ class Trip:
             self.error = error
 
     def finish_on_thread(self, transport: Transport, patience: float, spent: float) -> Latch:
+        """Runs `finish` in the background, and returns a latch that is set when it is done."""
         done = Latch()
 
         def run() -> None:
