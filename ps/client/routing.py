@@ -13,6 +13,7 @@ from ps.arrays import NO_INTS, Ints
 from ps.bags import Bags
 from ps.client.bag_sharding import shard_if_smaller
 from ps.errors import InvalidError, LimitError
+from ps.kernels.index.sizing import BYTES_PER_ROW
 from ps.kernels.routing import grouping
 from ps.kernels.routing.route import Route, RowOutOfRange
 from ps.kernels.routing.rules import KEEP, MEAN, SUM, BucketOwners, PartRule, RoutingRules
@@ -29,7 +30,6 @@ _KEPT_PLANS = 256
 _KEPT_ROUTES = 4  # This is enough for a pull that runs some batches ahead of its push.
 _KEPT_IDS = 1 << 21  # A route with more ids is not kept.
 _MOST_IDS = 2**29
-_INDEX_BYTES = 48
 
 
 class ShardPlan(NamedTuple):
@@ -83,7 +83,7 @@ class RoutingPlan:
         self.limits = np.array([_limit(spec, purpose) for spec in specs], np.float32)
         tables = [spec for spec in specs if spec.is_table]
         # The most memory that one new row can take on a shard.
-        self.row_memory = max((spec.row_bytes + _INDEX_BYTES for spec in tables), default=0)
+        self.row_memory = max((spec.row_bytes + BYTES_PER_ROW for spec in tables), default=0)
         # The listed parts that need STORM's sum of squares over all shards.
         self.summed = [
             i for i, s in enumerate(self.listed) if s.is_table and s.initial_sum is not None
