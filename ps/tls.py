@@ -1,4 +1,4 @@
-"""TLS settings."""
+"""`Tls`, the settings that encrypt a cluster's connections, and the checks of their files."""
 
 import os
 import ssl
@@ -48,7 +48,7 @@ class Tls:
 
     @classmethod
     def from_environment(cls) -> "Tls | None":
-        """From `SHARDWELL_TLS_CA`, `_CERT`, `_KEY`, `_MUTUAL` and `_SERVER_NAME`.
+        """Read `SHARDWELL_TLS_CA`, `_CERT`, `_KEY`, `_MUTUAL` and `_SERVER_NAME`.
 
         Any of them that is not empty turns TLS on, so `_MUTUAL=0` alone stands for `Tls()`.
         """
@@ -61,7 +61,7 @@ class Tls:
         return cls(ca=ca, cert=cert, key=key, mutual=mutual in _YES, server_name=name)
 
     def environment(self) -> dict[str, str]:
-        """The variables from which `from_environment` rebuilds these settings."""
+        """Return the variables from which `from_environment` rebuilds these settings."""
         values = {field: getattr(self, field) or "" for field in _TEXTS}
         values["mutual"] = "1" if self.mutual else "0"
         return {_PREFIX + field.upper(): value for field, value in values.items()}
@@ -84,7 +84,7 @@ def _readable(name: str, path: object) -> str:
 
 
 def _check_contents(tls: Tls) -> None:
-    """gRPC would report these faults only as a port that it cannot open."""
+    """Load the files, whose faults gRPC would report only as a port that it cannot open."""
 
     def no_passphrase() -> NoReturn:
         raise InvalidError(f"Tls: the key {tls.key} has a passphrase; give one that has none")

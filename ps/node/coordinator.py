@@ -64,7 +64,7 @@ class CoordinatorNode:
                     port=restarted or settings.port or secrets.choice(_PORTS),
                     token=settings.token,
                     tls=settings.tls,
-                    lanes=False,
+                    direct=False,
                 )
             except LaunchError:
                 if not attempts_left or (settings.port and not restarted):

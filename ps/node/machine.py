@@ -10,12 +10,12 @@ import psutil
 
 from ps.node import cgroups
 
-_MEMORY_SHARE = 0.8  # the rest is for buffers, Ray, and workers on the same machine
-_MOST_THREADS = 8  # beyond this, memory bandwidth is the limit
+_MEMORY_SHARE = 0.8  # The rest is for buffers, Ray, and workers on the same machine.
+_MOST_THREADS = 8  # Beyond this, memory bandwidth is the limit.
 
 
 def memory_pools() -> dict[str, int]:
-    """Returns the bytes that shards may take of this machine, and of each cgroup that limits them.
+    """Return the bytes that shards may take of this machine, and of each cgroup that limits them.
 
     Two processes have a key in common exactly if they compete for that memory. Host names cannot
     tell, because containers have their own. A cgroup's inode is the same in every namespace.
@@ -33,23 +33,28 @@ def memory_pools() -> dict[str, int]:
 
 
 def spare_threads(neighbours: int) -> int:
-    """One share of the cores is left for the workers."""
+    """Return the threads for each of a machine's `neighbours` shards.
+
+    The cores are divided equally, with one share left for the workers.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     if (quota := cgroups.cpu_quota()) is not None:
         cores = min(cores or 1, int(quota))
     return min(max((cores or 1) // (neighbours + 1), 1), _MOST_THREADS)
 
 
-def own_core(place: int | None, neighbours: int) -> int | None:
-    """The core on which to serve, where no core is spare.
+def core_to_pin(place: int | None, neighbours: int) -> int | None:
+    """Return the core for shard number `place` of a machine's `neighbours`, or None for any core.
 
-    Woken at the same moment by one worker, shards otherwise often queue up on a single core.
+    Shards that one worker wakes at the same moment often queue up on a single core. They are pinned
+    only where there are no more cores than shards, because all of a pinned shard's requests share
+    its one core. `python -m benchmarks pinning` measures the gain.
     """
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     return cores[place % len(cores)] if place is not None and 1 < len(cores) <= neighbours else None
 
 
-def serve_on(core: int) -> None:
+def pin_thread(core: int) -> None:
     """Pin the calling thread, and keep its waking from displacing what runs on that core.
 
     That may be the worker that woke it, which has yet to send its requests to the other shards.
@@ -60,6 +65,7 @@ def serve_on(core: int) -> None:
 
 
 def usage() -> dict[str, float]:
+    """Return the memory and the CPU time that this process uses."""
     process = psutil.Process()
     times = process.cpu_times()
     return {"resident_bytes": process.memory_info().rss, "cpu_seconds": times.user + times.system}

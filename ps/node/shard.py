@@ -66,9 +66,10 @@ class ShardNode:
         self._latest: Callable[[], Shard | None] = lambda: None  # A weak reference.
         self._state_dir_lock: StateDirLock | None = None
         self._writer: threading.Thread | None = None
-        self._core, self._serving = machine.own_core(place, neighbours), threading.local()
+        self._core = machine.core_to_pin(place, neighbours)
+        self._this_thread = threading.local()  # It has `pinned` once the thread has been.
         self._server = Server(
-            self._handle, host=host, token=settings.token, tls=settings.tls, lanes=True
+            self._handle, host=host, token=settings.token, tls=settings.tls, direct=True
         )
         self._server.set_healthy(False)
         self._registration.endpoint = self._server.endpoint
@@ -96,9 +97,9 @@ class ShardNode:
                 self._state_dir_lock.close()
 
     def _handle(self, head: bytes, payload: Bytes, allocate: Allocate) -> tuple[bytes, Bytes]:
-        if self._core is not None and not self._serving.__dict__:
-            self._serving.pinned = True
-            machine.serve_on(self._core)
+        if self._core is not None and not hasattr(self._this_thread, "pinned"):
+            self._this_thread.pinned = True
+            machine.pin_thread(self._core)
         return self._registration.handle(head, payload, allocate)
 
     def _attend(self) -> None:

@@ -11,31 +11,34 @@ import struct
 import sys
 import time
 
-# From `struct tcp_info`: the milliseconds since data was last sent, since data was last received
-# and since the last acknowledgement, and the count of bytes received.
+# These fields of `struct tcp_info` are the milliseconds since data was last sent, since data was
+# last received and since the last acknowledgement, and the count of bytes received.
 _TCP_INFO = struct.Struct("=44xI4xII68xQ")
 _TICK = 0.02  # The kernel's times are no more exact than this.
 
 
 class Activity:
-    """All times are by `time.monotonic`."""
+    """The times, by `time.monotonic`, at which one connection last made progress."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        self.sent_at = self.received_at = -math.inf  # a piece of a large message
-        self.message_at = -math.inf  # when the latest message began to arrive
+        # The owner sets these two after each piece of a large message.
+        self.sent_at = self.received_at = -math.inf
+        self.message_at = -math.inf  # The latest message began to arrive then.
         self.pinged_at = -math.inf  # A ping and its answer are no progress.
 
     def latest(self) -> float:
+        """Return when data last moved in either direction."""
         return max(self._times())
 
     def transfer_seconds(self, asked_at: float) -> float:
-        """How long the request that began then, and its reply, have been on their way."""
+        """Return how long the request begun at `asked_at`, and its reply, spent in transit."""
         sent, received = self._times()
         receiving = received - self.message_at if self.message_at > asked_at else 0.0
         return max(sent - asked_at - _TICK, 0.0) + max(receiving - _TICK, 0.0)
 
     def _times(self) -> tuple[float, float]:
+        """Return when data was last sent, and when it was last received."""
         now = time.monotonic()
         sent, received = (
             at if (at := now - age) > self.pinged_at + _TICK else -math.inf
@@ -45,7 +48,7 @@ class Activity:
 
 
 def _ages(connection: socket.socket) -> tuple[float, float]:
-    """The seconds since the peer last took data, and since it last sent any."""
+    """Return the seconds since the peer last took data, and since it last sent any."""
     if sys.platform != "linux":
         return math.inf, math.inf
     try:

@@ -16,15 +16,16 @@ from collections.abc import Callable
 
 from ps.protocol.threads import start_thread
 
-_NAP = 1.0  # an alarm set further ahead than this never has to wake the thread
+_LONGEST_SLEEP_SECONDS = 1.0  # An alarm set further ahead never has to wake the thread.
 
 _log = logging.getLogger(__name__)
 
 
 class Alarm:
-    """Calls `ring`, which must not block, when the time set has passed. Silent after a fork.
+    """A timer that calls `ring`, which must not block. It never rings in a forked child.
 
-    `progress` says when the work last got on, by `time.monotonic`. The time then counts from there.
+    If `progress` is given, it returns when the work last advanced, by `time.monotonic`, and the
+    seconds count from then.
     """
 
     def __init__(
@@ -34,18 +35,18 @@ class Alarm:
         self.seconds = 0.0
         self.rang = False
         self.ring, self.progress = ring, progress
-        _keeper.add(self)
+        _scheduler.add(self)
 
     def set(self, seconds: float) -> None:
         self.seconds = seconds
         self.due = due = time.monotonic() + seconds
-        if due < _keeper.wakes_at:
-            _keeper.wake.put(None)
+        if due < _scheduler.wakes_at:
+            _scheduler.wake.put(None)
 
     def ring_now(self) -> None:
-        """Does nothing once it is closed."""
-        with _keeper.lock:
-            if self in _keeper.alarms:
+        """Ring on the calling thread, unless the alarm is closed."""
+        with _scheduler.lock:
+            if self in _scheduler.alarms:
                 self.ring()
 
     def clear(self) -> None:
@@ -53,17 +54,21 @@ class Alarm:
 
     def close(self) -> None:
         """Once this returns, `ring` is not running and never will."""
-        with _keeper.lock:
-            _keeper.alarms.discard(self)
+        with _scheduler.lock:
+            _scheduler.alarms.discard(self)
 
 
-class _Keeper:
+class _Scheduler:
+    """Rings the alarms of this process from one thread, which runs only while there are any."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self.alarms: weakref.WeakSet[Alarm] = weakref.WeakSet()
-        self.lock = threading.RLock()  # a finalizer may close an alarm in the midst of a round
+        # The lock guards `alarms` and `_running`, and is held while an alarm rings. It is reentrant
+        # because a finalizer may close an alarm in the middle of a round.
+        self.lock = threading.RLock()
         self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ctrl-C can break an `Event`.
         self.wakes_at = math.inf
         self._running = False
@@ -82,7 +87,7 @@ class _Keeper:
         while True:
             while not self.wake.empty():
                 self.wake.get()
-            self.wakes_at = math.inf  # so an alarm set during the round asks for another
+            self.wakes_at = math.inf  # An alarm that is set during this round asks for another.
             with self.lock:
                 if not self.alarms:
                     self._running = False
@@ -92,8 +97,9 @@ class _Keeper:
                 self.wake.get(timeout=max(self.wakes_at - time.monotonic(), 0))
 
     def _ring_due(self) -> float:
+        """Ring the alarms that are due, and return when to look again."""
         now = time.monotonic()
-        soonest = now + _NAP
+        soonest = now + _LONGEST_SLEEP_SECONDS
         for alarm in list(self.alarms):
             if alarm.due <= now and alarm.progress:
                 # The system call lets other threads run, so the alarm is read again after it.
@@ -111,5 +117,5 @@ class _Keeper:
         return soonest
 
 
-_keeper = _Keeper()
-os.register_at_fork(after_in_child=_keeper.reset)
+_scheduler = _Scheduler()
+os.register_at_fork(after_in_child=_scheduler.reset)

@@ -1,4 +1,4 @@
-"""Opens a link on each transport. `deadline` is by `time.monotonic`."""
+"""Opens a link over gRPC, TCP or shared memory. Each `deadline` is by `time.monotonic`."""
 
 import contextlib
 import socket
@@ -8,26 +8,28 @@ from ps.errors import AuthError, UnavailableError
 from ps.protocol.transport import Link
 from ps.transport import tcp
 from ps.transport.addresses import join_address, split_address
-from ps.transport.direct.shared_memory import SharedWire
+from ps.transport.direct.shared_memory import SharedMemoryWire
 from ps.transport.direct.wire import Wire
+from ps.transport.grpc.tls_probe import tls_mismatch
 from ps.transport.grpc.wire import GrpcWire, HttpStatusError
 from ps.transport.link import SocketLink, TimedOutError
 from ps.transport.security import handshake
-from ps.transport.security.encryption import Encryption, tls_mismatch
+from ps.transport.security.tls_client import TlsClient
 from ps.transport.sigpipe import without_sigpipe
 
 
 def time_left(deadline: float) -> float:
-    """Within what a socket takes as its timeout."""
+    """Return the seconds until the deadline, clamped to what a socket takes as its timeout."""
     return min(max(deadline - time.monotonic(), 0.001), 86_400.0)
 
 
-def dial_grpc(address: str, token: str, encryption: Encryption | None, deadline: float) -> Link:
+def dial_grpc(address: str, token: str, tls_client: TlsClient | None, deadline: float) -> Link:
+    """Connect over gRPC. A failure that is due to the TLS settings raises `AuthError`."""
     host, port = split_address(address)
     connection = _connect(address, time_left(deadline))
     try:
         try:
-            wire = GrpcWire(encryption.wrap(connection, host) if encryption else connection)
+            wire = GrpcWire(tls_client.wrap(connection, host) if tls_client else connection)
         except OSError as error:
             raise UnavailableError(f"cannot connect to {address}: {error}") from None
         authority = join_address(host, port)
@@ -35,24 +37,24 @@ def dial_grpc(address: str, token: str, encryption: Encryption | None, deadline:
     except TimedOutError:
         raise
     except UnavailableError as error:
-        if encryption and isinstance(error, HttpStatusError):  # The answer came through TLS.
+        if tls_client and isinstance(error, HttpStatusError):  # The answer came through TLS.
             raise
-        if reason := without_sigpipe(tls_mismatch, host, port, encryption, time_left(deadline)):
+        if reason := without_sigpipe(tls_mismatch, host, port, tls_client, time_left(deadline)):
             raise AuthError(f"{address}: {reason}") from None
         raise
 
 
 def dial_tcp(address: str, token: str, deadline: float, reach_seconds: float) -> Link:
-    """Gives up after `reach_seconds` if the port is silent."""
+    """Connect directly over TCP, giving up after `reach_seconds` if the port is silent."""
     wire = Wire(_connect(address, min(max(reach_seconds, 0.001), time_left(deadline))))
-    door = str(split_address(address)[1])
+    listener_name = str(split_address(address)[1])
     return SocketLink(
-        wire, address, lambda: handshake.answer(wire, token, door), time_left(deadline)
+        wire, address, lambda: handshake.answer(wire, token, listener_name), time_left(deadline)
     )
 
 
 def dial_local(name: str, address: str, token: str, deadline: float) -> Link:
-    """`address` names the server in errors."""
+    """Connect over shared memory, by the unix socket `name`. Errors name the server's `address`."""
     try:
         with contextlib.ExitStack() as cleanup:
             connection = cleanup.enter_context(socket.socket(socket.AF_UNIX))
@@ -61,7 +63,7 @@ def dial_local(name: str, address: str, token: str, deadline: float) -> Link:
             cleanup.pop_all()
     except OSError as error:
         raise UnavailableError(f"cannot connect to {address} on this host: {error}") from None
-    wire = SharedWire(connection)
+    wire = SharedMemoryWire(connection)
     return SocketLink(
         wire, address, lambda: handshake.answer(wire, token, name), time_left(deadline)
     )

@@ -1,4 +1,4 @@
-"""A client's connection, on any transport."""
+"""A client's connection to one server, on any transport."""
 
 import contextlib
 import os
@@ -15,11 +15,12 @@ _FORKED = "this connection belongs to the parent process; connect again after th
 
 
 class SocketLink:
-    """A `Link`: it adds deadlines to a wire, and errors that name the server."""
+    """The real `Link`, which adds to a wire deadlines, and errors that name the server."""
 
     def __init__(
-        self, wire: Wire | GrpcWire, address: str, greet: Callable[[], None], timeout: float
+        self, wire: Wire | GrpcWire, address: str, handshake: Callable[[], None], timeout: float
     ) -> None:
+        """Run `handshake` within `timeout`, and close the wire if it fails."""
         self.kind = wire.kind
         self._wire = wire
         self._alarm = wire.alarm
@@ -27,7 +28,7 @@ class SocketLink:
         self._asked_at = time.monotonic()
         self._alarm.set(timeout)
         try:
-            greet()
+            handshake()
         except BaseException as error:
             wire.close()
             self._fail(error, timeout)
@@ -39,17 +40,17 @@ class SocketLink:
             raise InvalidError(_FORKED)
         return self._wire.outgoing.take(size)
 
-    def send(self, head: bytes, payload: Bytes, timeout: float) -> None:
+    def send(self, header: bytes, payload: Bytes, timeout: float) -> None:
         if self._wire.owner != os.getpid():
             raise InvalidError(_FORKED)
         self._asked_at = time.monotonic()
         self._alarm.set(timeout)
         try:
             try:
-                self._wire.send(head, payload)
+                self._wire.send(header, payload)
             except ConnectionError:
                 with contextlib.suppress(OSError):
-                    self._wire.receive()  # raises the refusal, if the server left one
+                    self._wire.receive()  # This raises the refusal, if the server left one.
                 raise
         except (OSError, Error) as error:
             self._fail(error, timeout)

@@ -8,21 +8,21 @@ from ps.errors import InvalidError, UnavailableError
 from ps.protocol.transport import Endpoint, Link
 from ps.tls import Tls
 from ps.transport.dial import dial_grpc, dial_local, dial_tcp, time_left
-from ps.transport.direct import shared_memory as shared
+from ps.transport.direct import shared_memory
 from ps.transport.link import TimedOutError
-from ps.transport.security.encryption import Encryption
+from ps.transport.security.tls_client import TlsClient
 from ps.transport.security.tokens import check_token
 
 TRANSPORTS = ("auto", "grpc", "tcp", "shm")
-_REACH_SECONDS = 2.0  # allows for one lost SYN
-_GREET_SECONDS = 10.0  # a server that is merely busy must not be taken for a blocked one
-_BLOCKED_SECONDS = 300.0
+_REACH_SECONDS = 2.0  # This allows for one lost SYN.
+_HANDSHAKE_SECONDS = 10.0  # A busy server must not be taken for one behind a firewall.
+_BLOCKED_SECONDS = 300.0  # A blocked direct port is not tried again for this long.
 
 _log = logging.getLogger(__name__)
 
 
 class Network:
-    """The real `Transport`. With no token, every server refuses it."""
+    """The real `Transport`, which opens sockets. With no token, every server refuses it."""
 
     def __init__(
         self, token: str | None, *, transport: str = "auto", tls: Tls | None = None
@@ -37,16 +37,16 @@ class Network:
             )
         self._token = check_token(token) if token else ""
         self._transport = transport if tls is None else "grpc"
-        self._encryption = Encryption(tls) if tls else None
-        self._blocked_until: dict[str, float] = {}  # by the lane's address
+        self._tls_client = TlsClient(tls) if tls else None
+        self._blocked_until: dict[str, float] = {}  # The keys are direct TCP addresses.
 
     def connect(self, endpoint: Endpoint, timeout: float) -> Link:
         deadline = time.monotonic() + timeout
         if self._transport == "grpc" or not endpoint.tcp:
-            return dial_grpc(endpoint.address, self._token, self._encryption, deadline)
+            return dial_grpc(endpoint.address, self._token, self._tls_client, deadline)
         if self._transport == "tcp":
             return dial_tcp(endpoint.tcp, self._token, deadline, timeout)
-        if not (obstacle := shared.obstacle(endpoint.local)):
+        if not (reason := shared_memory.why_unavailable(endpoint.local)):
             try:
                 return dial_local(endpoint.local, endpoint.address, self._token, deadline)
             except UnavailableError as error:
@@ -54,23 +54,24 @@ class Network:
                     raise
         elif self._transport == "shm":
             raise InvalidError(
-                f'transport="shm" cannot reach {endpoint.address}, because {obstacle}; use "auto"'
+                f'transport="shm" cannot reach {endpoint.address}, because {reason}; use "auto"'
             )
         else:
-            _log.debug("not using shared memory with %s, because %s", endpoint.address, obstacle)
+            _log.debug("not using shared memory with %s, because %s", endpoint.address, reason)
         return self._connect_remote(endpoint, deadline)
 
     def _connect_remote(self, endpoint: Endpoint, deadline: float) -> Link:
+        """Try the direct protocol over TCP, unless it was blocked lately, and then gRPC."""
         failure = None
         now = time.monotonic()
         if now > self._blocked_until.get(endpoint.tcp, -math.inf):
-            share = min(time_left(deadline) / 3, _GREET_SECONDS)
+            share = min(time_left(deadline) / 3, _HANDSHAKE_SECONDS)
             try:
                 return dial_tcp(endpoint.tcp, self._token, now + share, _REACH_SECONDS)
             except UnavailableError as error:
                 failure = str(error)
         link = dial_grpc(endpoint.address, self._token, None, deadline)
-        if failure:  # only now is it known that the lane failed, and not the server
-            _log.info("using gRPC, as the direct lane is blocked: %s", failure)
+        if failure:  # Only now is it known that the direct port failed, and not the server.
+            _log.info("using gRPC, as the direct port is blocked: %s", failure)
             self._blocked_until[endpoint.tcp] = time.monotonic() + _BLOCKED_SECONDS
         return link

@@ -1,4 +1,4 @@
-"""One handler, served on every transport."""
+"""A server that answers with one handler on every transport."""
 
 import contextlib
 import ipaddress
@@ -9,9 +9,8 @@ from ps.errors import LaunchError
 from ps.protocol.transport import Endpoint, Handler
 from ps.tls import Tls
 from ps.transport.addresses import join_address
-from ps.transport.direct import memfd
-from ps.transport.direct import shared_memory as shared
-from ps.transport.direct.server import LaneServer
+from ps.transport.direct import memfd, shared_memory
+from ps.transport.direct.server import DirectServer
 from ps.transport.direct.wire import Wire
 from ps.transport.grpc.server import GrpcServer
 from ps.transport.security.tokens import check_token
@@ -21,10 +20,10 @@ _log = logging.getLogger(__name__)
 
 
 class Server:
-    """Listens on `host` from the moment it is made, and starts out healthy.
+    """Serves a handler on `host` from the moment it is made, and starts out healthy.
 
-    `port` is gRPC's. With `lanes`, and no TLS, the direct lane gets a free port of its own. A
-    server on all interfaces gives this machine's name in its `endpoint`.
+    `port` is gRPC's. With `direct`, and no TLS, it also serves the direct protocol, on a free port
+    and over shared memory. A server on all interfaces gives this machine's name in its `endpoint`.
     """
 
     def __init__(
@@ -35,28 +34,32 @@ class Server:
         port: int = 0,
         token: str,
         tls: Tls | None = None,
-        lanes: bool,
+        direct: bool,
     ) -> None:
         check_token(token)
-        with _bind(host, port) as trial:  # gRPC would not say why it cannot listen
+        with _bind(host, port) as trial:  # gRPC would not say why it cannot listen.
             ip = trial.getsockname()[0]
         name = socket.gethostname() if ipaddress.ip_address(ip).is_unspecified else host
         tcp = local = ""
         with contextlib.ExitStack() as parts:
             self._grpc = GrpcServer(handler, join_address(ip, port), token, tls)
             parts.callback(self._grpc.close)
-            if lanes and tls is None:
+            if direct and tls is None:
                 listener = _bind(ip, 0)
                 avoid_pacing(listener)
-                lane_port = listener.getsockname()[1]
-                parts.callback(LaneServer(listener, Wire, str(lane_port), handler, token).close)
-                tcp = join_address(name, lane_port)
-            if tcp and (reason := memfd.obstacle()):
+                direct_port = listener.getsockname()[1]
+                parts.callback(DirectServer(listener, Wire, str(direct_port), handler, token).close)
+                tcp = join_address(name, direct_port)
+            if tcp and (reason := memfd.why_unavailable()):
                 _log.warning("workers on this host will use TCP, not shared memory: %s", reason)
             elif tcp:
-                local, listener = shared.new_socket_name(), socket.socket(socket.AF_UNIX)
+                local, listener = shared_memory.new_socket_name(), socket.socket(socket.AF_UNIX)
                 listener.bind("\0" + local)
-                parts.callback(LaneServer(listener, shared.SharedWire, local, handler, token).close)
+                parts.callback(
+                    DirectServer(
+                        listener, shared_memory.SharedMemoryWire, local, handler, token
+                    ).close
+                )
             self._parts = parts.pop_all()
         self.endpoint = Endpoint(join_address(name, self._grpc.port), tcp, local)
 
@@ -64,7 +67,7 @@ class Server:
         self._grpc.health.set(healthy)
 
     def close(self) -> None:
-        """Ends every connection. A handler that is running finishes, and its reply is dropped."""
+        """End every connection. A handler that is running finishes, and its reply is dropped."""
         self._parts.close()
 
 
@@ -73,7 +76,7 @@ def _bind(host: str, port: int) -> socket.socket:
         if not 0 <= port < 65536:
             raise ValueError("a port must be from 0 to 65535")
         choices = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(choices, key=lambda choice: choice[0])  # IPv4 first
+        family, _, _, _, address = min(choices, key=lambda choice: choice[0])  # IPv4 is preferred.
         everywhere = family == socket.AF_INET6 and address[0] == "::"
         return socket.create_server(address, family=family, dualstack_ipv6=everywhere)
     except (OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Writes that cannot pass `MSG_NOSIGNAL`: those of `splice` and of OpenSSL.
+"""Keeps SIGPIPE from the writes that cannot pass `MSG_NOSIGNAL`: those of `splice` and OpenSSL.
 
 Python ignores SIGPIPE, but command-line programs often restore the default, which ends the process.
 """
@@ -14,7 +14,7 @@ _SIGPIPE = {signal.SIGPIPE}
 
 
 def without_sigpipe(call: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-    """A write to a broken connection in `call` only raises `BrokenPipeError`."""
+    """Run `call` so that a write to a broken connection only raises `BrokenPipeError`."""
     if signal.getsignal(signal.SIGPIPE) is signal.SIG_IGN:
         return call(*arguments)
     was_blocked = signal.SIGPIPE in signal.pthread_sigmask(signal.SIG_BLOCK, ())

@@ -7,7 +7,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 
 def connect(host: str, port: int, timeout: float) -> socket.socket:
-    """Like `socket.create_connection`, which gives no chance to set an option first."""
+    """Connect like `socket.create_connection`, which gives no chance to set an option first."""
     failure = OSError(f"{host} has no address")
     for family, kind, protocol, _, address in socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM):
         try:
@@ -24,21 +24,23 @@ def connect(host: str, port: int, timeout: float) -> socket.socket:
 
 
 def avoid_pacing(unconnected: socket.socket) -> None:
-    """BBR paces a burst at the rate that it has seen so far, and we send nothing but bursts.
+    """Choose CUBIC or Reno for a socket whose congestion control would be BBR.
 
-    A connection that began with BBR stays paced under any other algorithm, so this has to come
-    first. A listener's connections inherit it.
+    BBR paces a burst at the rate that it has seen so far, and we send nothing but bursts. A
+    connection that began with BBR stays paced under any other algorithm, so this has to come before
+    connecting. A listener's connections inherit the choice.
     """
     with contextlib.suppress(OSError, AttributeError):
         option = socket.IPPROTO_TCP, socket.TCP_CONGESTION
         if unconnected.getsockopt(*option, 16).startswith(b"bbr"):
             try:
                 unconnected.setsockopt(*option, b"cubic")
-            except OSError:  # an ordinary user may always choose this one
+            except OSError:  # An ordinary user may always choose Reno.
                 unconnected.setsockopt(*option, b"reno")
 
 
 def tune(connection: socket.socket) -> None:
+    """Make the connection send small messages at once, and notice a dead host in 30 seconds."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEPALIVE.items():

@@ -10,7 +10,7 @@ import pytest
 import ps
 from ps.protocol.peer import Peer
 from ps.transport.addresses import split_address
-from ps.transport.direct.server import LaneServer
+from ps.transport.direct.server import DirectServer
 from ps.transport.direct.wire import Wire
 from ps.transport.server import Server
 from tests.local import LocalCluster
@@ -34,10 +34,12 @@ def stranger_in_place_of(cluster, index, tls=None):
     endpoint = cluster.shards[index]._server.endpoint
     cluster.stop(index)
     host, port = split_address(endpoint.address)
-    lane = split_address(endpoint.tcp)
+    direct = split_address(endpoint.tcp)
     with (
-        contextlib.closing(Server(echo, host=host, port=port, token=TOKEN, tls=tls, lanes=False)),
-        contextlib.closing(LaneServer(socket.create_server(lane), Wire, str(lane[1]), echo, TOKEN)),
+        contextlib.closing(Server(echo, host=host, port=port, token=TOKEN, tls=tls, direct=False)),
+        contextlib.closing(
+            DirectServer(socket.create_server(direct), Wire, str(direct[1]), echo, TOKEN)
+        ),
     ):
         yield
 

@@ -121,8 +121,8 @@ def test_processes_have_in_common_only_the_pools_above_both(enter):
 )
 def test_shards_are_pinned_only_where_no_core_is_spare(monkeypatch, allowed, shards, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: allowed)
-    assert [machine.own_core(place, shards) for place in range(shards)] == expected
-    assert machine.own_core(None, shards) is None
+    assert [machine.core_to_pin(place, shards) for place in range(shards)] == expected
+    assert machine.core_to_pin(None, shards) is None
 
 
 def test_serving_on_a_core_affects_the_calling_thread_alone():
@@ -131,6 +131,6 @@ def test_serving_on_a_core_affects_the_calling_thread_alone():
 
     before, core = scheduling(), max(os.sched_getaffinity(0))
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(machine.serve_on, core).result()
+        thread.submit(machine.pin_thread, core).result()
         assert thread.submit(scheduling).result() == ({core}, os.SCHED_BATCH)
     assert scheduling() == before

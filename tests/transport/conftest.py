@@ -1,3 +1,5 @@
+"""Fixtures that start servers and open links, and close them afterwards."""
+
 import contextlib
 
 import pytest
@@ -19,7 +21,7 @@ def serve():
         servers.callback(WAKE.set)
 
         def start(handler=echo, **options):
-            options = {"host": "127.0.0.1", "token": TOKEN, "lanes": True} | options
+            options = {"host": "127.0.0.1", "token": TOKEN, "direct": True} | options
             return servers.enter_context(contextlib.closing(Server(handler, **options)))
 
         yield start

@@ -11,6 +11,7 @@ import numpy as np
 
 from ps.protocol.transport import Endpoint
 from ps.transport.server import Server
+from tests.shared import ROOT
 
 TOKEN = "correct-horse-battery-staple"
 KINDS = ("grpc", "tcp", "shm")
@@ -19,22 +20,22 @@ KINDS = ("grpc", "tcp", "shm")
 WAKE = threading.Event()  # ends the sleeps that tests have abandoned
 
 
-def echo(head, payload, allocate):
-    if head.startswith(b"sleep "):
-        WAKE.wait(float(head[6:]))
+def echo(header, payload, allocate):
+    if header.startswith(b"sleep "):
+        WAKE.wait(float(header[6:]))
     reply = allocate(len(payload))
     assert payload.ctypes.data % 64 == 0 or not len(payload)
     assert not np.may_share_memory(reply, payload)
     reply[:] = payload
-    return head, reply
+    return header, reply
 
 
 def noise(size, seed=0):
     return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8)
 
 
-def exchange(link, head=b"head", payload=None, timeout=20.0):
-    link.send(head, noise(100) if payload is None else payload, timeout)
+def exchange(link, header=b"head", payload=None, timeout=20.0):
+    link.send(header, noise(100) if payload is None else payload, timeout)
     return link.receive(timeout)
 
 
@@ -48,7 +49,7 @@ def eventually(condition, seconds=10.0):
 @contextlib.contextmanager
 def echo_process():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, __file__], **pipes) as process:
+    with subprocess.Popen([sys.executable, "-m", __name__], cwd=ROOT, **pipes) as process:
         try:
             yield process, Endpoint(*json.loads(process.stdout.readline()))
         finally:
@@ -56,6 +57,6 @@ def echo_process():
 
 
 if __name__ == "__main__":
-    server = Server(echo, host="127.0.0.1", token=TOKEN, lanes=True)
+    server = Server(echo, host="127.0.0.1", token=TOKEN, direct=True)
     print(json.dumps(server.endpoint), flush=True)
     sys.stdin.read()

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from ps import limits
 from ps.errors import Error
-from ps.transport import admission
-from ps.transport.admission import MalformedError
-from ps.transport.direct.wire import HEADER
+from ps.transport import server_limits
+from ps.transport.direct.wire import PREFIX
+from ps.transport.framing import MalformedError
 from ps.transport.grpc import frames, http2
 from ps.transport.grpc.wire import GrpcWire
+from tests.transport.direct.test_server import bare, greeted, until_closed
 from tests.transport.echo import eventually, exchange, noise
-from tests.transport.test_lane import bare, greeted, until_closed
 
 
 @pytest.fixture(params=[1, pytest.param(100, marks=pytest.mark.long)])
@@ -27,14 +27,14 @@ def effort(request):
 
 
 def oracle():
-    """`Frame` with heads that take any fields, as the transport does not look inside them."""
+    """`Frame` with headers that take any fields, as the transport does not look inside them."""
     file = descriptor_pb2.FileDescriptorProto(name="frame.proto", syntax="proto3")
-    file.message_type.add(name="Head")
+    file.message_type.add(name="Header")
     frame = file.message_type.add(name="Frame")
-    frame.oneof_decl.add(name="head")
+    frame.oneof_decl.add(name="header")
     for number, name in ((1, "request"), (2, "reply")):
         frame.field.add(
-            name=name, number=number, type="TYPE_MESSAGE", type_name=".Head", oneof_index=0
+            name=name, number=number, type="TYPE_MESSAGE", type_name=".Header", oneof_index=0
         )
     frame.field.add(name="size", number=3, type="TYPE_UINT64")
     frame.field.add(name="data", number=4, type="TYPE_BYTES")
@@ -81,12 +81,12 @@ def damaged(draw, originals):
 
 
 def assert_same(ours, theirs):
-    role = theirs.WhichOneof("head")
+    role = theirs.WhichOneof("header")
     assert ours.role == {None: 0, "request": frames.REQUEST, "reply": frames.REPLY}[role]
     assert (ours.size, bytes(ours.data)) == (theirs.size, theirs.data)
     if role:
-        head = getattr(theirs, role)
-        assert type(head).FromString(ours.head) == head
+        header = getattr(theirs, role)
+        assert type(header).FromString(ours.header) == header
 
 
 def test_every_valid_frame_parses_as_protobuf_does(effort):
@@ -104,7 +104,7 @@ def test_a_damaged_frame_is_refused_or_parses_as_protobuf_does(effort):
     def check(raw):
         try:
             theirs = Frame.FromString(raw)
-        except DecodeError:  # perhaps only inside a head, which is the handler's to refuse
+        except DecodeError:  # perhaps only inside a header, which is the handler's to refuse
             with contextlib.suppress(MalformedError):
                 assert len(frames.parse(raw).data) <= len(raw)
         else:
@@ -121,11 +121,11 @@ def test_deep_nesting_is_refused():
         frames.parse(b"\x2b" * 100_000 + b"\x2c" * 100_000)
 
 
-MESSAGE = HEADER.pack(0, 4, 8) + b"head" + bytes(44) + b"payload!"
+MESSAGE = PREFIX.pack(0, 4, 8) + b"head" + bytes(44) + b"payload!"
 
 
 @pytest.mark.parametrize("kind", ["tcp", "shm"])
-def test_a_lane_survives_any_bytes(serve, connect, kind, effort, caplog, monkeypatch):
+def test_a_direct_server_survives_any_bytes(serve, connect, kind, effort, caplog, monkeypatch):
     monkeypatch.setattr(limits, "MESSAGE_BYTES", 1 << 20)
     handled = []
     endpoint = serve(lambda h, p, _: handled.append((h, p.tobytes())) or (h, p)).endpoint
@@ -146,14 +146,14 @@ def test_a_lane_survives_any_bytes(serve, connect, kind, effort, caplog, monkeyp
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_WR)
                 until_closed(connection)
-        for head, payload in handled:
-            assert with_token and raw.startswith(HEADER.pack(0, len(head), len(payload)) + head)
+        for header, payload in handled:
+            assert with_token and raw.startswith(PREFIX.pack(0, len(header), len(payload)) + header)
             assert raw.endswith(payload)
         assert np.array_equal(exchange(witness)[1], noise(100))
 
     check()
     assert not caplog.records
-    eventually(lambda: admission.BACKLOG.requests == admission.BACKLOG.bytes == 0)
+    eventually(lambda: server_limits.IN_FLIGHT.requests == server_limits.IN_FLIGHT.bytes == 0)
 
 
 def response():
@@ -182,8 +182,8 @@ def client_reads(raw):
         theirs.shutdown(socket.SHUT_WR)
         wire.call("server:1", "token")
         wire.send(b"", noise(5))
-        head, payload = wire.receive()
-        return head, payload.tobytes()
+        header, payload = wire.receive()
+        return header, payload.tobytes()
 
 
 def test_the_grpc_client_survives_any_response(effort):
@@ -193,7 +193,7 @@ def test_the_grpc_client_survives_any_response(effort):
     @given(damaged(st.just(response())))
     def check(raw):
         with contextlib.suppress(Error, ConnectionError):
-            head, payload = client_reads(raw)
-            assert len(head) + len(payload) < len(raw)
+            header, payload = client_reads(raw)
+            assert len(header) + len(payload) < len(raw)
 
     check()

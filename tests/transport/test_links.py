@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from ps import limits
 from ps.errors import AuthError, LimitError, UnavailableError
-from ps.transport import admission, buffers
+from ps.transport import buffers, server_limits
 from ps.transport.grpc import http2
 from ps.transport.grpc import server as grpc_server
 from tests.transport.echo import TOKEN, echo, eventually, exchange, noise
@@ -29,16 +29,16 @@ def test_messages_of_any_size_come_back_whole(serve, connect, kind):
 
     @given(SIZES, SIZES, st.booleans(), st.sampled_from([None, 0, 1]))
     def check(length, size, in_scratch, spare):
-        head, sent = noise(min(length, limits.HEADER_BYTES - 32), 1).tobytes(), noise(size, size)
+        header, sent = noise(min(length, limits.HEADER_BYTES - 32), 1).tobytes(), noise(size, size)
         payload = sent
         if in_scratch:
             payload = link.scratch(size)
             payload[:] = sent
             assert payload.ctypes.data % 64 == 0 or not size
         into = None if spare is None else np.zeros(size + spare, np.uint8)
-        link.send(head, payload, 20)
-        got_head, got = link.receive(20, into)
-        assert got_head == head
+        link.send(header, payload, 20)
+        got_header, got = link.receive(20, into)
+        assert got_header == header
         assert np.array_equal(got, sent) and np.array_equal(payload, sent)
         assert (got is into) == (spare == 0 and kind != "shm")
         assert got is into or got.ctypes.data % 64 == 0 or not size
@@ -64,7 +64,7 @@ def test_a_message_may_exceed_protobufs_two_gigabytes(serve, connect, kind):
 
 
 def test_a_handler_may_answer_from_its_own_memory(serve, connect, kind):
-    server = serve(lambda head, payload, allocate: (b"", noise(50_000, 3)))
+    server = serve(lambda header, payload, allocate: (b"", noise(50_000, 3)))
     assert np.array_equal(exchange(connect(server.endpoint, kind))[1], noise(50_000, 3))
 
 
@@ -83,9 +83,9 @@ def test_scratch_and_reply_outlive_the_link_and_can_be_sent_again(serve, connect
 def test_buffers_are_reused(serve, connect, kind):
     seen = []
 
-    def handler(head, payload, allocate):
+    def handler(header, payload, allocate):
         seen.append((payload, allocate(len(payload))))
-        return head, seen[-1][1]
+        return header, seen[-1][1]
 
     link = connect(serve(handler).endpoint, kind)
     replies = [exchange(link, payload=noise(size))[1] for size in (900_000, 950_000)]
@@ -106,9 +106,9 @@ def test_an_idle_connection_gives_back_huge_buffers(serve, connect, kind, monkey
 def test_blocked_handlers_do_not_limit_the_number_of_workers(serve, connect, kind):
     barrier = threading.Barrier(80, timeout=20)
 
-    def handler(head, payload, allocate):
+    def handler(header, payload, allocate):
         barrier.wait()
-        return echo(head, payload, allocate)
+        return echo(header, payload, allocate)
 
     endpoint = serve(handler).endpoint
     links = [connect(endpoint, kind) for _ in range(80)]
@@ -126,10 +126,10 @@ def test_a_silent_server_times_out(serve, connect, kind):
 
 def test_a_finished_calls_deadline_does_not_end_the_link(serve, connect, kind, monkeypatch):
     """Nor does the server's patience, or a ping: idle connections stay."""
-    monkeypatch.setattr(admission, "STALL_SECONDS", 0.3)
-    monkeypatch.setattr(admission, "HANDSHAKE_SECONDS", 0.5)
+    monkeypatch.setattr(server_limits, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(server_limits, "HANDSHAKE_SECONDS", 0.5)
     monkeypatch.setattr(grpc_server, "PING_SECONDS", 0.25)
-    monkeypatch.setattr(http2, "TEND_SECONDS", 0.02)
+    monkeypatch.setattr(http2, "IDLE_POLL_SECONDS", 0.02)
     link = connect(serve().endpoint, kind, timeout=1)
     exchange(link, b"sleep 0.4", noise(2 << 20), timeout=1)
     time.sleep(2 if kind == "grpc" else 1.1)
@@ -193,7 +193,7 @@ def test_a_failing_handler_ends_only_its_own_connection(serve, connect, kind, ca
         exchange(connect(server.endpoint, kind), b"sleep never")
     assert "ValueError" in caplog.text
     assert exchange(other)[0] == b"head"
-    eventually(lambda: admission.BACKLOG.requests == admission.BACKLOG.bytes == 0)
+    eventually(lambda: server_limits.IN_FLIGHT.requests == server_limits.IN_FLIGHT.bytes == 0)
 
 
 def test_oversized_requests_are_refused_before_they_are_sent(serve, connect, kind):
@@ -207,21 +207,21 @@ def test_oversized_requests_are_refused_before_they_are_sent(serve, connect, kin
 
 
 def test_an_oversized_reply_is_refused(serve, connect, kind):
-    server = serve(lambda head, payload, allocate: (head, allocate(limits.MESSAGE_BYTES + 1)))
+    server = serve(lambda header, payload, allocate: (header, allocate(limits.MESSAGE_BYTES + 1)))
     with pytest.raises(LimitError, match="split the call"):
         exchange(connect(server.endpoint, kind))
 
 
 @pytest.mark.parametrize("limit", ["QUEUED_REQUESTS", "QUEUED_BYTES"])
 def test_a_full_queue_refuses_and_recovers(serve, connect, kind, limit, monkeypatch):
-    eventually(lambda: admission.BACKLOG.requests == 0)
+    eventually(lambda: server_limits.IN_FLIGHT.requests == 0)
     monkeypatch.setattr(limits, limit, 1 if limit == "QUEUED_REQUESTS" else 30_000_000)
     entered, release = threading.Event(), threading.Event()
 
-    def handler(head, payload, allocate):
+    def handler(header, payload, allocate):
         entered.set()
         release.wait(20)
-        return echo(head, payload, allocate)
+        return echo(header, payload, allocate)
 
     endpoint, large = serve(handler).endpoint, np.zeros(30_000_000, np.uint8)
     first = connect(endpoint, kind)

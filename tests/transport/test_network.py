@@ -25,10 +25,10 @@ def test_auto_takes_the_fastest_transport_that_connects(serve, connect):
     assert all(exchange(link)[0] == b"head" for link in links)
 
 
-def test_a_silent_lane_is_tried_once(serve):
+def test_a_silent_direct_port_is_tried_once(serve):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        lane = join_address(*silent.getsockname())
-        endpoint = serve().endpoint._replace(local=ELSEWHERE, tcp=lane)
+        direct = join_address(*silent.getsockname())
+        endpoint = serve().endpoint._replace(local=ELSEWHERE, tcp=direct)
         network = Network(TOKEN)
         for _ in range(3):
             link = network.connect(endpoint, 2.0)
@@ -40,21 +40,21 @@ def test_a_silent_lane_is_tried_once(serve):
             silent.accept()
 
 
-def test_a_server_that_was_down_is_not_taken_for_a_blocked_lane(serve):
+def test_a_server_that_was_down_is_not_taken_for_a_blocked_port(serve):
     network, server = Network(TOKEN), serve()
     endpoint = server.endpoint._replace(local=ELSEWHERE)
     server.close()
     with pytest.raises(UnavailableError):
         network.connect(endpoint, 5)
-    with socket.create_server(split_address(endpoint.tcp)) as lane:
+    with socket.create_server(split_address(endpoint.tcp)) as direct:
         with pytest.raises(UnavailableError):
             network.connect(endpoint, 0.3)
-        lane.settimeout(5)
-        assert lane.accept()[0].close() is None
+        direct.settimeout(5)
+        assert direct.accept()[0].close() is None
 
 
-def test_a_server_without_lanes_is_reached_over_grpc(serve, connect, kind):
-    endpoint = serve(lanes=False).endpoint
+def test_a_server_without_the_direct_protocol_is_reached_over_grpc(serve, connect, kind):
+    endpoint = serve(direct=False).endpoint
     assert endpoint[1:] == ("", "") and connect(endpoint, kind).kind == "grpc"
 
 

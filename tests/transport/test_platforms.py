@@ -24,14 +24,14 @@ for module, starts in ((os, ("memfd_", "MFD_")), (fcntl, ("F_SEAL", "F_ADD_SEALS
 import pytest
 from ps.errors import UnavailableError
 from ps.tls import Tls
-from ps.transport.direct import zero_copy_send as lending
+from ps.transport.direct import zero_copy_send
 from ps.transport.network import Network
 from ps.transport.server import Server
 from tests.transport.echo import TOKEN, echo, exchange, noise
 
 tls = Tls(**json.loads(sys.argv[1]))
-plain = Server(echo, host="127.0.0.1", token=TOKEN, lanes=True)
-secure = Server(echo, host="127.0.0.1", token=TOKEN, lanes=True, tls=tls)
+plain = Server(echo, host="127.0.0.1", token=TOKEN, direct=True)
+secure = Server(echo, host="127.0.0.1", token=TOKEN, direct=True, tls=tls)
 
 def connect(kind):
     if kind == "tls":
@@ -50,19 +50,19 @@ for kind in ("shm", "tcp", "grpc", "tls"):
         exchange(link, b"sleep 5", timeout=0.05)
     print(link.kind, flush=True)
 
-link, lend = connect("tcp"), lending.lend
-lending.lend = lambda *given: (link._wire.hang_up(), lend(*given))[1]
+link, send = connect("tcp"), zero_copy_send.send
+zero_copy_send.send = lambda *given: (link._wire.hang_up(), send(*given))[1]
 with pytest.raises(UnavailableError, match="Broken pipe"):
     link.send(b"", link.scratch(2 << 20), 20)
 assert not signal.pthread_sigmask(signal.SIG_BLOCK, ()) and not signal.sigpending()
-print("lent")
+print("spliced")
 """
 
 
 def test_neither_the_default_for_sigpipe_nor_conda_forges_python_gets_in_the_way(tmp_path):
     command = [sys.executable, "-Wignore", "-c", UNUSUAL, json.dumps(issue(tmp_path))]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=90)
-    expected = ["shm", "tcp", "grpc", "grpc", "lent"]
+    expected = ["shm", "tcp", "grpc", "grpc", "spliced"]
     assert (done.returncode, done.stdout.split()) == (0, expected), done.stderr
 
 

@@ -23,7 +23,7 @@ from ps.transport.network import Network
 from ps.transport.server import Server
 
 endpoint, token = Endpoint(*json.loads(sys.argv[1])), os.environ["TOKEN"]
-own = Server(lambda h, p, a: (h, p), host="127.0.0.1", token=token, lanes=True)
+own = Server(lambda h, p, a: (h, p), host="127.0.0.1", token=token, direct=True)
 
 def connect_all():
     return [
@@ -34,8 +34,8 @@ def connect_all():
 def use(links):
     for link in links:
         link.send(b"head", np.arange(200, dtype=np.uint8), 20)
-        head, payload = link.receive(20)
-        assert head == b"head" and payload.tolist() == list(range(200))
+        header, payload = link.receive(20)
+        assert header == b"head" and payload.tolist() == list(range(200))
 
 def keep_busy():
     while not done.is_set():

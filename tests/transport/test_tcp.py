@@ -1,3 +1,5 @@
+"""The options of TCP sockets."""
+
 import socket
 from pathlib import Path
 
@@ -15,7 +17,7 @@ def algorithm(connection):
 @pytest.mark.skipif(
     not DEFAULT.exists() or DEFAULT.read_text().strip() != "bbr", reason="BBR is not the default"
 )
-def test_neither_end_of_the_lane_ever_runs_bbr(serve, connect, monkeypatch):
+def test_neither_end_of_a_direct_connection_ever_runs_bbr(serve, connect, monkeypatch):
     seen = []  # as soon as each end is connected
     monkeypatch.setattr(tcp, "tune", lambda connection: seen.append(algorithm(connection)))
     connect(serve().endpoint, "tcp")

@@ -1,1 +1,1 @@
-"""The direct lane, which carries the same messages over TCP or shared memory."""
+"""The direct protocol, which carries gRPC's messages over bare TCP or shared memory."""

@@ -14,13 +14,13 @@ import sys
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 0x1, 0x2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 0x1, 0x2, 0x4
-_PASSING = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 _memfd_create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
 
 
 def create(size: int) -> int:
-    """The descriptor of a file whose size nobody can change."""
+    """Return the descriptor of a new file whose size nobody can change."""
     assert _memfd_create
     descriptor: int = _memfd_create(b"shardwell", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     if descriptor < 0:
@@ -41,8 +41,8 @@ def cannot_shrink(descriptor: int) -> bool:
         return False
 
 
-def obstacle() -> str | None:
-    """Why this process cannot make such files, if it cannot."""
+def why_unavailable() -> str | None:
+    """Return why this process cannot make such files, or None if it can."""
     if sys.platform != "linux":
         return f"it needs Linux, and this is {sys.platform}"
     if _memfd_create is None:
@@ -50,6 +50,6 @@ def obstacle() -> str | None:
     try:
         os.close(create(0))
     except OSError as error:
-        if error.errno not in _PASSING:
+        if error.errno not in _TRANSIENT_ERRORS:
             return f"the kernel or a sandbox refuses a sealed memfd ({error.strerror})"
     return None

@@ -1,4 +1,4 @@
-"""The server's end of the direct lane: a thread for each connection."""
+"""The server's end of the direct protocol, with a thread for each connection."""
 
 import contextlib
 import logging
@@ -9,11 +9,11 @@ from ps import limits
 from ps.arrays import NO_BYTES
 from ps.errors import Error, LimitError
 from ps.protocol.transport import Handler
-from ps.transport import admission
-from ps.transport.admission import BACKLOG, MalformedError, Roster
-from ps.transport.direct.busy_poller import BusyPoller
+from ps.transport import server_limits
 from ps.transport.direct.wire import MALFORMED, OVER_LIMIT, Wire
+from ps.transport.framing import MalformedError
 from ps.transport.security import handshake
+from ps.transport.server_limits import IN_FLIGHT, ConnectionLimiter
 
 _LINGER_SECONDS = 1.0
 _ACCEPT_PAUSE_SECONDS = 0.1
@@ -21,18 +21,26 @@ _ACCEPT_PAUSE_SECONDS = 0.1
 _log = logging.getLogger(__name__)
 
 
-class LaneServer:
-    """Serves a bound socket, and closes it."""
+class DirectServer:
+    """Accepts and serves connections on a bound socket, which it closes in the end.
+
+    `listener_name` is the socket's port or name, to which the handshake's proofs are tied.
+    """
 
     def __init__(
-        self, listener: socket.socket, wire: type[Wire], door: str, handler: Handler, token: str
+        self,
+        listener: socket.socket,
+        wire_class: type[Wire],
+        listener_name: str,
+        handler: Handler,
+        token: str,
     ) -> None:
         self._listener = listener
-        self._wire = wire
-        self._door = door
+        self._wire_class = wire_class
+        self._listener_name = listener_name
         self._handler = handler
         self._token = token
-        self._roster = Roster(limits.CONNECTIONS)
+        self._connections = ConnectionLimiter(limits.CONNECTIONS)
         self._closed = threading.Event()
         listener.setblocking(True)
         listener.listen(limits.CONNECTIONS)
@@ -42,76 +50,75 @@ class LaneServer:
     def close(self) -> None:
         self._closed.set()
         with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)  # wakes `accept`
+            self._listener.shutdown(socket.SHUT_RDWR)  # This wakes `accept`.
         self._thread.join(_LINGER_SECONDS)
         self._listener.close()
-        self._roster.dismiss()
+        self._connections.hang_up_all()
 
     def _accept(self) -> None:
         while not self._closed.is_set():
             try:
-                self._welcome(self._listener.accept()[0])
+                self._start_thread(self._listener.accept()[0])
             except (ConnectionError, TimeoutError):
                 continue
-            except (OSError, RuntimeError, MemoryError) as error:  # out of files or threads
+            except (OSError, RuntimeError, MemoryError) as error:
+                # The process is out of descriptors or threads, which may pass.
                 if not self._closed.wait(_ACCEPT_PAUSE_SECONDS):
                     _log.warning("cannot accept a connection: %s", error)
 
-    def _welcome(self, connection: socket.socket) -> None:
+    def _start_thread(self, connection: socket.socket) -> None:
+        """Serve the connection on a new thread, or tell the client that the server is full."""
         with contextlib.ExitStack() as cleanup:
-            wire = self._wire(cleanup.enter_context(connection))
-            cleanup.callback(self._part, wire)
-            if self._roster.admit(wire.hang_up):
+            wire = self._wire_class(cleanup.enter_context(connection))
+            cleanup.callback(self._disconnect, wire)
+            if self._connections.admit(wire.hang_up):
                 threading.Thread(
-                    target=self._serve, args=[wire], name="ps-lane", daemon=True
+                    target=self._serve, args=[wire], name="ps-direct", daemon=True
                 ).start()
                 cleanup.pop_all()
             else:
                 wire.write(handshake.FULL_GREETING)
 
-    def _part(self, wire: Wire) -> None:
-        self._roster.leave(wire.hang_up)
+    def _disconnect(self, wire: Wire) -> None:
+        self._connections.leave(wire.hang_up)
         wire.close()
 
     def _serve(self, wire: Wire) -> None:
         try:
-            wire.alarm.set(admission.HANDSHAKE_SECONDS)
-            proof = handshake.challenge(wire, self._token, self._door)
-            self._roster.trust(wire.hang_up)
+            wire.alarm.set(server_limits.HANDSHAKE_SECONDS)
+            proof = handshake.challenge(wire, self._token, self._listener_name)
+            self._connections.trust(wire.hang_up)
             wire.serving = True
             wire.watch_progress()
             wire.write(proof)
-            self._converse(wire)
+            self._answer_requests(wire)
         except (OSError, Error) as error:
             _log.debug("a %s connection ended: %s", wire.kind, error)
         except Exception:
             _log.exception("a request failed")
         finally:
-            self._part(wire)
+            self._disconnect(wire)
 
-    def _converse(self, wire: Wire) -> None:
-        admitted: list[int] = []
-        vigil = BusyPoller(wire.socket)
+    def _answer_requests(self, wire: Wire) -> None:
+        admitted: list[int] = []  # It holds the size of the request that `IN_FLIGHT` counts.
 
         def admit(size: int) -> None:
-            BACKLOG.enter(size)
+            IN_FLIGHT.enter(size)
             admitted.append(size)
-            vigil.asked(size)
 
         handler, allocate, alarm = self._handler, wire.outgoing.take, wire.alarm
         try:
             while True:
                 alarm.clear()
                 try:
-                    head, payload = wire.receive(None, admit)
+                    header, payload = wire.receive(None, admit)
                     alarm.clear()
-                    head, payload = handler(head, payload, allocate)
+                    header, payload = handler(header, payload, allocate)
                 finally:
                     if admitted:
-                        BACKLOG.leave(admitted.pop())
-                wire.send(head, payload)
-                vigil.answered(len(payload))
-                del head, payload  # or an idle connection would pin its largest buffer
+                        IN_FLIGHT.leave(admitted.pop())
+                wire.send(header, payload)
+                del header, payload  # Otherwise an idle connection would keep its largest buffer.
         except LimitError as error:
             _refuse(wire, OVER_LIMIT, error)
         except MalformedError as error:
@@ -119,6 +126,7 @@ class LaneServer:
 
 
 def _refuse(wire: Wire, status: int, error: Error) -> None:
+    """Send the error, and wait a moment for the client to hang up."""
     wire.send(str(error).encode(), NO_BYTES, status)
     # Closing with unread data resets the connection, which could overtake the refusal.
     wire.alarm.progress = None

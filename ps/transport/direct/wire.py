@@ -1,8 +1,8 @@
-"""Messages on the direct lane's sockets, the same in both directions.
+"""The framing of the direct protocol's messages, which is the same in both directions.
 
-A message is `HEADER`, the head, zeros up to a multiple of 64 bytes, and the payload. The padding
+A message is `PREFIX`, the header, zeros up to a multiple of 64 bytes, and the payload. The padding
 lets one read take in a whole small message and leave its payload aligned. A refusal is a message
-with another status, whose head is the reason as text.
+with another status, whose header is the reason as text.
 """
 
 import socket
@@ -12,61 +12,69 @@ from collections.abc import Callable
 
 from ps.arrays import Bytes
 from ps.errors import LimitError
-from ps.transport.admission import MalformedError, check_sizes
-from ps.transport.direct import zero_copy_send as lending
-from ps.transport.pipe import NO_SIGNAL, Pipe
+from ps.transport import buffers
+from ps.transport.buffered_socket import NO_SIGNAL, BufferedSocket
+from ps.transport.direct import zero_copy_send
+from ps.transport.framing import MalformedError, check_sizes
 from ps.transport.sigpipe import without_sigpipe
 
-HEADER = struct.Struct("<IIQ")  # status, bytes of head, bytes of payload
+PREFIX = struct.Struct("<IIQ")  # It holds the status, and the sizes of the header and the payload.
 OK, OVER_LIMIT, MALFORMED = range(3)
 
 _MORE = int(getattr(socket, "MSG_MORE", 0))
-_PADDING = [bytes(-(HEADER.size + length) % 64) for length in range(64)]
+_PADDING = [bytes(-(PREFIX.size + length) % 64) for length in range(64)]
 
 
-class Wire(Pipe):
+class Wire(BufferedSocket):
+    """Sends and receives the direct protocol's messages over TCP, for a client or a server."""
+
     kind = "tcp"
 
-    def send(self, head: bytes, payload: Bytes, status: int = OK) -> None:
-        prefix = self._prefix(status, head, len(payload))
-        if len(payload) >= lending.LEAST_BYTES:
-            self._progress()
-            self.socket.sendall(prefix, NO_SIGNAL | _MORE)
-            prefix, payload = b"", without_sigpipe(lending.lend, self.socket, payload, self._lent)
-        if prefix or len(payload):
-            self.write(prefix, payload)
+    def send(self, header: bytes, payload: Bytes, status: int = OK) -> None:
+        opening = self._opening(status, header, len(payload))
+        if len(payload) >= buffers.ZERO_COPY_BYTES:
+            self._extend_deadline()
+            self.socket.sendall(opening, NO_SIGNAL | _MORE)
+            opening = b""
+            payload = without_sigpipe(zero_copy_send.send, self.socket, payload, self._note_sending)
+        if opening or len(payload):
+            self.write(opening, payload)
 
     def receive(
         self, into: Bytes | None = None, admit: Callable[[int], None] | None = None
     ) -> tuple[bytes, Bytes]:
-        """`admit` is told the payload's size before any memory is set aside, and may raise."""
+        """Return the next header and payload, using `into` if it has exactly the payload's size.
+
+        `admit` is told that size before any memory is set aside, and may raise.
+        """
         self._start, self._end = 0, self._first_read()
         self.activity.message_at = time.monotonic()
-        status, length, size = HEADER.unpack(self.read(HEADER.size))
+        status, length, size = PREFIX.unpack(self.read(PREFIX.size))
         check_sizes(length, size)
         if admit is not None:
             admit(size)
-        head = self.read(length + len(_PADDING[length % 64]))[:length]
+        header = self.read(length + len(_PADDING[length % 64]))[:length]
         if status != OK:
-            reason = head[:1000].decode(errors="replace")
+            reason = header[:1000].decode(errors="replace")
             raise LimitError(reason) if status == OVER_LIMIT else MalformedError(reason)
         payload = self._payload(size, into if into is not None and len(into) == size else None)
         if self._start != self._end:
             raise MalformedError("a message began before the last one was answered")
-        return head, payload
+        return header, payload
 
     @staticmethod
-    def _prefix(status: int, head: bytes, size: int) -> bytes:
-        length = len(head)
+    def _opening(status: int, header: bytes, size: int) -> bytes:
+        """Return all that comes before a payload of `size` bytes."""
+        length = len(header)
         check_sizes(length, size)
-        return HEADER.pack(status, length, size) + head + _PADDING[length % 64]
+        return PREFIX.pack(status, length, size) + header + _PADDING[length % 64]
 
-    def _lent(self) -> None:
-        self._progress()
+    def _note_sending(self) -> None:
+        self._extend_deadline()
         self.activity.sent_at = time.monotonic()
 
     def _first_read(self) -> int:
-        """The one read that a server waits for with no deadline."""
+        """Read a message's first bytes. This is the one read for which a server has no deadline."""
         return self.socket.recv_into(self._inbox_view)
 
     def _payload(self, size: int, into: Bytes | None) -> Bytes:

@@ -1,18 +1,21 @@
-"""Messages as runs of protobuf `Frame`s, coded by hand: the library would copy every tensor."""
+"""Splits a message into protobuf `Frame`s, and joins them again.
+
+The frames are encoded and parsed here, because the protobuf library would copy every tensor.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ps.arrays import NO_BYTES, Bytes
-from ps.transport.admission import MalformedError, check_sizes
+from ps.transport.framing import MalformedError, check_sizes
 
 SERVICE, METHOD = "ps.v1.ParameterServer", "Exchange"
-ACCEPTED = ("shardwell-protocol", "1")  # initial metadata: the token was right
-REQUEST, REPLY, _SIZE, _DATA = 1, 2, 3, 4  # field numbers
-CHUNK_BYTES = 512 << 10  # of data per frame; larger ones cost grpcio fresh pages each time
-FRAME_BYTES = 16 << 20  # the largest frame that we accept
+ACCEPTED = ("shardwell-protocol", "1")  # This initial metadata says that the token was right.
+REQUEST, REPLY, _SIZE, _DATA = 1, 2, 3, 4  # These are `Frame`'s field numbers.
+CHUNK_BYTES = 512 << 10  # More data in a frame would cost grpcio fresh pages each time.
+FRAME_BYTES = 16 << 20  # A larger frame is refused.
 
-_VARINT, _FIXED64, _DELIMITED, _GROUP, _GROUP_END, _FIXED32 = range(6)  # wire types
+_VARINT, _FIXED64, _DELIMITED, _GROUP, _GROUP_END, _FIXED32 = range(6)  # These are wire types.
 _DEEPEST_GROUP = 100
 _NOTHING = memoryview(b"")
 
@@ -21,31 +24,36 @@ Raw = bytes | memoryview
 
 
 class Frame(NamedTuple):
-    role: int  # REQUEST or REPLY if there is a head, else 0
-    head: bytes
-    size: int
+    """The fields of one `Frame` of the protocol, with its header left serialised."""
+
+    role: int  # It is REQUEST or REPLY if there is a header, and otherwise 0.
+    header: bytes
+    size: int  # A message's first frame gives the size of its whole payload.
     data: memoryview
 
 
-def split(role: int, head: bytes, payload: Bytes) -> Iterator[tuple[bytes, Bytes]]:
-    """The frames of one message, none over 4 MiB, each as its opening bytes and its data."""
+def split(role: int, header: bytes, payload: Bytes) -> Iterator[tuple[bytes, Bytes]]:
+    """Yield the frames of one message, none over 4 MiB, each as its opening bytes and its data."""
     size = len(payload)
-    opening = _opener(role, len(head)) + head + bytes([_SIZE << 3 | _VARINT]) + varint(size)
-    if size == 0 or len(head) > CHUNK_BYTES:
+    opening = (
+        _tag_and_length(role, len(header)) + header + bytes([_SIZE << 3 | _VARINT]) + varint(size)
+    )
+    if size == 0 or len(header) > CHUNK_BYTES:
         yield opening, NO_BYTES
         opening = b""
     for start in range(0, size, CHUNK_BYTES):
         chunk = payload[start : start + CHUNK_BYTES]
-        yield opening + _opener(_DATA, len(chunk)), chunk
+        yield opening + _tag_and_length(_DATA, len(chunk)), chunk
         opening = b""
 
 
 def parse_first(raw: Raw, role: int) -> Frame:
+    """Parse a frame that must begin a message in that role, and check the message's size."""
     frame = parse(raw)
     if frame.role != role:
         name = "request" if role == REQUEST else "reply"
         raise MalformedError(f"the first frame of a message must have a {name}")
-    check_sizes(len(frame.head), frame.size)
+    check_sizes(len(frame.header), frame.size)
     return frame
 
 
@@ -66,23 +74,23 @@ def join(first: Frame, rest: Iterator[Raw], payload: Bytes) -> None:
 
 
 def parse(raw: Raw) -> Frame:
-    """Any valid encoding: fields in any order, repeated, or unknown."""
+    """Parse any valid encoding, whose fields may be in any order, repeated or unknown."""
     role, size, data = 0, 0, _NOTHING
-    head = bytearray()
+    header = bytearray()
     for field, value in _fields(memoryview(raw)):
         if isinstance(value, int):
             size = value if field == _SIZE else size
         elif field == _DATA:
             data = value
         elif field in (REQUEST, REPLY):
-            if field != role:  # a oneof keeps its last member
-                role, head = field, bytearray()
-            head += value  # repeats of a message merge, as their concatenation does
-    return Frame(role, bytes(head), size, data)
+            if field != role:  # A oneof keeps its last member.
+                role, header = field, bytearray()
+            header += value  # Repeats of a message merge, as their concatenation does.
+    return Frame(role, bytes(header), size, data)
 
 
 def _fields(view: memoryview) -> Iterator[tuple[int, int | memoryview]]:
-    """The varints and delimited fields outside any group."""
+    """Yield the number and value of each varint or delimited field that is outside any group."""
     at, end = 0, len(view)
     groups: list[int] = []
     while at < end:
@@ -109,6 +117,7 @@ def _fields(view: memoryview) -> Iterator[tuple[int, int | memoryview]]:
 
 
 def _read_varint(view: memoryview, at: int) -> tuple[int, int]:
+    """Return the number at that offset, and the offset after it."""
     value = 0
     for count, byte in enumerate(view[at : at + 10]):
         value |= (byte & 0x7F) << 7 * count
@@ -126,5 +135,5 @@ def varint(value: int) -> bytes:
     return bytes(out)
 
 
-def _opener(field: int, length: int) -> bytes:
+def _tag_and_length(field: int, length: int) -> bytes:
     return bytes([field << 3 | _DELIMITED]) + varint(length)

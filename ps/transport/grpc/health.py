@@ -12,19 +12,21 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from ps.transport import admission
-from ps.transport.admission import Roster
+from ps.transport import server_limits
 from ps.transport.alarms import Alarm
 from ps.transport.grpc.frames import SERVICE
+from ps.transport.server_limits import ConnectionLimiter
 
-CALLERS = 64  # at once; one more ends the oldest call
+CALLERS = 64  # One more call at the same time ends the oldest.
 
 
 class Health:
+    """Serves `Check` and `Watch`, with one status for the whole process."""
+
     def __init__(self) -> None:
         self._healthy = True
         self._changed = threading.Condition()
-        self._roster = Roster(CALLERS)
+        self._connections = ConnectionLimiter(CALLERS)
 
     def set(self, healthy: bool) -> None:
         self._healthy = healthy
@@ -39,14 +41,14 @@ class Health:
         return grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)
 
     def _check(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        with self._visit(requests, context) as known:
+        with self._admit_call(requests, context) as known:
             if not known:
                 context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
             yield self._status(known)
 
     def _watch(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         context.add_callback(self._notify)
-        with self._visit(requests, context) as known:
+        with self._admit_call(requests, context) as known:
             told = None
             while context.is_active():
                 with self._changed:
@@ -56,19 +58,21 @@ class Health:
                 yield (told := status)
 
     @contextlib.contextmanager
-    def _visit(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bool]:
-        """Reads the request, and says whether it names a service of ours."""
-        self._roster.admit(context.cancel)
+    def _admit_call(
+        self, requests: Iterator[bytes], context: grpc.ServicerContext
+    ) -> Iterator[bool]:
+        """Count the call and read its request. Yields whether that names a service of ours."""
+        self._connections.admit(context.cancel)
         try:
             with contextlib.closing(Alarm(context.cancel)) as alarm:
-                alarm.set(admission.HANDSHAKE_SECONDS)
+                alarm.set(server_limits.HANDSHAKE_SECONDS)
                 try:
                     known = HealthCheckRequest.FromString(next(requests)).service in ("", SERVICE)
                 except (DecodeError, StopIteration):
                     context.abort(grpc.StatusCode.INVALID_ARGUMENT, "not a HealthCheckRequest")
             yield known
         finally:
-            self._roster.leave(context.cancel)
+            self._connections.leave(context.cancel)
 
     def _status(self, known: bool) -> bytes:
         status = "SERVICE_UNKNOWN" if not known else "SERVING" if self._healthy else "NOT_SERVING"

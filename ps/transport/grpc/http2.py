@@ -5,6 +5,10 @@ processes fork their data loaders. As of grpcio 1.86, by default it logs at each
 may abort; with its fork support off, a child that connects breaks the parent's streams; with it on,
 a fork can take a second and stall a call under way. A plain socket has none of that, copies less,
 and needs no change of thread for each message.
+
+The `h2` library is not used either, because it copies every byte several times in each direction.
+With the best sizes of frames and windows, it made a step of the benchmarks' workload W over gRPC
+about 20% longer than this module does (h2 4.4.1, on two cores over loopback).
 """
 
 import contextlib
@@ -22,27 +26,27 @@ import hpack
 
 from ps.arrays import Bytes
 from ps.errors import Error
-from ps.transport.admission import MalformedError
 from ps.transport.alarms import Alarm
+from ps.transport.buffered_socket import BufferedSocket
+from ps.transport.framing import MalformedError
 from ps.transport.grpc.frames import varint
-from ps.transport.pipe import Pipe
 from ps.transport.sigpipe import without_sigpipe
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DATA, HEADERS, _, RESET, SETTINGS, _, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(10)
 ACK, END_STREAM, END_HEADERS, _PADDED, _PRIORITY = 0x1, 0x1, 0x4, 0x8, 0x20
-TEND_SECONDS = 2.0
+IDLE_POLL_SECONDS = 2.0  # An idle stream looks this often for pings to answer.
 
-_HEADER = struct.Struct(">IBI")  # length << 8 | type, flags, stream
+_HEADER = struct.Struct(">IBI")  # A frame begins with `length << 8 | type`, flags and a stream.
 _SETTING, _WORD = struct.Struct(">HI"), struct.Struct(">I")
 _ENABLE_PUSH, _INITIAL_WINDOW, _MAX_FRAME = 2, 4, 5
 _FIXED_LENGTHS = {RESET: 4, PING: 8, WINDOW_UPDATE: 4}
 _DEFAULT_WINDOW, _DEFAULT_FRAME = 65_535, 16_384
-_WINDOW = 2**31 - 1  # as wide as can be: TCP already holds back a fast sender
+_WINDOW = 2**31 - 1  # This is the widest possible, as TCP already holds back a fast sender.
 _FRAME_BYTES = 4 << 20
 _CONTROL_BYTES = 64 << 10
 _STREAM = 1
-_HTTP1 = re.compile(rb"(HTTP/1\.[01]) ")  # exactly as long as a frame's header
+_HTTP1 = re.compile(rb"(HTTP/1\.[01]) ")  # A match is exactly as long as a frame's header.
 
 
 def frame_header(kind: int, flags: int, stream: int, length: int) -> bytes:
@@ -60,25 +64,30 @@ class StreamEndedError(Exception):
         self.headers, self.version = headers, version
 
 
-class Stream(Pipe):
-    """Hold `turn` around every use: between uses, another thread answers the server's pings."""
+class Stream(BufferedSocket):
+    """An HTTP/2 connection that carries a single stream of bytes in each direction.
+
+    Hold `lock` around every use. It guards the socket and all the fields, because between uses
+    another thread answers the server's pings.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection)
-        self.turn = threading.RLock()
-        self._tender = Alarm(self._tend)
+        self.lock = threading.RLock()
+        self._idle_alarm = Alarm(self._poll_idle)
         self._failure: Exception | None = None
         self._decoder = hpack.Decoder()
         self._headers: dict[str, str] = {}
         self._frame_bytes = _DEFAULT_FRAME
         self._initial_window = _DEFAULT_WINDOW
-        self._windows = {0: _DEFAULT_WINDOW, _STREAM: _DEFAULT_WINDOW}  # what we may still send
-        self._data_left = self._padding = 0  # of the frame being read
-        self._addressee = 0  # that frame's stream
-        self._owed = 0  # bytes received that the server's windows have not got back
+        # We may still send this many bytes on the connection, which is stream 0, and on our stream.
+        self._windows = {0: _DEFAULT_WINDOW, _STREAM: _DEFAULT_WINDOW}
+        self._data_left = self._padding = 0  # These remain of the frame that is being read.
+        self._frame_stream = 0  # That frame belongs to this stream.
+        self._uncredited = 0  # The server's windows have yet to get these received bytes back.
 
     def open(self, headers: Mapping[str, str]) -> Mapping[str, str]:
-        """Returns the response's headers."""
+        """Send the request's headers, and return the response's."""
         settings = {_ENABLE_PUSH: 0, _INITIAL_WINDOW: _WINDOW, _MAX_FRAME: _FRAME_BYTES}
         self.write(
             PREFACE
@@ -88,10 +97,11 @@ class Stream(Pipe):
         )
         while not self._headers:
             self._next_frame()
-        self._tender.set(TEND_SECONDS)
+        self._idle_alarm.set(IDLE_POLL_SECONDS)
         return self._headers
 
     def write_data(self, prefix: bytes, payload: Bytes) -> None:
+        """Send `prefix` and then `payload`, waiting for the server's windows where necessary."""
         while left := len(prefix) + len(payload):
             length = min(left, self._frame_bytes, *self._windows.values())
             if length <= 0:
@@ -105,6 +115,7 @@ class Stream(Pipe):
             self._windows[_STREAM] -= length
 
     def read_data(self, target: memoryview) -> None:
+        """Fill `target` from the stream, handling any other frames that come between."""
         while target:
             while not self._data_left:
                 self._next_frame()
@@ -115,15 +126,16 @@ class Stream(Pipe):
             target = target[length:]
 
     def close(self) -> None:
-        self._tender.close()
+        self._idle_alarm.close()
         if self.owner != os.getpid():
-            super().close()  # the thread whose turn it was has not survived the fork
+            super().close()  # The lock's holder, if any, has not survived the fork.
             return
         self.hang_up()
-        with self.turn:
+        with self.lock:
             super().close()
 
     def _next_frame(self) -> None:
+        """Handle one frame. The body of a data frame is left for `read_data`."""
         if self._failure:
             raise self._failure
         if self._data_left:
@@ -137,25 +149,26 @@ class Stream(Pipe):
             self._on_control(kind, flags, self.read(length))
 
     def _frame_header(self) -> tuple[int, int, int]:
+        """Read the next frame's header, and return its type, flags and length."""
         self.read(self._padding)
         self._padding = 0
         header = self.read(_HEADER.size)
         if not self._headers and (http1 := _HTTP1.fullmatch(header)):
             raise StreamEndedError({":status": self.read(3).decode("latin-1")}, http1[1].decode())
         word, flags, stream = _HEADER.unpack(header)
-        kind, length, self._addressee = word & 0xFF, word >> 8, stream & _WINDOW
+        kind, length, self._frame_stream = word & 0xFF, word >> 8, stream & _WINDOW
         if (
             length > (_FRAME_BYTES if kind == DATA else _CONTROL_BYTES)
             or length != _FIXED_LENGTHS.get(kind, length)
-            or self._addressee > _STREAM
+            or self._frame_stream > _STREAM
         ):
             raise MalformedError("the server does not speak gRPC")
         return kind, flags, length
 
     def _begin_data(self, flags: int, length: int) -> None:
-        self._owed += length
-        if self._owed > _WINDOW // 2:
-            credit, self._owed = _WORD.pack(self._owed), 0
+        self._uncredited += length
+        if self._uncredited > _WINDOW // 2:
+            credit, self._uncredited = _WORD.pack(self._uncredited), 0
             self.write(b"".join(frame(WINDOW_UPDATE, 0, each, credit) for each in self._windows))
         if flags & _PADDED and length:
             self._padding = self.read(1)[0]
@@ -185,7 +198,7 @@ class Stream(Pipe):
 
     def _on_control(self, kind: int, flags: int, body: bytes) -> None:
         if kind == WINDOW_UPDATE:
-            self._windows[self._addressee] += _WORD.unpack(body)[0] & _WINDOW
+            self._windows[self._frame_stream] += _WORD.unpack(body)[0] & _WINDOW
         elif kind == PING and not flags & ACK:
             self._acknowledge(PING, body)
             self.activity.pinged_at = time.monotonic()
@@ -205,13 +218,14 @@ class Stream(Pipe):
         with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
             self.write(frame(kind, ACK, 0, body))
 
-    def _tend(self) -> None:
-        self._tender.set(TEND_SECONDS)
+    def _poll_idle(self) -> None:
+        """Start a thread for any frames that wait, because an alarm must not block."""
+        self._idle_alarm.set(IDLE_POLL_SECONDS)
         if self._has_frame():
-            threading.Thread(target=self._catch_up, name="ps-pings", daemon=True).start()
+            threading.Thread(target=self._read_idle_frames, name="ps-pings", daemon=True).start()
 
-    def _catch_up(self) -> None:
-        if not self.turn.acquire(blocking=False):
+    def _read_idle_frames(self) -> None:
+        if not self.lock.acquire(blocking=False):
             return
         try:
             while self._has_frame():
@@ -219,7 +233,7 @@ class Stream(Pipe):
         except (OSError, Error, StreamEndedError) as error:
             self._failure = error
         finally:
-            self.turn.release()
+            self.lock.release()
 
     def _has_frame(self) -> bool:
         if self._failure or self._data_left or self.socket.fileno() < 0:
@@ -233,7 +247,7 @@ class Stream(Pipe):
 
 
 def _encode(headers: Mapping[str, str]) -> bytes:
-    """Literals that are never indexed. The library's encoder would log the token."""
+    """Encode headers as literals that are never indexed. `hpack`'s encoder would log the token."""
 
     def text(value: str) -> bytes:
         data = value.encode()

@@ -1,4 +1,4 @@
-"""The server's end of gRPC: a thread for each stream."""
+"""The server's end of gRPC, with a thread for each stream."""
 
 import contextlib
 import hmac
@@ -16,23 +16,24 @@ from ps import limits
 from ps.errors import InvalidError, LaunchError, LimitError
 from ps.protocol.transport import Handler
 from ps.tls import Tls
-from ps.transport import admission
-from ps.transport.admission import BACKLOG, MalformedError, Roster, check_sizes, crowded
+from ps.transport import server_limits
 from ps.transport.alarms import Alarm
 from ps.transport.buffers import Buffer
+from ps.transport.framing import MalformedError, check_sizes
 from ps.transport.grpc import frames
 from ps.transport.grpc.health import Health
 from ps.transport.security.handshake import WRONG_TOKEN
+from ps.transport.server_limits import IN_FLIGHT, ConnectionLimiter, too_many_connections
 
-PING_SECONDS = 20.0  # of silence before a ping, which has twice as long to be answered
-_SPARE_CALLS = 256  # for health checks, and for calls on their way to being refused
+PING_SECONDS = 20.0  # A ping follows this much silence, and has twice as long to be answered.
+_SPARE_CALLS = 256  # These are for health checks, and for calls that are about to be refused.
 _STOP_SECONDS = 2.0
 
 _log = logging.getLogger(__name__)
 
 
-class _Threads(ThreadPoolExecutor):
-    """A daemon thread for each call. A pool's threads would keep the process from exiting."""
+class _ThreadPerCall(ThreadPoolExecutor):
+    """Runs each call on a daemon thread. A pool's threads would keep the process from exiting."""
 
     def submit(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -45,13 +46,15 @@ class _Threads(ThreadPoolExecutor):
 
         try:
             threading.Thread(target=run, name="ps-grpc", daemon=True).start()
-        except RuntimeError as error:  # raising would end the thread that serves all streams
+        except RuntimeError as error:  # Raising would end the thread that serves all streams.
             _log.warning("cannot serve a call: %s", error)
             future.set_result(None)
         return future
 
 
 class GrpcServer:
+    """Serves `Exchange` to clients that hold the token, and the health service to anyone."""
+
     def __init__(self, handler: Handler, address: str, token: str, tls: Tls | None) -> None:
         # No child of a server uses gRPC's runtime, whose fork handlers would log, and may abort it.
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -59,13 +62,13 @@ class GrpcServer:
         self.health = Health()
         self._handler = handler
         self._token = token.encode()
-        self._roster = Roster(limits.CONNECTIONS)
+        self._connections = ConnectionLimiter(limits.CONNECTIONS)
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             frames.METHOD: grpc.stream_stream_rpc_method_handler(self._exchange)
         }
         service = grpc.method_handlers_generic_handler(frames.SERVICE, methods)
         self._server = grpc.server(
-            _Threads(),
+            _ThreadPerCall(),
             handlers=[service, self.health.handlers()],
             options=_options(),
             maximum_concurrent_rpcs=limits.CONNECTIONS + _SPARE_CALLS,
@@ -85,24 +88,24 @@ class GrpcServer:
     def _exchange(self, stream: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         if not self._has_token(context):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
-        if not self._roster.admit(context.cancel, trusted=True):
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, crowded())
+        if not self._connections.admit(context.cancel, trusted=True):
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, too_many_connections())
         try:
             context.send_initial_metadata((frames.ACCEPTED,))
-            with contextlib.closing(_Conversation(self._handler, context)) as conversation:
+            with contextlib.closing(_ExchangeCall(self._handler, context)) as call:
                 for raw in stream:
-                    yield from conversation.answer(raw, stream)
+                    yield from call.answer(raw, stream)
         except LimitError as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except MalformedError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except grpc.RpcError:
-            return  # the client has gone
+            return  # The client has gone.
         except Exception:
             _log.exception("a request failed")
             context.abort(grpc.StatusCode.INTERNAL, "the server failed; see its log")
         finally:
-            self._roster.leave(context.cancel)
+            self._connections.leave(context.cancel)
 
     def _has_token(self, context: grpc.ServicerContext) -> bool:
         header = str(dict(context.invocation_metadata()).get("authorization", ""))
@@ -111,26 +114,29 @@ class GrpcServer:
         return right and scheme.lower() == "bearer"
 
 
-class _Conversation:
+class _ExchangeCall:
+    """The buffers and the deadline of one call of `Exchange`, which carries many requests."""
+
     def __init__(self, handler: Handler, context: grpc.ServicerContext) -> None:
         self._handler = handler
         self._alarm = Alarm(context.cancel)
         self._requests, self._replies = Buffer(), Buffer()
 
     def answer(self, raw: bytes, stream: Iterator[bytes]) -> Iterator[bytes]:
+        """Read the request whose first frame is `raw`, and yield the frames of its reply."""
         first = frames.parse_first(raw, frames.REQUEST)
-        BACKLOG.enter(first.size)
+        IN_FLIGHT.enter(first.size)
         try:
             payload = self._requests.take(first.size)
-            self._alarm.set(admission.STALL_SECONDS)
-            frames.join(first, self._watched(stream), payload)
+            self._alarm.set(server_limits.STALL_SECONDS)
+            frames.join(first, self._with_deadline(stream), payload)
             self._alarm.clear()
-            head, payload = self._handler(first.head, payload, self._replies.take)
+            header, payload = self._handler(first.header, payload, self._replies.take)
         finally:
-            BACKLOG.leave(first.size)
-        check_sizes(len(head), len(payload))
-        replies = frames.split(frames.REPLY, head, payload)
-        yield from self._watched(b"".join((opening, data.data)) for opening, data in replies)
+            IN_FLIGHT.leave(first.size)
+        check_sizes(len(header), len(payload))
+        replies = frames.split(frames.REPLY, header, payload)
+        yield from self._with_deadline(b"".join((opening, data.data)) for opening, data in replies)
         self._alarm.clear()
 
     def close(self) -> None:
@@ -138,18 +144,18 @@ class _Conversation:
         self._requests.release()
         self._replies.release()
 
-    def _watched(self, stream: Iterator[bytes]) -> Iterator[bytes]:
+    def _with_deadline(self, stream: Iterator[bytes]) -> Iterator[bytes]:
         for raw in stream:
-            self._alarm.set(admission.STALL_SECONDS)
+            self._alarm.set(server_limits.STALL_SECONDS)
             yield raw
 
 
 def _options() -> list[tuple[str, int]]:
-    patience = int(admission.HANDSHAKE_SECONDS * 1000)
+    handshake_ms = int(server_limits.HANDSHAKE_SECONDS * 1000)
     return [
-        ("grpc.so_reuseport", 0),  # or two servers share a port silently
+        ("grpc.so_reuseport", 0),  # Otherwise two servers could share a port silently.
         ("grpc.max_receive_message_length", frames.FRAME_BYTES),
-        # A fixed, wide window: a client hands over one shard's request and turns to the next.
+        # With a fixed, wide window a client can hand over one shard's request and turn to the next.
         ("grpc.http2.lookahead_bytes", 16 << 20),
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.max_frame_size", 4 << 20),
@@ -158,8 +164,8 @@ def _options() -> list[tuple[str, int]]:
         ("grpc.http2.ping_timeout_ms", int(2 * PING_SECONDS * 1000)),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-        ("grpc.server_handshake_timeout_ms", patience),
-        ("grpc.max_connection_idle_ms", patience),  # idle here means without a stream
+        ("grpc.server_handshake_timeout_ms", handshake_ms),
+        ("grpc.max_connection_idle_ms", handshake_ms),  # Idle here means without a stream.
         # gRPC drops connections beyond this with no word, so the limit on streams comes first.
         ("grpc.max_allowed_incoming_connections", 2 * limits.CONNECTIONS + _SPARE_CALLS),
     ]

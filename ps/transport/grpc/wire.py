@@ -11,15 +11,15 @@ from urllib.parse import unquote
 
 from ps.arrays import Bytes
 from ps.errors import AuthError, Error, LimitError, UnavailableError, WrongTokenError
-from ps.transport.admission import MalformedError, check_sizes
 from ps.transport.buffers import Buffer
+from ps.transport.framing import MalformedError, check_sizes
 from ps.transport.grpc import frames
 from ps.transport.grpc.http2 import Stream, StreamEndedError
 from ps.transport.sigpipe import without_sigpipe
 
 Result = TypeVar("Result")
 
-_PREFIX = struct.Struct(">?I")  # of a gRPC message: whether it is compressed, and its length
+_PREFIX = struct.Struct(">?I")  # It says whether a gRPC message is compressed, and how long it is.
 _PERMISSION_DENIED, _RESOURCE_EXHAUSTED, _UNIMPLEMENTED, _UNAUTHENTICATED = "7", "8", "12", "16"
 _HTTP_DENIED, _HTTP_TOO_LARGE = ("401", "403", "407"), ("413", "431")
 
@@ -29,7 +29,7 @@ class HttpStatusError(UnavailableError):
 
 
 class GrpcWire(Stream):
-    """Sends and receives like a `Wire`, once `call` has returned."""
+    """Sends and receives messages over gRPC, as `Wire` does directly, once `call` has returned."""
 
     kind = "grpc"
 
@@ -38,7 +38,7 @@ class GrpcWire(Stream):
         self._frame = Buffer()
 
     def call(self, authority: str, token: str) -> None:
-        """Returns when the server has accepted the token."""
+        """Start the call, and return when the server has accepted the token."""
         request = {
             ":method": "POST",
             ":scheme": "https" if self._encrypted else "http",
@@ -48,18 +48,18 @@ class GrpcWire(Stream):
             "te": "trailers",
             "authorization": f"Bearer {token}".rstrip(),
         }
-        self._use(self._call, request)
+        self._run_locked(self._call, request)
 
-    def send(self, head: bytes, payload: Bytes) -> None:
-        check_sizes(len(head), len(payload))
-        self._use(self._send, head, payload)
+    def send(self, header: bytes, payload: Bytes) -> None:
+        check_sizes(len(header), len(payload))
+        self._run_locked(self._send, header, payload)
 
     def receive(self, into: Bytes | None = None) -> tuple[bytes, Bytes]:
-        return self._use(self._receive, into)
+        return self._run_locked(self._receive, into)
 
-    def _use(self, step: Callable[..., Result], *arguments: object) -> Result:
+    def _run_locked(self, step: Callable[..., Result], *arguments: object) -> Result:
         try:
-            with self.turn:
+            with self.lock:
                 # Even a read may write, since TLS answers a broken connection with an alert.
                 return without_sigpipe(step, *arguments) if self._encrypted else step(*arguments)
         except StreamEndedError as end:
@@ -71,11 +71,11 @@ class GrpcWire(Stream):
         headers = self.open(request)
         if frames.ACCEPTED not in headers.items():
             if headers.get("content-type", "").startswith("application/grpc"):
-                self.read_data(memoryview(bytearray(1)))  # the status is yet to come
+                self.read_data(memoryview(bytearray(1)))  # This raises once the status comes.
             raise MalformedError("the server is not Shardwell's")
 
-    def _send(self, head: bytes, payload: Bytes) -> None:
-        for opening, data in frames.split(frames.REQUEST, head, payload):
+    def _send(self, header: bytes, payload: Bytes) -> None:
+        for opening, data in frames.split(frames.REQUEST, header, payload):
             self.write_data(_PREFIX.pack(False, len(opening) + len(data)) + opening, data)
 
     def _receive(self, into: Bytes | None) -> tuple[bytes, Bytes]:
@@ -84,7 +84,7 @@ class GrpcWire(Stream):
         if into is None or len(into) != first.size:
             into = self._incoming.take(first.size)
         frames.join(first, stream, into)
-        return first.head, into
+        return first.header, into
 
     def _frames(self) -> Iterator[memoryview]:
         prefix = memoryview(bytearray(_PREFIX.size))
@@ -101,6 +101,7 @@ class GrpcWire(Stream):
 
 
 def _refusal(end: StreamEndedError) -> Error:
+    """Return the error that the gRPC or HTTP status of an ended stream stands for."""
     trailers = end.headers
     status, http_status = trailers.get("grpc-status"), trailers.get(":status", "200")
     if status is None and (http_status != "200" or end.version != "HTTP/2"):
@@ -118,7 +119,7 @@ def _refusal(end: StreamEndedError) -> Error:
 
 
 def _http_refusal(version: str, status: str) -> Error:
-    """Only an `UnavailableError` is tried again."""
+    """Return the error for an HTTP status. Callers retry only after an `UnavailableError`."""
     if not (len(status) == 3 and status.isascii() and status.isdecimal()):
         return MalformedError("the server does not speak gRPC")
     answer = (

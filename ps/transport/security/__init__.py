@@ -1,1 +1,1 @@
-"""Tokens, the direct lane's handshake, and TLS."""
+"""Tokens, the direct protocol's handshake, and the client's side of TLS."""

@@ -1,11 +1,11 @@
-"""How the two ends of a direct lane prove to each other that they hold the token.
+"""How the two ends of a direct connection prove to each other that they hold the token.
 
-    server: MAGIC, VERSION, WELCOME or FULL, nonce
+    server: MAGIC, VERSION, whether it has room, nonce
     client: MAGIC, VERSION, nonce, proof
     server: proof, or zeros if the client's was wrong
 
-A proof is an HMAC, keyed by the token, of the role, both nonces and the *door* (the lane's port or
-socket name). So the token never crosses the lane, and a proof is of no use anywhere else.
+A proof is an HMAC, keyed by the token, of the role, both nonces and the listener's name (its port,
+or the name of its unix socket). So the token is never sent, and a proof is of no use anywhere else.
 """
 
 import hmac
@@ -13,8 +13,9 @@ import secrets
 import struct
 
 from ps.errors import LimitError, WrongTokenError
-from ps.transport.admission import MalformedError, crowded
-from ps.transport.pipe import Pipe
+from ps.transport.buffered_socket import BufferedSocket
+from ps.transport.framing import MalformedError
+from ps.transport.server_limits import too_many_connections
 
 MAGIC, VERSION = b"SHRDWELL", 1
 GREETING = struct.Struct("<8sH?32s")
@@ -24,30 +25,32 @@ WRONG_TOKEN = "the token is wrong; pass the cluster's as token= or in SHARDWELL_
 _NO_PROOF = bytes(32)
 
 
-def challenge(pipe: Pipe, token: str, door: str) -> bytes:
-    """The server's side. Returns the proof that it must send to let the client begin."""
+def challenge(connection: BufferedSocket, token: str, listener_name: str) -> bytes:
+    """Check a client, and return the proof that the server must send to let it begin."""
     ours = secrets.token_bytes(32)
-    pipe.write(GREETING.pack(MAGIC, VERSION, True, ours))
-    magic, version, theirs, proof = ANSWER.unpack(pipe.read(ANSWER.size))
+    connection.write(GREETING.pack(MAGIC, VERSION, True, ours))
+    magic, version, theirs, proof = ANSWER.unpack(connection.read(ANSWER.size))
     _check_version(magic, version)
-    if not hmac.compare_digest(proof, _proof(token, b"client", ours + theirs, door)):
-        pipe.write(_NO_PROOF)
+    if not hmac.compare_digest(proof, _proof(token, b"client", ours + theirs, listener_name)):
+        connection.write(_NO_PROOF)
         raise WrongTokenError(WRONG_TOKEN)
-    return _proof(token, b"server", ours + theirs, door)
+    return _proof(token, b"server", ours + theirs, listener_name)
 
 
-def answer(pipe: Pipe, token: str, door: str) -> None:
-    """The client's side."""
-    magic, version, welcome, theirs = GREETING.unpack(pipe.read(GREETING.size))
+def answer(connection: BufferedSocket, token: str, listener_name: str) -> None:
+    """Answer a server's challenge, and check the server's own proof."""
+    magic, version, has_room, theirs = GREETING.unpack(connection.read(GREETING.size))
     _check_version(magic, version)
-    if not welcome:
-        raise LimitError(crowded())
+    if not has_room:
+        raise LimitError(too_many_connections())
     ours = secrets.token_bytes(32)
-    pipe.write(ANSWER.pack(MAGIC, VERSION, ours, _proof(token, b"client", theirs + ours, door)))
-    proof = pipe.read(len(_NO_PROOF))
+    connection.write(
+        ANSWER.pack(MAGIC, VERSION, ours, _proof(token, b"client", theirs + ours, listener_name))
+    )
+    proof = connection.read(len(_NO_PROOF))
     if proof == _NO_PROOF:
         raise WrongTokenError(WRONG_TOKEN)
-    if not hmac.compare_digest(proof, _proof(token, b"server", theirs + ours, door)):
+    if not hmac.compare_digest(proof, _proof(token, b"server", theirs + ours, listener_name)):
         raise WrongTokenError("the server could not prove that it holds the cluster's token")
 
 
@@ -61,5 +64,5 @@ def _check_version(magic: bytes, version: int) -> None:
         )
 
 
-def _proof(token: str, role: bytes, nonces: bytes, door: str) -> bytes:
-    return hmac.digest(token.encode(), role + nonces + door.encode(), "sha256")
+def _proof(token: str, role: bytes, nonces: bytes, listener_name: str) -> bytes:
+    return hmac.digest(token.encode(), role + nonces + listener_name.encode(), "sha256")

@@ -13,7 +13,7 @@ from urllib.parse import quote
 from ps.errors import InvalidError, LaunchError
 from ps.transport.addresses import split_address
 
-# Fixed, because HOME and TMPDIR differ between a user's shell, Ray's processes and batch jobs.
+# This is fixed, as HOME and TMPDIR differ between a user's shell, Ray's processes and batch jobs.
 ROOT = Path("/tmp")
 _LONGEST = 1024
 
@@ -25,7 +25,7 @@ def new_token() -> str:
 
 
 def check_token(token: str) -> str:
-    """A token travels in an HTTP header, which limits its characters."""
+    """Return the token, or raise `InvalidError` if it could not travel in an HTTP header."""
     if not isinstance(token, str) or not 0 < len(token) <= _LONGEST:
         raise InvalidError(f"a token must be text of 1 to {_LONGEST} characters")
     if not all("!" <= character <= "~" for character in token):
@@ -34,6 +34,7 @@ def check_token(token: str) -> str:
 
 
 def publish(address: str, token: str) -> None:
+    """Store the token of the cluster at `address` where only this user can read it."""
     path = _path(address)
     try:
         path.parent.mkdir(mode=0o700, exist_ok=True)
@@ -47,6 +48,7 @@ def publish(address: str, token: str) -> None:
 
 
 def withdraw(address: str) -> None:
+    """Remove what `publish` stored, if it is there."""
     path = _path(address)
     with contextlib.suppress(OSError):
         _check_private(path.parent)
@@ -54,6 +56,7 @@ def withdraw(address: str) -> None:
 
 
 def find_token(address: str) -> str | None:
+    """Return the token that was published for `address`, unless others could reach its file."""
     path = _path(address)
     try:
         _check_private(path.parent)

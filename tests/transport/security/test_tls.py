@@ -1,3 +1,5 @@
+"""TLS settings, and connections with and without them."""
+
 import os
 import time
 from pathlib import Path
@@ -25,7 +27,7 @@ def others(tmp_path):
 
 
 @pytest.mark.parametrize("mutual", [False, True])
-def test_one_value_serves_both_ends_and_no_lane_is_offered(serve, connect, files, mutual):
+def test_one_value_serves_both_ends_and_only_grpc_is_offered(serve, connect, files, mutual):
     tls = Tls(**files, mutual=mutual)
     endpoint = serve(tls=tls).endpoint
     link = connect(endpoint, tls=tls)
@@ -40,13 +42,13 @@ def test_one_value_serves_both_ends_and_no_lane_is_offered(serve, connect, files
 
 def test_an_idle_encrypted_link_answers_pings(serve, connect, files, monkeypatch):
     monkeypatch.setattr(grpc_server, "PING_SECONDS", 0.25)
-    monkeypatch.setattr(http2, "TEND_SECONDS", 0.02)
+    monkeypatch.setattr(http2, "IDLE_POLL_SECONDS", 0.02)
     link = connect(serve(tls=Tls(**files)).endpoint, tls=Tls(ca=files["ca"]))
     time.sleep(2)
     assert exchange(link)[0] == b"head"
 
 
-def test_a_client_with_tls_never_uses_a_lane(serve, connect, files):
+def test_a_client_with_tls_never_connects_directly(serve, connect, files):
     with pytest.raises(AuthError, match="server does not use TLS"):
         connect(serve().endpoint, tls=Tls(**files))
     for kind in ("tcp", "shm"):

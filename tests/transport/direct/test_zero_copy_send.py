@@ -1,3 +1,5 @@
+"""Sending a payload's own pages."""
+
 import os
 import resource
 import socket
@@ -7,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from ps.transport.direct import zero_copy_send as lending
+from ps.transport import buffers
+from ps.transport.direct import zero_copy_send
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lends pages")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has vmsplice")
 
 
 @pytest.fixture
@@ -23,45 +26,45 @@ def pair():
 
 
 def block_of(size):
-    block = lending.new_block(size + 5)[5 : size + 5]
+    block = buffers.new_send_block(size + 5)[5 : size + 5]
     block[:] = np.random.default_rng(size).integers(0, 256, size, np.uint8)
     return block
 
 
-@pytest.mark.parametrize("size", [lending.LEAST_BYTES, (3 << 20) + 1, 9 << 20])
-def test_a_lent_payload_arrives_whole(pair, size):
+@pytest.mark.parametrize("size", [buffers.ZERO_COPY_BYTES, (3 << 20) + 1, 9 << 20])
+def test_a_payload_arrives_whole(pair, size):
     near, far = pair
     payload = block_of(size)
     with ThreadPoolExecutor(1) as reader:
         received = reader.submit(far.recv, size, socket.MSG_WAITALL)
-        rest = lending.lend(near, payload, lambda: None)
+        rest = zero_copy_send.send(near, payload, lambda: None)
         near.shutdown(socket.SHUT_WR)
     assert len(rest) == 0
     assert received.result() == payload.tobytes()
 
 
-def test_memory_that_its_owner_may_reuse_is_never_lent(pair):
-    payload = np.ones(lending.LEAST_BYTES, np.uint8)
+def test_memory_that_its_owner_may_reuse_is_left_to_be_copied(pair):
+    payload = np.ones(buffers.ZERO_COPY_BYTES, np.uint8)
     for view in (payload, payload[1:]):
-        assert len(lending.lend(pair[0], view, lambda: None)) == len(view)
+        assert len(zero_copy_send.send(pair[0], view, lambda: None)) == len(view)
 
 
 def test_pages_in_flight_outlive_their_block(pair):
     near, far = pair
-    payload = block_of(lending.LEAST_BYTES)[:32_000]
+    payload = block_of(buffers.ZERO_COPY_BYTES)[:32_000]
     expected = payload.tobytes()
-    assert len(lending.lend(near, payload, lambda: None)) == 0
+    assert len(zero_copy_send.send(near, payload, lambda: None)) == 0
     del payload
     for _ in range(4):
-        lending.new_block(lending.LEAST_BYTES + 5)[:] = 0
+        buffers.new_send_block(buffers.ZERO_COPY_BYTES + 5)[:] = 0
     assert far.recv(len(expected), socket.MSG_WAITALL) == expected
 
 
 def test_with_no_descriptor_to_spare_the_payload_is_left_to_be_copied(pair):
-    payload, limits = block_of(lending.LEAST_BYTES), resource.getrlimit(resource.RLIMIT_NOFILE)
+    payload, limits = block_of(buffers.ZERO_COPY_BYTES), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
     try:
-        rest = lending.lend(pair[0], payload, lambda: None)
+        rest = zero_copy_send.send(pair[0], payload, lambda: None)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert len(rest) == len(payload)
@@ -75,5 +78,5 @@ def test_a_broken_connection_raises_and_leaks_no_pipe(pair):
     before = pipes()
     pair[0].shutdown(socket.SHUT_RDWR)
     with pytest.raises(ConnectionError):
-        lending.lend(pair[0], block_of(1 << 20), lambda: None)
+        zero_copy_send.send(pair[0], block_of(1 << 20), lambda: None)
     assert pipes() <= before

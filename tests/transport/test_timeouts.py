@@ -18,7 +18,7 @@ from ps.protocol.messages import Message
 from ps.protocol.peer import Peer
 from ps.protocol.v1.ps_pb2 import Reply
 from ps.tls import Tls
-from ps.transport import admission
+from ps.transport import server_limits
 from ps.transport.grpc import server as grpc_server
 from ps.transport.network import Network
 from tests.transport.certificates import issue
@@ -45,13 +45,13 @@ def side_by_side(check, cases):
 
 
 def test_a_slow_message_is_sent_once_and_uses_up_no_timeout(serve, relay, tmp_path, monkeypatch):
-    monkeypatch.setattr(admission, "STALL_SECONDS", 2.0)
+    monkeypatch.setattr(server_limits, "STALL_SECONDS", 2.0)
     encrypted = Tls(**issue(tmp_path, name="127.0.0.2"))
 
     def check(kind, asker, upward):
         seen = []
 
-        def handler(head, payload, allocate):
+        def handler(header, payload, allocate):
             seen.append(len(payload))
             return OK, NO_BYTES if upward else LARGE
 

@@ -1,4 +1,4 @@
-"""A blocking socket with a read buffer and a deadline."""
+"""A blocking socket with a read buffer and a deadline, on which every wire is built."""
 
 import contextlib
 import functools
@@ -8,24 +8,23 @@ import ssl
 import time
 
 from ps.arrays import NO_BYTES, Bytes, aligned_bytes
-from ps.transport import admission, tcp
+from ps.transport import server_limits, tcp
 from ps.transport.activity import Activity
 from ps.transport.alarms import Alarm
-from ps.transport.buffers import Buffer
-from ps.transport.direct.zero_copy_send import new_block
+from ps.transport.buffers import Buffer, new_send_block
 
 NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
 _INBOX_BYTES = 128 << 10
-_DIRECT_BYTES = 16 << 10  # longer reads go straight to their place
-_PIECE_BYTES = 4 << 20
+_UNBUFFERED_BYTES = 16 << 10  # A longer read bypasses the inbox.
+_PIECE_BYTES = 4 << 20  # Progress is noted after each piece of this size.
 
 
-class Pipe:
-    """A broken connection raises `OSError`.
+class BufferedSocket:
+    """Reads and writes exact numbers of bytes. A broken connection raises `OSError`.
 
-    `alarm` ends a wait by hanging up. A client sets it for a whole call; a `serving` pipe sets it
-    anew for each piece that it reads or writes.
+    `alarm` ends a wait by hanging up. A client sets it for a whole call. A server sets `serving`,
+    and the alarm is then set anew for each piece that is read or written.
     """
 
     def __init__(self, connection: socket.socket) -> None:
@@ -33,17 +32,17 @@ class Pipe:
         if connection.family != socket.AF_UNIX:
             tcp.tune(connection)
         self.socket = connection
-        self.hang_up = functools.partial(_shut, connection)
+        self.hang_up = functools.partial(_shut_down, connection)
         self.activity = Activity(connection)
         self.alarm = Alarm(self.hang_up)
-        self.outgoing, self._incoming = Buffer(new_block), Buffer(new_block)
-        self.owner = os.getpid()
+        self.outgoing, self._incoming = Buffer(new_send_block), Buffer(new_send_block)
+        self.owner = os.getpid()  # A forked child must not use the connection.
         self.serving = False
         self._encrypted = isinstance(connection, ssl.SSLSocket)
         self._wait_all = 0 if self._encrypted else int(socket.MSG_WAITALL)
         self._inbox = aligned_bytes(_INBOX_BYTES)
         self._inbox_view = self._inbox.data
-        self._start = self._end = 0  # what the inbox holds that has not been read
+        self._start = self._end = 0  # The inbox's unread bytes lie between these offsets.
 
     def watch_progress(self) -> None:
         """From now on, the alarm counts only the time in which no data moves."""
@@ -65,8 +64,8 @@ class Pipe:
                 self._start += got
                 target = target[got:]
                 continue
-            self._progress()
-            if len(target) > _DIRECT_BYTES:
+            self._extend_deadline()
+            if len(target) > _UNBUFFERED_BYTES:
                 got = self.socket.recv_into(target[:_PIECE_BYTES], 0, self._wait_all)
                 target = target[got:]
                 if got:
@@ -78,7 +77,7 @@ class Pipe:
                 raise ConnectionResetError("the connection was closed")
 
     def write(self, prefix: bytes, payload: Bytes = NO_BYTES) -> None:
-        self._progress()
+        self._extend_deadline()
         if self._encrypted:
             self.socket.sendall(b"".join((prefix, payload.data)))
             return
@@ -86,7 +85,7 @@ class Pipe:
         if sent < len(prefix):
             self.socket.sendall(prefix[sent:], NO_SIGNAL)
         for start in range(max(sent - len(prefix), 0), len(payload), _PIECE_BYTES):
-            self._progress()
+            self._extend_deadline()
             self.socket.sendall(payload.data[start : start + _PIECE_BYTES], NO_SIGNAL)
             self.activity.sent_at = time.monotonic()
 
@@ -99,12 +98,12 @@ class Pipe:
         self.outgoing.release()
         self._incoming.release()
 
-    def _progress(self) -> None:
+    def _extend_deadline(self) -> None:
         if self.serving:
-            self.alarm.set(admission.STALL_SECONDS)
+            self.alarm.set(server_limits.STALL_SECONDS)
 
 
-def _shut(connection: socket.socket) -> None:
+def _shut_down(connection: socket.socket) -> None:
     with contextlib.suppress(OSError):
         # A TLS socket's own method first drops its encryption, under a thread that may be writing.
         socket.socket.shutdown(connection, socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""The direct lane, seen from a bare socket."""
+"""The direct protocol, seen from a bare socket."""
 
 import contextlib
 import fcntl
@@ -13,10 +13,10 @@ import pytest
 from ps import limits
 from ps.errors import AuthError, LimitError, UnavailableError
 from ps.protocol.transport import Endpoint
-from ps.transport import admission
+from ps.transport import server_limits
 from ps.transport.addresses import join_address, split_address
-from ps.transport.direct.shared_memory import SharedWire
-from ps.transport.direct.wire import HEADER, Wire
+from ps.transport.direct.shared_memory import SharedMemoryWire
+from ps.transport.direct.wire import PREFIX, Wire
 from ps.transport.security import handshake
 from tests.transport.echo import TOKEN, eventually, exchange, noise
 
@@ -32,11 +32,11 @@ def bare(endpoint, kind):
 
 @contextlib.contextmanager
 def greeted(endpoint, kind):
-    wire = (Wire if kind == "tcp" else SharedWire)(bare(endpoint, kind))
-    door = str(split_address(endpoint.tcp)[1]) if kind == "tcp" else endpoint.local
+    wire = (Wire if kind == "tcp" else SharedMemoryWire)(bare(endpoint, kind))
+    listener_name = str(split_address(endpoint.tcp)[1]) if kind == "tcp" else endpoint.local
     with contextlib.closing(wire):
         wire.alarm.set(20)
-        handshake.answer(wire, TOKEN, door)
+        handshake.answer(wire, TOKEN, listener_name)
         yield wire
 
 
@@ -51,7 +51,7 @@ def kind(request):
 
 def test_a_message_may_arrive_byte_by_byte(serve):
     with greeted(serve().endpoint, "tcp") as wire:
-        message = HEADER.pack(0, 3, 5) + b"abc" + bytes(45) + b"12345"
+        message = PREFIX.pack(0, 3, 5) + b"abc" + bytes(45) + b"12345"
         for byte in message:
             wire.write(bytes([byte]))
             time.sleep(0.001)
@@ -59,7 +59,7 @@ def test_a_message_may_arrive_byte_by_byte(serve):
 
 
 def test_strangers_time_out_and_cannot_fill_the_port(serve, connect, kind, monkeypatch):
-    monkeypatch.setattr(admission, "HANDSHAKE_SECONDS", 1.0)
+    monkeypatch.setattr(server_limits, "HANDSHAKE_SECONDS", 1.0)
     monkeypatch.setattr(limits, "CONNECTIONS", 4)
     endpoint = serve().endpoint
     strangers = [bare(endpoint, kind) for _ in range(4)]
@@ -71,17 +71,17 @@ def test_strangers_time_out_and_cannot_fill_the_port(serve, connect, kind, monke
 
 
 def test_a_stalled_request_is_dropped_and_holds_up_nobody(serve, connect, kind, monkeypatch):
-    monkeypatch.setattr(admission, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(server_limits, "STALL_SECONDS", 0.3)
     endpoint = serve().endpoint
     with greeted(endpoint, kind) as wire:
-        wire.write(HEADER.pack(0, 100, 1000) + b"some")
+        wire.write(PREFIX.pack(0, 100, 1000) + b"some")
         assert exchange(connect(endpoint, kind))[0] == b"head"
         assert until_closed(wire.socket) == b"" and not wire.alarm.rang
-    eventually(lambda: admission.BACKLOG.bytes == 0)
+    eventually(lambda: server_limits.IN_FLIGHT.bytes == 0)
 
 
 def test_a_client_that_does_not_read_its_reply_is_dropped(serve, monkeypatch):
-    monkeypatch.setattr(admission, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(server_limits, "STALL_SECONDS", 0.2)
     reply = np.zeros(60 << 20, np.uint8)
     with greeted(serve(lambda *_: (b"", reply)).endpoint, "tcp") as wire:
         wire.send(b"", noise(0))
@@ -92,7 +92,7 @@ def test_a_client_that_does_not_read_its_reply_is_dropped(serve, monkeypatch):
 @pytest.mark.parametrize("sizes", [(0, limits.MESSAGE_BYTES + 1), (2**32 - 1, 0), (0, 2**64 - 1)])
 def test_the_server_checks_sizes_itself(serve, kind, sizes):
     with greeted(serve().endpoint, kind) as wire:
-        wire.write(HEADER.pack(0, *sizes))
+        wire.write(PREFIX.pack(0, *sizes))
         with pytest.raises(LimitError, match="exceeds the limit"):
             wire.receive()
 
@@ -112,7 +112,7 @@ def test_shared_memory_that_could_crash_the_server_is_refused(serve, size, seals
     ):
         os.ftruncate(area.fileno(), size)
         fcntl.fcntl(area, fcntl.F_ADD_SEALS, seals)
-        socket.send_fds(wire.socket, [HEADER.pack(0, 0, 100) + bytes(48)], [area.fileno()])
+        socket.send_fds(wire.socket, [PREFIX.pack(0, 0, 100) + bytes(48)], [area.fileno()])
         with pytest.raises(UnavailableError, match=reason):
             wire.receive()
 
@@ -120,9 +120,9 @@ def test_shared_memory_that_could_crash_the_server_is_refused(serve, size, seals
 def test_shared_payloads_are_never_copied(serve, connect):
     seen = []
 
-    def handler(head, payload, allocate):
+    def handler(header, payload, allocate):
         seen.extend((payload, allocate(8)))
-        return head, seen[1]
+        return header, seen[1]
 
     link = connect(serve(handler).endpoint, "shm")
     scratch = link.scratch(8)

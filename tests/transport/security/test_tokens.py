@@ -1,3 +1,5 @@
+"""Tokens, and the files in which they are published."""
+
 import os
 import socket
 import subprocess

@@ -14,7 +14,7 @@ from ps import limits
 from ps.errors import UnavailableError
 from ps.protocol.transport import Endpoint
 from ps.protocol.v1.ps_pb2 import Frame, Reply, Request
-from ps.transport import admission
+from ps.transport import server_limits
 from ps.transport.grpc import frames, health
 from tests.transport.echo import TOKEN, eventually, exchange, noise
 
@@ -23,8 +23,8 @@ REQUEST = Request(cluster="c")
 OK = Reply().SerializeToString()
 
 
-def answer_ok(head, payload, allocate):
-    assert Request.FromString(head) == REQUEST
+def answer_ok(header, payload, allocate):
+    assert Request.FromString(header) == REQUEST
     return OK, payload
 
 
@@ -64,7 +64,7 @@ def test_a_stock_client_exchanges_messages(serve, channel_to):
     assert b"".join(frame.data for frame in got) == data + b"end"
 
 
-def test_the_largest_head_fits_a_stock_client():
+def test_the_largest_header_fits_a_stock_client():
     pieces = frames.split(frames.REPLY, bytes(limits.HEADER_BYTES - 32), noise(5 << 20))
     assert max(len(opening) + len(data) for opening, data in pieces) < 4 << 20
 
@@ -77,7 +77,7 @@ def test_the_largest_head_fits_a_stock_client():
         ([Frame(request=REQUEST, size=2**63)], BEARER, StatusCode.RESOURCE_EXHAUSTED),
         ([Frame(request=Request(cluster="c" * (4 << 20)))], BEARER, StatusCode.RESOURCE_EXHAUSTED),
         ([Frame(data=bytes(frames.FRAME_BYTES))], BEARER, StatusCode.RESOURCE_EXHAUSTED),
-        ([Frame(data=b"no head")], BEARER, StatusCode.INVALID_ARGUMENT),
+        ([Frame(data=b"no header")], BEARER, StatusCode.INVALID_ARGUMENT),
         ([Frame(reply=Reply())], BEARER, StatusCode.INVALID_ARGUMENT),
         ([Frame(request=REQUEST, size=1, data=b"12")], BEARER, StatusCode.INVALID_ARGUMENT),
         ([Frame(request=REQUEST, size=2, data=b"1")], BEARER, StatusCode.INVALID_ARGUMENT),
@@ -93,14 +93,14 @@ def test_refusals_are_statuses_and_reach_no_handler(serve, channel_to, sent, met
 
 
 def test_a_stalled_request_is_dropped_and_holds_up_nobody(serve, connect, channel_to, monkeypatch):
-    monkeypatch.setattr(admission, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(server_limits, "STALL_SECONDS", 0.5)
     server, outbox = serve(), queue.SimpleQueue()
     outbox.put(Frame(request=REQUEST, size=1000, data=b"some"))
     stalled = call(channel_to(server), iter(outbox.get, None))
     assert exchange(connect(server.endpoint, "grpc"))[0] == b"head"
     assert stalled.code() == StatusCode.CANCELLED
     outbox.put(None)
-    eventually(lambda: admission.BACKLOG.bytes == 0)
+    eventually(lambda: server_limits.IN_FLIGHT.bytes == 0)
 
 
 def test_health_needs_no_token(serve, channel_to):
@@ -121,7 +121,7 @@ def test_health_needs_no_token(serve, channel_to):
 
 def test_silent_health_callers_are_dropped(serve, channel_to, monkeypatch):
     monkeypatch.setattr(health, "CALLERS", 2)
-    monkeypatch.setattr(admission, "HANDSHAKE_SECONDS", 1.0)
+    monkeypatch.setattr(server_limits, "HANDSHAKE_SECONDS", 1.0)
     channel, done = channel_to(serve()), threading.Event()
     method = channel.stream_stream("/grpc.health.v1.Health/Check")
     silent = [method(iter(done.wait, True), timeout=20) for _ in range(3)]
@@ -155,7 +155,7 @@ def test_our_client_follows_a_stock_servers_narrow_windows(connect):
         )
         link = connect(endpoint)
         for size in (0, 70_000, 5_000_000):
-            head, payload = exchange(link, REQUEST.SerializeToString(), noise(size))
-            assert head == OK and np.array_equal(payload, noise(size))
+            header, payload = exchange(link, REQUEST.SerializeToString(), noise(size))
+            assert header == OK and np.array_equal(payload, noise(size))
     finally:
         server.stop(None).wait()
