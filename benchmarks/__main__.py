@@ -22,6 +22,8 @@ STUDIES = {
         "studies.scale",
         "2 against 8 workers, cost per step, an estimate for a large cluster",
     ),
+    "vmsplice": ("studies.host_tuning", "W, M and dense, with and without zero-copy sends"),
+    "pinning": ("studies.host_tuning", "W, M, H and small, with and without a core for each shard"),
     "launch": ("studies.scale", "time until ps.launch(shards=2) returns"),
     "memory": ("studies.footprint", "resident bytes per row"),
     "pause": ("studies.footprint", "the longest push while a table grows to 30 million rows"),
