@@ -16,8 +16,8 @@ from ps.transport.addresses import split_address
 from ps.transport.network import Network
 from ps.transport.server import Server
 
-# Below the ports that systems hand out by themselves, so that none of those takes it while the
-# coordinator restarts; above those of Ray's workers.
+# These lie above the ports of Ray's workers, and below those that systems hand out by themselves,
+# so that no other socket takes the coordinator's port while it restarts.
 _PORTS = range(20_000, 32_000)
 _BIND_ATTEMPTS = 30
 _STOP_SECONDS = 2.0
@@ -26,6 +26,8 @@ _log = logging.getLogger(__name__)
 
 
 class CoordinatorNode:
+    """Hosts a `Coordinator`: it locks the state folder, listens, and runs the working thread."""
+
     def __init__(
         self, settings: Settings, shards: int, provisioner: Provisioner, *, host: str = "127.0.0.1"
     ) -> None:
@@ -48,28 +50,29 @@ class CoordinatorNode:
         return self._coordinator.status()
 
     def close(self) -> None:
-        """Leaves the shards running."""
+        """Stops the coordinator, and leaves the shards running."""
         self._closing.set()
         self._coordinator.close()
         self._thread.join(_STOP_SECONDS)
         self._parts.close()
 
     def _listen(self, settings: Settings, host: str) -> Server:
-        restarted = self._coordinator.port
+        """Binds the port from before a restart, or else the configured one or a random one."""
+        last_port = self._coordinator.port
         for attempts_left in reversed(range(_BIND_ATTEMPTS)):
             try:
                 return Server(
                     self._coordinator.handle,
                     host=host,
-                    port=restarted or settings.port or secrets.choice(_PORTS),
+                    port=last_port or settings.port or secrets.choice(_PORTS),
                     token=settings.token,
                     tls=settings.tls,
                     direct=False,
                 )
             except LaunchError:
-                if not attempts_left or (settings.port and not restarted):
+                if not attempts_left or (settings.port and not last_port):
                     raise
-                if restarted:  # the process that had it may still be dying
+                if last_port:  # The process that had it may still be dying.
                     time.sleep(0.1)
         raise AssertionError("unreachable")
 

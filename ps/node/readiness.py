@@ -1,4 +1,4 @@
-"""Waiting for a cluster that has just been started."""
+"""Waits for a cluster that has just been started."""
 
 import contextlib
 
@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.02
 
 
 def wait_ready(address: str, *, token: str, tls: Tls | None = None, timeout: float) -> None:
-    """Return once every shard serves, or raise the error of one that cannot."""
+    """Returns once every shard serves, or raises the error of one that cannot."""
     deadline = Deadline(SYSTEM_CLOCK, timeout)
     peer = Peer(Network(token, tls=tls), Endpoint(address), "the coordinator")
     with contextlib.closing(peer):

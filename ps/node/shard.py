@@ -24,13 +24,17 @@ from ps.shard.service import Shard
 from ps.transport.network import Network
 from ps.transport.server import Server
 
-_RELEASE_SECONDS = 3.0  # for the threads that still use a stopped shard to let go of it
+_RELEASE_SECONDS = 3.0  # Threads that still use a stopped shard get this long to let go of it.
 
 _log = logging.getLogger(__name__)
 
 
 class ShardNode:
-    """Returns at once. It recovers in the background, and reports failures to the coordinator."""
+    """Hosts a shard: its server, the thread that keeps it registered, and its working thread.
+
+    The constructor returns at once. The shard recovers in the background, and reports a failure
+    to the coordinator.
+    """
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class ShardNode:
         self._backend: Backend | None = None
         self._device_lost: DeviceLostError | None = None
         self._loaded = False  # Whether a shard, or part of one, may still take up memory.
-        self._latest: Callable[[], Shard | None] = lambda: None  # A weak reference.
+        self._latest: Callable[[], Shard | None] = lambda: None  # It refers weakly to the last one.
         self._state_dir_lock: StateDirLock | None = None
         self._writer: threading.Thread | None = None
         self._core = machine.core_to_pin(place, neighbours)
@@ -74,7 +78,9 @@ class ShardNode:
         self._server.set_healthy(False)
         self._registration.endpoint = self._server.endpoint
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._attend, name="shardwell-shard", daemon=True)
+        self._thread = threading.Thread(
+            target=self._stay_registered, name="shardwell-shard", daemon=True
+        )
         self._thread.start()
 
     def close(self, *, save: bool = True) -> None:
@@ -102,7 +108,7 @@ class ShardNode:
             machine.pin_thread(self._core)
         return self._registration.handle(head, payload, allocate)
 
-    def _attend(self) -> None:
+    def _stay_registered(self) -> None:
         registration = self._registration
         while not self._closing.wait(registration.step()):
             self._server.set_healthy(

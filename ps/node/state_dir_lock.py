@@ -12,10 +12,12 @@ import time
 from ps.errors import ConflictError, StorageError
 
 _FILE = "cluster.lock"
-_DYING_SECONDS = 3.0  # for processes that were just killed to let go
+_DYING_SECONDS = 3.0  # Processes that were just killed get this long to let go of the lock.
 
 
 class StateDirLock:
+    """This process's hold on a state folder, until `close` or the process's death."""
+
     def __init__(self, state_dir: str, run: str, *, claim: bool) -> None:
         """Only the coordinator may `claim` the folder for a new run."""
         name = hashlib.sha256(run.encode()).hexdigest().encode()
@@ -38,7 +40,7 @@ class StateDirLock:
 
     def close(self) -> None:
         if not self._file.closed:
-            fcntl.flock(self._file, fcntl.LOCK_UN)  # a forked child may share the descriptor
+            fcntl.flock(self._file, fcntl.LOCK_UN)  # A forked child may share the descriptor.
             self._file.close()
 
     def _claim(self, state_dir: str) -> None:

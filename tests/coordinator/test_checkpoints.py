@@ -1,3 +1,5 @@
+"""Saving and restoring a running cluster."""
+
 import shutil
 import threading
 import time
@@ -34,7 +36,7 @@ def test_training_goes_on_bit_for_bit_on_other_shards(undisturbed, tmp_path, sha
         training.train(client, range(8, 10))
         client.save(tmp_path / "last", base=base)
     with LocalCluster(2, restore=tmp_path / "last") as cluster, cluster.connect() as client:
-        training.create(client)  # harmless, as in a script that is simply run again
+        training.create(client)  # This is harmless, as in a script that is simply run again.
         training.train(client, range(10, 12))
         assert not training.differences(training.everything(client), undisturbed)
 
@@ -251,7 +253,7 @@ def test_periodic_saves_keep_the_newest(tmp_path):
         while len(paths - {None}) < 4 and time.monotonic() < until:
             paths.add(last := client.status()["checkpoint"]["path"])
     assert len(paths - {None}) == 4
-    assert 2 <= len(list(tmp_path.glob("*/manifest.json"))) <= 3  # one may not be pruned yet
+    assert 2 <= len(list(tmp_path.glob("*/manifest.json"))) <= 3  # One may await pruning.
     assert ps.load(last).pull("count", 1).item() == 1
 
 

@@ -1,3 +1,5 @@
+"""Changing the number of shards of a running cluster."""
+
 import numpy as np
 import pytest
 
@@ -25,7 +27,7 @@ def test_scaling_changes_no_bit(undisturbed, transport, durability):
 
 
 @pytest.mark.parametrize("reached", [(), (0,), (1, 2), (0, 1, 2)])
-@pytest.mark.parametrize("step", [6, 7])  # with a dense and a sparse gradient of a split parameter
+@pytest.mark.parametrize("step", [6, 7])  # A split parameter's gradient is dense, then sparse.
 def test_a_push_that_a_move_cuts_in_two(undisturbed, monkeypatch, reached, step):
     """Only some shards get the push, none of their replies arrives, and the cluster is scaled."""
     with LocalCluster(3) as cluster, cluster.connect() as operator, cluster.connect() as client:

@@ -12,8 +12,7 @@ from ps.storage.checkpoint.manifest import Checkpoint, discard
 from ps.storage.fs.opener import open_folder
 from tests.storage.exports import FORMATS
 from tests.storage.logs import Toy, record
-from tests.storage.saves import rows, save
-from tests.storage.test_saved import table
+from tests.storage.saves import rows, save, table
 
 
 def main(path):

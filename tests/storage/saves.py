@@ -3,10 +3,22 @@
 import numpy as np
 
 from ps.layout import SPREAD, Layout
+from ps.optim import Adagrad
+from ps.optim.initializers import Constant
 from ps.protocol.catalog import StoreRecord
+from ps.protocol.spec import Spec
 from ps.storage.checkpoint.manifest import Manifest, commit_checkpoint
 from ps.storage.checkpoint.state import CheckpointState
 from ps.storage.chunks import Chunk, ChunkWriter
+
+
+def table(name, width=1):
+    optimizer = Adagrad(lr=0.1)
+    return Spec(name=name, is_table=True, shape=(width,), optimizer=optimizer, init=Constant(0.5))
+
+
+def parameter(name, *shape):
+    return Spec(name=name, is_table=False, shape=shape, optimizer=None)
 
 
 def rows(name, ids, values):

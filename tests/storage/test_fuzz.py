@@ -21,8 +21,7 @@ from ps.storage.fs.documents import read_document, write_document
 from ps.storage.wal.log import WriteAheadLog
 from tests.simulator.disk import Disk
 from tests.storage.logs import Toy
-from tests.storage.saves import contents, deleted, rows, save, span
-from tests.storage.test_saved import parameter, table
+from tests.storage.saves import contents, deleted, parameter, rows, save, span, table
 
 ODD = [
     None,

@@ -24,8 +24,7 @@ from ps.storage.fs import remote
 from ps.storage.fs.opener import open_folder
 from tests.local import LocalCluster
 from tests.shared import ROOT
-from tests.storage.saves import rows, save
-from tests.storage.test_saved import table
+from tests.storage.saves import rows, save, table
 from tests.training import counter, ones
 
 IDS = np.arange(99)

@@ -1,4 +1,4 @@
-"""Weights in formats that need no Shardwell to read, written one chunk at a time."""
+"""Exports weights, one chunk at a time, in formats that need no Shardwell to read."""
 
 import io
 import json
@@ -24,7 +24,8 @@ INDEX = "index.json"
 VERSION = 1
 _IDS, _VALUES = np.dtype("<i8"), np.dtype("<f4")
 
-Places = dict[str, tuple[Path, int]]  # the file and the offset of "weights", and of a table's "ids"
+# The file and the offset at which "weights", and a table's "ids", are to be written.
+_Offsets = dict[str, tuple[Path, int]]
 
 
 def export(
@@ -81,7 +82,7 @@ def _target(out: str) -> Path:
 
 
 def _stems(names: list[str]) -> list[str]:
-    """File names that resemble the parameters', and differ even where letter case is ignored."""
+    """Returns file names that resemble these, and differ even where letter case is ignored."""
     stems: dict[str, str] = {}
     for name in names:
         stem = start = re.sub(r"[^A-Za-z0-9_]+", "_", name)[:100]
@@ -93,6 +94,7 @@ def _stems(names: list[str]) -> list[str]:
 
 
 def _describe(weights: Weights, rows: int, files: dict[str, Path]) -> dict[str, Any]:
+    """Returns a parameter's entry in the index."""
     spec = weights.spec.to_json()
     return {
         "kind": spec["kind"],
@@ -109,7 +111,8 @@ def _layout(weights: Weights, rows: int) -> tensors.Layout:
     return {"weights": (_VALUES, weights.spec.shape)}
 
 
-def _fill(weights: Weights, places: Places) -> dict[str, Path]:
+def _fill(weights: Weights, places: _Offsets) -> dict[str, Path]:
+    """Writes the rows into files whose headers are in place, and returns each tensor's file."""
     done = 0
     for ids, values in weights.blocks():
         row = done if weights.spec.is_table else int(ids[0])
@@ -158,6 +161,7 @@ def _parquet(weights: Weights, stem: Path) -> tuple[int, dict[str, Path]]:
     return rows, dict.fromkeys(_layout(weights, rows), path)
 
 
+# Each returns the number of rows that it wrote, and the file that holds each tensor.
 _WRITERS: dict[str, Callable[[Weights, Path], tuple[int, dict[str, Path]]]] = {
     "safetensors": _safetensors,
     "npy": _npy,

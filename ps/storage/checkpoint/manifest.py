@@ -23,14 +23,16 @@ _KIND = "checkpoint"
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of manifest.json. A checkpoint exists from when that file is in place."""
+
     id: str
-    created: float  # seconds since 1970
+    created: float  # In seconds since 1970.
     state: CheckpointState
     chunks: list[ChunkEntry]
-    base: tuple[str, str] | None = None  # of an increment: its absolute path, and its id
+    base: tuple[str, str] | None = None  # The absolute path and the id of an increment's base.
 
     def to_json(self, path: str) -> dict[str, Any]:
-        """For a checkpoint at `path`. The base is relative to it, so that both can be moved."""
+        """The base is stored relative to the checkpoint's `path`, so that both can be moved."""
         base = self.base and {
             "path": paths.relative(paths.absolute(self.base[0]), path),
             "id": self.base[1],
@@ -58,6 +60,8 @@ class Manifest:
 
 
 class Checkpoint:
+    """A saved checkpoint, open for reading: its folder, its manifest and its chain of bases."""
+
     def __init__(self, folder: Folder, root: str | None, opener: Opener) -> None:
         self.folder = folder
         self.path = folder.path
@@ -87,7 +91,7 @@ class Checkpoint:
     def chunks(
         self, wanted: Callable[[Manifest, ChunkEntry], bool] | None = None
     ) -> Iterator[Chunk]:
-        """Those of the whole chain, verified, in the order in which to apply them."""
+        """Yields the whole chain's chunks, verified, in the order in which to apply them."""
         for link in self.chain:
             entries = [e for e in link.manifest.chunks if not wanted or wanted(link.manifest, e)]
             entries.sort(key=lambda entry: entry.kind != "deleted")
@@ -96,7 +100,7 @@ class Checkpoint:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Around the reading of its chunks, so that a later save is not taken for damage."""
+        """Wraps the reading of its chunks, so that a later save is not taken for damage."""
         try:
             yield
         except StorageError:
@@ -146,7 +150,7 @@ def commit_checkpoint(folder: Folder, manifest: Manifest) -> None:
 def discard(folder: Folder, id: str) -> None:
     """Removes the chunks of a failed save, unless it did get as far as its manifest."""
     with suppress(Error):
-        # Bytes, because a damaged manifest of another save must not keep these chunks here.
+        # It is searched unparsed, so that another save's damaged manifest cannot keep these chunks.
         manifest = folder.read(MANIFEST) or b""
         files = [file for file in folder.names() if id in (prefix_of(file) or "")]
         remove_files(folder, [file for file in files if file.encode() not in manifest])
@@ -157,7 +161,7 @@ def list_checkpoints(
     opener: Opener = open_folder,
     on_damage: Callable[[StorageError], None] | None = None,
 ) -> list[Checkpoint]:
-    """The complete checkpoints at `path` and directly below it, oldest first."""
+    """Returns the complete checkpoints at `path` and directly below it, oldest first."""
     top = opener(paths.absolute(path))
     found = {}
     for folder in [top, *(top.child(name) for name in top.names() if not prefix_of(name))]:
@@ -172,9 +176,9 @@ def list_checkpoints(
 
 
 def prune(path: str, keep: int, prefix: str, opener: Opener = open_folder) -> None:
-    """Removes all but the newest `keep` of the checkpoints named `prefix`..., and failed saves.
+    """Of the saves whose names start with `prefix`, keeps only the newest `keep` complete ones.
 
-    The bases of all that stay are kept too. No such save may be under way.
+    The bases of all that stay are kept too. No save to such a name may be under way.
     """
     top = opener(paths.absolute(path))
     # A symbolic link leads out of the folder, and its target is not ours to remove.
@@ -183,12 +187,12 @@ def prune(path: str, keep: int, prefix: str, opener: Opener = open_folder) -> No
     ours = [place for place in found if place in children]
     doomed = ours[: max(0, len(ours) - keep)]
     staying = [place for place in found if place not in doomed]
-    for place in staying:  # grows as bases are found
+    for place in staying:  # The list grows as bases are found.
         base = found[place].manifest.base
         if base and base[0] in doomed:
             doomed.remove(base[0])
             staying.append(base[0])
-    for place in reversed(doomed):  # an increment goes before its base
+    for place in reversed(doomed):  # An increment goes before its base.
         found[place].folder.remove(MANIFEST)
         found[place].folder.sync()  # A power cut must not bring it back without its chunks.
     for place, name in children.items():
@@ -205,6 +209,7 @@ def prune(path: str, keep: int, prefix: str, opener: Opener = open_folder) -> No
 
 
 def _check_target(folder: Folder, manifest: Manifest) -> None:
+    """Refuses a save whose base has changed, or that would destroy files that are needed."""
     if manifest.base:
         chain = Checkpoint.open(manifest.base[0], opener=folder.child).chain
         if any(link.path == folder.path for link in chain):
@@ -213,7 +218,7 @@ def _check_target(folder: Folder, manifest: Manifest) -> None:
             )
         if chain[-1].manifest.id != manifest.base[1]:
             raise ConflictError(f"the base {manifest.base[0]} was replaced meanwhile; save again")
-    if epochs(folder, "owner"):  # whose chunks would look like those of an abandoned save
+    if epochs(folder, "owner"):  # A shard's chunks would be taken for those of a failed save.
         raise ConflictError(f"{folder.path} holds a shard's own files; save to another folder")
     existing = folder.read(MANIFEST)
     if existing and f'"shardwell {_KIND}"'.encode() not in existing:
@@ -224,6 +229,7 @@ def _check_target(folder: Folder, manifest: Manifest) -> None:
 
 
 def _why_none(folder: Folder) -> str:
+    """Explains why a folder holds no checkpoint, and what to do."""
     names = folder.names()
     if any(map(prefix_of, names)):
         return f"{MANIFEST} is missing, so its save did not finish or the file was lost"

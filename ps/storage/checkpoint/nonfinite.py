@@ -28,6 +28,7 @@ def find_nonfinite(checkpoint: Checkpoint) -> dict[str, Nonfinite]:
     """
     found: dict[_Key, Ints] = {}
     for link in checkpoint.chain:
+        # This marks the rows found so far that the link at hand has not replaced or deleted.
         standing = {key: np.ones(len(ids), np.bool_) for key, ids in found.items()}
         parts: dict[_Key, list[Ints]] = defaultdict(list)
         entries = link.manifest.chunks
@@ -60,7 +61,7 @@ def find_nonfinite(checkpoint: Checkpoint) -> dict[str, Nonfinite]:
 
 
 def _ids(chunk: Chunk) -> Ints | None:
-    """The rows that a chunk writes or deletes, or None if it has other contents."""
+    """Returns the rows that a chunk writes or deletes, or None if it has other contents."""
     if chunk.kind == "range":
         return np.arange(chunk.rows, dtype=np.int64) + int(chunk.tensors["start"].item())
     return chunk.tensors["ids"] if chunk.kind in ("rows", "deleted") else None

@@ -1,4 +1,4 @@
-"""Reading a checkpoint's weights with no cluster."""
+"""Reads a checkpoint's weights with no cluster."""
 
 import os
 import threading
@@ -26,7 +26,8 @@ class SavedModel:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._checkpoint = find_checkpoint(as_path(path))
-        self._loaded: dict[tuple[str, str], _Whole | _Table] = {}
+        # The keys are a name and a source. The process's lock guards adding to it.
+        self._loaded: dict[tuple[str, str], _LoadedParameter | _LoadedTable] = {}
         # There is one for each process, because a fork may copy a lock while a thread holds it.
         self._locks: dict[int, threading.Lock] = {}
 
@@ -53,7 +54,7 @@ class SavedModel:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 if key not in self._loaded:
                     weights = Weights.of(self._checkpoint, name, source)
-                    kind = _Table if weights.spec.is_table else _Whole
+                    kind = _LoadedTable if weights.spec.is_table else _LoadedParameter
                     self._loaded[key] = kind(weights)
         loaded = self._loaded[key]
         if isinstance(ids, Bags | Features):
@@ -74,7 +75,9 @@ def load(path: str | os.PathLike[str]) -> SavedModel:
     return SavedModel(path)
 
 
-class _Whole:
+class _LoadedParameter:
+    """One column of a fixed-shape parameter, in memory."""
+
     def __init__(self, weights: Weights) -> None:
         self.spec = spec = weights.spec
         self._values = np.empty((spec.rows, spec.width), np.float32)
@@ -92,7 +95,9 @@ class _Whole:
         return self._values[ids.reshape(-1)].reshape(ids.shape + spec.row_shape)
 
 
-class _Table:
+class _LoadedTable:
+    """One column of a table, in memory. Its ids are sorted, and found by binary search."""
+
     def __init__(self, weights: Weights) -> None:
         self.spec = weights.spec
         count, done = weights.count(), 0
@@ -101,7 +106,7 @@ class _Table:
         for block_ids, block in weights.blocks():
             span = slice(done, done := done + len(block))
             ids[span], self._values[span] = block_ids, block
-        self._order = np.argsort(ids)
+        self._order = np.argsort(ids)  # For each sorted id, its row in `_values`.
         self._ids = ids[self._order]
 
     def pull(self, ids: Ints | None) -> Floats:

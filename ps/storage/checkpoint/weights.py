@@ -23,7 +23,7 @@ _MODEL = "model.json"
 
 
 def find_checkpoint(path: str) -> Checkpoint:
-    """The checkpoint at `path`, or the one in the trainer's output folder there."""
+    """Opens the checkpoint at `path`, or the one in the trainer's output folder there."""
     folder = open_folder(path)
     model = None if folder.exists(MANIFEST) else folder.read(_MODEL)
     if model is not None:
@@ -34,7 +34,7 @@ def find_checkpoint(path: str) -> Checkpoint:
 
 @dataclass(frozen=True)
 class Weights:
-    """One parameter's weights, or one of their averages."""
+    """The saved weights of one table or parameter, or one of their averages."""
 
     checkpoint: Checkpoint
     spec: Spec
@@ -52,7 +52,7 @@ class Weights:
         return cls(checkpoint, saved.spec, saved.step, saved.spec.column_of(source))
 
     def count(self) -> int:
-        """The number of rows. For a table with increments, this reads the whole table."""
+        """Returns the number of rows. For a table with increments, this reads the whole table."""
         if not self.spec.is_table:
             return self.spec.rows
         if self.checkpoint.manifest.base:
@@ -60,11 +60,11 @@ class Weights:
         return sum(entry.rows for entry in self._entries(self.checkpoint, "rows"))
 
     def blocks(self) -> Iterator[tuple[Ints, Floats]]:
-        """Every row once, in no order, with its id (or its number, in a fixed-shape parameter)."""
+        """Yields every row once, in no order, with its id. A parameter's ids are row numbers."""
         return self._table() if self.spec.is_table else self._ranges()
 
     def _table(self) -> Iterator[tuple[Ints, Floats]]:
-        # Newest first, so that only the ids in increments need remembering, not the base's.
+        # The newest link is read first, so only the increments' ids are remembered, not the base's.
         superseded = NO_INTS
         for link in reversed(self.checkpoint.chain):
             seen = [superseded]
@@ -83,7 +83,8 @@ class Weights:
 
     def _ranges(self) -> Iterator[tuple[Ints, Floats]]:
         spans = []
-        for entry in self._entries(self.checkpoint, "range"):  # an increment has them all
+        # An increment holds all of a fixed-shape parameter, so its bases are not read.
+        for entry in self._entries(self.checkpoint, "range"):
             numbers, values = self._read(self.checkpoint, entry)
             if len(numbers):
                 spans.append((int(numbers[0]), int(numbers[-1]) + 1))
@@ -97,6 +98,7 @@ class Weights:
         return [e for e in link.manifest.chunks if (e.name, e.kind) == (self.spec.name, kind)]
 
     def _read(self, link: Checkpoint, entry: ChunkEntry) -> tuple[Ints, Floats]:
+        """Returns a chunk's ids and values. A chunk of deleted ids has no values."""
         with link.reading():
             tensors = read_chunk(link.folder, entry).tensors
         with parsing(f"{link.path}/{entry.file}"):
@@ -105,7 +107,7 @@ class Weights:
                 if len(ids) and not 0 <= ids[0] <= self.spec.rows - len(ids):
                     raise ValueError("its rows lie outside the parameter")
             else:
-                ids = tensors["ids"].copy()  # a view that is kept would hold the whole chunk
+                ids = tensors["ids"].copy()  # A view would keep the whole chunk in memory.
             if (ids.dtype, ids.ndim) != (np.int64, 1):
                 raise ValueError("its ids are not int64")
             if entry.kind == "deleted":
@@ -123,6 +125,6 @@ class Weights:
 
 
 def lookup(ordered: Ints, ids: Ints) -> tuple[Ints, np.typing.NDArray[np.bool_]]:
-    """Where each id is in `ordered`, which is not empty, and whether it is there at all."""
+    """Returns where each id is in the sorted, non-empty `ordered`, and whether it is there."""
     places = np.minimum(np.searchsorted(ordered, ids), len(ordered) - 1)
     return places, ordered[places] == ids

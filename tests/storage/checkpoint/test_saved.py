@@ -11,27 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ps.errors import InvalidError, NotFoundError, StorageError
-from ps.optim import Adagrad
-from ps.optim.initializers import Constant
-from ps.protocol.spec import Spec
 from ps.storage.checkpoint.export import export
 from ps.storage.checkpoint.manifest import Checkpoint
 from ps.storage.checkpoint.saved import SavedModel
 from ps.storage.fs.opener import open_folder
 from tests.shared import ROOT
 from tests.storage.exports import FORMATS, read_export
-from tests.storage.saves import deleted, rows, save, span
+from tests.storage.saves import deleted, parameter, rows, save, span, table
 
 LOW, HIGH = -(2**63), 2**63 - 1
-
-
-def table(name, width=1):
-    optimizer = Adagrad(lr=0.1)
-    return Spec(name=name, is_table=True, shape=(width,), optimizer=optimizer, init=Constant(0.5))
-
-
-def parameter(name, *shape):
-    return Spec(name=name, is_table=False, shape=shape, optimizer=None)
 
 
 CUBE = np.arange(12, dtype=np.float32).reshape(3, 2, 2)
