@@ -129,7 +129,7 @@ class Checkpointer:
         manifest = None
         try:
             if manifest := self._write_chunks(state, id_, path, base):
-                commit_checkpoint(folder, manifest)
+                commit_checkpoint(folder, manifest, self._opener)
         except NoAnswerError:
             raise  # The manifest may still arrive, and would need its chunks.
         except Error:

@@ -102,11 +102,11 @@ class ShardNode:
             if self._state_dir_lock:
                 self._state_dir_lock.close()
 
-    def _handle(self, head: bytes, payload: Bytes, allocate: Allocate) -> tuple[bytes, Bytes]:
+    def _handle(self, header: bytes, payload: Bytes, allocate: Allocate) -> tuple[bytes, Bytes]:
         if self._core is not None and not hasattr(self._this_thread, "pinned"):
             self._this_thread.pinned = True
             machine.pin_thread(self._core)
-        return self._registration.handle(head, payload, allocate)
+        return self._registration.handle(header, payload, allocate)
 
     def _stay_registered(self) -> None:
         registration = self._registration

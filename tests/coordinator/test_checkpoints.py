@@ -288,6 +288,16 @@ def test_saving_to_a_url_and_over_an_old_checkpoint():
         assert (client.pull("count", np.arange(99)) == 2).all()
 
 
+def test_increments_may_go_to_another_store_than_their_base(tmp_path):
+    with LocalCluster(1) as cluster, cluster.connect() as client:
+        counter(client)
+        base = None
+        for id_, path in enumerate([tmp_path / "a", "memory://bucket/increment", tmp_path / "c"]):
+            client.push(ones([id_]))
+            base = client.save(path, base=base)["path"]
+    assert (ps.load(base).pull("count", [0, 1, 2]) == 1).all()
+
+
 def test_a_damaged_checkpoint_is_refused_by_name(tmp_path):
     with LocalCluster(2) as cluster, cluster.connect() as client:
         counter(client)

@@ -38,15 +38,18 @@ def span(name, start, values):
     return Chunk(name, "range", tensors)
 
 
-def save(folder, id, chunks, *, base=None, specs=(), created=1.0):
-    """Deals the chunks out to two shards. `base` is a (path, id)."""
+def save(folder, id, chunks, *, base=None, specs=(), created=1.0, opener=None):
+    """Deals the chunks out to two shards. `base` is a (path, id).
+
+    A base in another store needs an `opener`.
+    """
     writers = [ChunkWriter(folder, id, shard, sync=True) for shard in range(2)]
     for number, chunk in enumerate(chunks):
         writers[number % 2].write(chunk)
     parameters = {spec.name: StoreRecord(spec, SPREAD, spec.rows, 7, None, None) for spec in specs}
     entries = [entry for writer in writers for entry in writer.finish()]
     state = CheckpointState("cluster", 1, 2, Layout.even(2), parameters)
-    commit_checkpoint(folder, Manifest(id, created, state, entries, base))
+    commit_checkpoint(folder, Manifest(id, created, state, entries, base), opener or folder.child)
     return folder.path, id
 
 

@@ -128,12 +128,13 @@ class Checkpoint:
         return base
 
 
-def commit_checkpoint(folder: Folder, manifest: Manifest) -> None:
+def commit_checkpoint(folder: Folder, manifest: Manifest, opener: Opener = open_folder) -> None:
     """Completes a save whose chunks are durable, replacing any checkpoint in the folder.
 
-    Only one save at a time may use a folder: the chunks of all others are removed.
+    Only one save at a time may use a folder: the chunks of all others are removed. `opener` opens
+    an increment's bases, which may be in other stores.
     """
-    _check_target(folder, manifest)
+    _check_target(folder, manifest, opener)
     present, needed = set(folder.names()), {entry.file for entry in manifest.chunks}
     if absent := sorted(needed - present):
         raise StorageError(
@@ -208,10 +209,10 @@ def prune(path: str, keep: int, prefix: str, opener: Opener = open_folder) -> No
                 folder.remove_all()
 
 
-def _check_target(folder: Folder, manifest: Manifest) -> None:
+def _check_target(folder: Folder, manifest: Manifest, opener: Opener) -> None:
     """Refuses a save whose base has changed, or that would destroy files that are needed."""
     if manifest.base:
-        chain = Checkpoint.open(manifest.base[0], opener=folder.child).chain
+        chain = Checkpoint.open(manifest.base[0], opener=opener).chain
         if any(link.path == folder.path for link in chain):
             raise ConflictError(
                 f"an increment cannot replace its own base {folder.path}; save to another path"

@@ -57,7 +57,8 @@ def test_a_folder_of_checkpoints_can_be_moved(tmp_path):
 
 def test_a_base_can_be_in_another_store_but_not_outside_the_root(top, tmp_path_factory):
     elsewhere = str(tmp_path_factory.mktemp("elsewhere"))
-    save(open_folder(elsewhere).child("b"), "b", [TWO], base=save(top.child("a"), "a", [ONE]))
+    base = save(top.child("a"), "a", [ONE])
+    save(open_folder(elsewhere).child("b"), "b", [TWO], base=base, opener=open_folder)
     assert len(Checkpoint.open(f"{elsewhere}/b").chain) == 2
     with pytest.raises(InvalidError, match="outside the checkpoint root"):
         Checkpoint.open("b", root=elsewhere)
