@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 class ShardRegistry:
     """Knows where each shard serves, or why it cannot. Any thread may use it.
 
-    It is the only writer of the state's `shard_records`. It is also the `Directory` through which
+    It is the only writer of the state's `shard_records`. It is also the `ViewSource` through which
     the coordinator's own calls find the shards.
     """
 

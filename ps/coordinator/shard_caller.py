@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Set
 from typing import TypeVar
 
 from ps.errors import Error
-from ps.protocol.caller import Caller, Directory, Outcome
+from ps.protocol.caller import Caller, Outcome, ViewSource
 from ps.protocol.clock import Clock
 from ps.protocol.control import ControlMessage, GetStatus, ShardStatus
 from ps.protocol.deadline import Deadline
@@ -48,10 +48,10 @@ class ShardCaller:
     Only the working thread may use it, except for `progress`, `waiting_for` and `probe`.
     """
 
-    def __init__(self, key: str, directory: Directory, transport: Transport, clock: Clock) -> None:
-        self._key, self._directory = key, directory
+    def __init__(self, key: str, views: ViewSource, transport: Transport, clock: Clock) -> None:
+        self._key, self._views = key, views
         self._transport, self._clock = transport, clock
-        self._caller = _WatchedCaller(transport, directory)
+        self._caller = _WatchedCaller(transport, views)
         self.progress = 0  # It rises as slow work gets on, so that clients go on waiting for it.
 
     def tell(
@@ -71,7 +71,7 @@ class ShardCaller:
         message, outcome, deadline = GetStatus(), Outcome(), Deadline(self._clock, seconds)
         serving = [index for index, shard in enumerate(view.shards) if shard.endpoint.address]
         messages = dict.fromkeys(serving, message.encode(self._key))
-        caller = Caller(self._transport, self._directory)
+        caller = Caller(self._transport, self._views)
         with contextlib.closing(caller), contextlib.suppress(Error):
             caller.attempt(view, messages, seconds, deadline, outcome)
         return {index: message.read(answer) for index, answer in outcome.answers.items()}
@@ -79,7 +79,7 @@ class ShardCaller:
     def finish_round(self, decision: Decision) -> None:
         """Has every shard apply a decided round, whose workers may be too slow for it, or dead."""
         if decision.round:
-            layout = self._directory.view.layout
+            layout = self._views.view.layout
             finish_round(self._caller, layout, decision, self.deadline(), _as_coordinator)
 
     def deadline(self, seconds: float | None = None) -> Deadline:
@@ -92,7 +92,7 @@ class ShardCaller:
     def waiting_for(self) -> str:
         """Says what holds up the work, for a client that is kept waiting."""
         asked, outcome = self._caller.under_way or ((), Outcome())
-        shards, reasons = self._directory.view.shards, []
+        shards, reasons = self._views.view.shards, []
         for shard in asked:
             if shard not in outcome.answers and shard < len(shards):
                 address = shards[shard].endpoint.address or "no address yet"
@@ -109,7 +109,7 @@ class ShardCaller:
     def _exchange(
         self, messages: Mapping[int, Message], seconds: float | None = None
     ) -> dict[int, Answer]:
-        version = self._directory.view.layout.version
+        version = self._views.view.layout.version
         return self._caller.exchange(version, messages, self.deadline(seconds))
 
 
