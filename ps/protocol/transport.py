@@ -14,8 +14,8 @@ class Endpoint(NamedTuple):
     """The addresses at which one server listens."""
 
     address: str  # The host:port for gRPC.
-    tcp: str = ""  # The host:port for the direct lane over TCP, if that is offered.
-    local: str = ""  # The name of the socket for the shared-memory lane, if that is offered.
+    tcp: str = ""  # The host:port of the direct protocol over TCP, if that is offered.
+    local: str = ""  # The name of its unix socket for shared memory, if that is offered.
 
 
 class Link(Protocol):
