@@ -291,7 +291,7 @@ class Inventory:
         file = f"head-{self._epoch}.json"
         try:
             manifest.write(self.folder, file, self.sync, guard)
-        except Error:
+        except BaseException:
             self.in_doubt |= renaming
             raise
         self.manifest, self._manifest_file, self.in_doubt = manifest, file, False

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import random
 from contextlib import suppress
 from unittest import mock
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from ps.errors import FencedError, LimitError, StorageError
 from ps.storage.wal import segments
 from ps.storage.wal.log import CompactedError
-from tests.simulator.disk import Disk, MemoryFile
+from tests.simulator.disk import Disk, MemoryFile, MemoryFolder
 from tests.storage.logs import Toy, number_of, record
 from tests.storage.wal.test_faults import Crash
 
@@ -21,10 +22,10 @@ REFUSALS = LimitError, StorageError
 
 
 class Shard:
-    """A toy shard in one segment, on a disk whose steps can be made to fail."""
+    """A toy shard on a disk whose steps can be made to fail."""
 
     def __init__(self, sync=True, segment_bytes=4096):
-        self.disk, self.faults, self.steps = Disk(), [], []
+        self.disk, self.faults, self.steps, self.error = Disk(), [], [], StorageError
         folder = self.disk.folder("/s", self.step)
         self.toy = Toy(folder, 1, fresh=True, sync=sync, segment_bytes=segment_bytes)
         self.log = self.toy.log
@@ -34,7 +35,7 @@ class Shard:
         self.steps.append((verb, path))
         if self.faults and verb == self.faults[0][0] and path.startswith(f"/s/{self.faults[0][1]}"):
             del self.faults[0]
-            raise StorageError("injected")
+            raise self.error("injected")
 
     def write(self, *numbers):
         return [self.log.write(*record(number)) for number in numbers]
@@ -189,11 +190,28 @@ def test_a_snapshot_that_leaves_the_manifest_in_doubt_does_not_split_a_group():
     shard.faults = [("rename", "head")]
     with pytest.raises(StorageError):
         finish()
+    shard.log.reserve(5000)  # The segment lacks this room, and must grow rather than end.
     shard.write(3, 4, 5)
     assert shard.outcomes() <= {(1, 2, 3, 4, 5)[:n] for n in range(1, 6)}
     shard.faults = [("sync", "log")]
     with pytest.raises(StorageError):
         shard.log.flush()
+    assert shard.outcomes() == {(1,)}
+
+
+def test_any_exception_after_the_manifests_rename_spares_the_snapshot_that_it_names():
+    shard = Shard()
+    shard.toy.push(1)
+    finish = shard.toy.begin_snapshot()
+    shard.error = MemoryError
+
+    def rename(folder, old, new, real=MemoryFolder.rename):
+        real(folder, old, new)
+        folder.step("renamed", f"{folder.path}/{new}")
+
+    shard.faults = [("renamed", "head")]
+    with mock.patch.object(MemoryFolder, "rename", rename), pytest.raises(MemoryError):
+        finish()
     assert shard.outcomes() == {(1,)}
 
 
@@ -230,7 +248,7 @@ class Model:
     """Does random things to a log whose disk fails at random, and tracks what it has promised."""
 
     def __init__(self, rng, failure_rate):
-        self.rng, self.disk, self.failure_rate, self.steps_left = rng, Disk(), 0, -1
+        self.rng, self.disk, self.failure_rate, self.steps_left = rng, Disk(), 0, math.inf
         self.toy = Toy(self.disk.folder("/s", self.step), 1, fresh=True, sync=True)
         self.log, self.follower = self.toy.log, self.toy.log.follow(0)
         self.numbers, self.unsettled, self.finish = itertools.count(), [], None
@@ -238,7 +256,7 @@ class Model:
 
     def step(self, verb, path):
         self.steps_left -= 1
-        if self.steps_left == 0:
+        if self.steps_left < 0:
             raise Crash
         # A failed look at the owner file would end most runs early, in `FencedError`.
         if verb != "look" and self.rng.random() < self.failure_rate:
