@@ -15,6 +15,7 @@ from ps.train.data import Dataset, write_click_log
 
 
 def copies(folder, rows):
+    """Write one log as TSV, gzipped TSV and Parquet, and yield each path."""
     plain = folder / "log.tsv"
     write_click_log(plain, rows, seed=0, format="criteo")
     yield plain

@@ -35,25 +35,30 @@ def writes(scalar: Any, ndim: int = 1) -> Any:
     return types.Array(scalar, ndim, "C")
 
 
-def inline(function: Function) -> Function:
+def inline(function: Function, *, boundscheck: bool = False) -> Function:
     """Make a helper for kernels, which is compiled into each of its callers."""
-    compiled = numba.njit(forceinline=True, error_model="numpy", _nrt=False)(function)
-    return cast(Function, compiled)
+    options = {"forceinline": True, "error_model": "numpy", "_nrt": False}
+    return cast(Function, numba.njit(boundscheck=boundscheck, **options)(function))
 
 
-def kernel(signature: Any, *, uses: tuple[str, ...] = ()) -> Callable[[Function], Function]:
+def kernel(
+    signature: Any, *, uses: tuple[str, ...] = (), boundscheck: bool = False
+) -> Callable[[Function], Function]:
     """Compile now, for one signature, to run without the GIL. A kernel cannot allocate.
 
     numba notices edits only to the kernel's own file, so the cache is kept in a folder named for
     the kernel's `fingerprint`, which covers every helper and constant that is compiled into it.
     `uses` has no effect.
+
+    With `boundscheck`, an index outside its array raises IndexError. That covers only the kernel's
+    own lines, so its `inline` helpers need the option too.
     """
 
     def compile_(function: Function) -> Function:
         folder = _cache_folder(fingerprint(function, kernel))
         before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder or ""
         try:
-            options = {"nogil": True, "error_model": "numpy", "_nrt": False}
+            options = dict(nogil=True, error_model="numpy", _nrt=False, boundscheck=boundscheck)
             with _compile_lock(folder, function):
                 compiled = numba.njit(signature, cache=bool(folder), **options)(function)
             return cast(Function, compiled)

@@ -8,6 +8,7 @@ from ps.train.data.cells import Cells, quoted
 from ps.train.data.schema import Schema
 
 _ENOUGH_ROWS = 100
+# Whole numbers as a spreadsheet respells them: 1994.00, 1.23457E+11 or 1,994.
 _RESPELLED = r"^-?(\d+[.,]0+|\d([.,]\d+)?[eE][-+]\d+|\d{1,3}([,.\x{a0}\x{202f} ]\d{3})+([.,]0+)?)$"
 _WHOLE_FLOAT = r"^-?\d+\.0$"
 _FRACTION = r"^-?\d*[.,]\d+([eE]-\d+)?$"
@@ -15,7 +16,7 @@ _NUMBER = r"^-?\d+([.,]\d+)?([eE][-+]\d+)?$"
 
 
 def advise(cells: Mapping[str, Cells], schema: Schema, training: bool) -> Iterator[tuple[str, str]]:
-    """Topics and notes, from the first rows of a file."""
+    """Yield a topic and a note for each doubtful column, judging by a file's first rows."""
     for name in () if schema.weighted else schema.categorical:
         values = pc.utf8_trim_whitespace(cells[name])
         filled = values.filter(pc.not_equal(values, ""))
@@ -42,10 +43,10 @@ def _remark(filled: Cells, rows: int, name: str, training: bool) -> str | None:
             "as text, so 1,200 is not 1200: write them the same way in all files"
         )
     if training and len(filled) >= _ENOUGH_ROWS and len(distinct) > 0.9 * rows:
-        mend = f"--ignore {name}" + (f" or --numeric {name}" if all_numbers else "")
+        remedy = f"--ignore {name}" + (f" or --numeric {name}" if all_numbers else "")
         return (
             f"has {len(distinct):,} different values in the first {rows:,} rows. If it is a key "
-            f"or a time, a model can only memorise it; consider {mend}"
+            f"or a time, a model can only memorise it; consider {remedy}"
         )
     if len(floats):
         example = floats[0].as_py()

@@ -9,15 +9,16 @@ import numpy as np
 from ps.arrays import Ints
 from ps.train.data.batch import Batch, join, take
 
-Piece = tuple[Ints, Batch]  # some rows of one column, and their places
+_Placed = tuple[Ints, Batch]  # The places of some rows, and one column of those rows.
 
 
 def arrange(parts: Iterable[Batch], places: Ints) -> Batch:
     """The i-th row of all `parts` goes to `places[i]`, which is a permutation."""
     parts = iter(parts)
     first = next(parts)
-    whole, start = _room_like(first, len(places)), 0
-    uneven: dict[int, list[Piece]] = defaultdict(list)  # where their values go is not known yet
+    whole, start = _empty_like(first, len(places)), 0
+    # Columns with weights or several values in a row wait: their offsets depend on every row.
+    uneven: dict[int, list[_Placed]] = defaultdict(list)
     for part in chain([first], parts):
         at = places[start : start + len(part)]
         start += len(part)
@@ -33,14 +34,15 @@ def arrange(parts: Iterable[Batch], places: Ints) -> Batch:
             else:
                 uneven[c].append((at, _column(part, c)))
     while uneven:
-        c, pieces = uneven.popitem()
-        column = _merge(_column(whole, c), pieces)
+        c, placed = uneven.popitem()
+        column = _merge(_column(whole, c), placed)
         whole.ids[c], whole.offsets[c] = column.ids[0], column.offsets[0]
         whole.weights[c] = column.weights[0]
     return whole
 
 
-def _room_like(batch: Batch, rows: int) -> Batch:
+def _empty_like(batch: Batch, rows: int) -> Batch:
+    """An unfilled batch with the columns of `batch`, and one id in each row of each."""
     return Batch(
         None if batch.labels is None else np.empty(rows, np.float32),
         np.empty((rows, batch.numeric.shape[1]), np.float32),
@@ -56,9 +58,9 @@ def _column(batch: Batch, c: int) -> Batch:
     return Batch(None, no_numbers, [batch.ids[c]], [batch.offsets[c]], [batch.weights[c]])
 
 
-def _merge(even: Batch, pieces: list[Piece]) -> Batch:
-    """`even` has the rows that no piece has, each in its place."""
-    places = np.concatenate([at for at, _ in pieces])
+def _merge(even: Batch, parts: list[_Placed]) -> Batch:
+    """One whole column, from `parts` and from `even`, which has all other rows in place."""
+    places = np.concatenate([at for at, _ in parts])
     rest = np.delete(np.arange(len(even)), places)
-    joined = join([*(piece for _, piece in pieces), take(even, rest)])
+    joined = join([*(part for _, part in parts), take(even, rest)])
     return take(joined, np.argsort(np.concatenate([places, rest])))

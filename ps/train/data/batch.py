@@ -1,4 +1,4 @@
-"""Rows as a model takes them."""
+"""The batch that a model takes, and ways to slice, join and regroup batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +10,9 @@ from ps.arrays import Floats, Ints
 
 @dataclass
 class Batch:
-    """`ids`, `offsets` and `weights` have one entry for each of the schema's categorical columns.
+    """Rows converted to the labels, numbers and ids that a model takes.
 
+    `ids`, `offsets` and `weights` have one entry for each of the schema's categorical columns.
     Row r of column c holds `ids[c][offsets[c][r]:offsets[c][r + 1]]`. `offsets[c]` is None when
     every row of the batch has exactly one value. `weights[c]` is None except for libSVM files.
     """
@@ -28,6 +29,7 @@ class Batch:
 
 
 def offsets_of(counts: Ints) -> Ints | None:
+    """The offsets of rows with these numbers of values, or None if each has exactly one."""
     if (counts == 1).all():
         return None
     return np.concatenate(([0], np.cumsum(counts, dtype=np.int64)))
@@ -74,6 +76,7 @@ def view(batch: Batch, start: int, stop: int) -> Batch:
 
 
 def join(batches: Sequence[Batch]) -> Batch:
+    """A copy of all rows of these batches, in order."""
     columns = range(len(batches[0].ids))
     return Batch(
         _join_optional([batch.labels for batch in batches]),

@@ -1,7 +1,7 @@
-"""Columns of text, as Arrow arrays without nulls."""
+"""Columns of text as Arrow arrays without nulls, and the means to loop over their bytes."""
 
-import codecs
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,14 +10,20 @@ from numba import types
 from numpy.typing import NDArray
 
 from ps.arrays import NO_BYTES, Bytes
+from ps.kernels.jit import inline, kernel
 
-Cells: TypeAlias = Any  # a pyarrow array of binary or string
+Cells: TypeAlias = Any  # A pyarrow array of binary or string values.
 Bounds: TypeAlias = NDArray[np.int32]
+Words: TypeAlias = NDArray[np.uint64]
 
+# The numba types of an element of `Bytes`, of an element of `Bounds`, and of `Words`.
 BYTE, BOUND = types.uint8, types.int32
+READS_WORDS = types.Array(types.uint64, 1, "A", readonly=True, aligned=False)
+WRITES_WORDS = types.Array(types.uint64, 1, "A", aligned=False)
 
-# Windows-1252, with its five unassigned bytes as in Latin-1.
-_WESTERN = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
+# All compiled code that sees a user's bytes is declared with these two, which check every index.
+checked_kernel = partial(kernel, boundscheck=True)
+checked_inline = partial(inline, boundscheck=True)
 
 
 class BadCellError(Exception):
@@ -39,12 +45,13 @@ def buffers(cells: Cells) -> tuple[Bytes, Bounds]:
     return used, bounds - first if first else bounds
 
 
+def words_of(data: Bytes) -> Words:
+    """A view whose element i is `data[i : i + 8]`, so that one checked index moves eight bytes."""
+    return np.ndarray(max(0, len(data) - 7), np.uint64, data, strides=(1,))
+
+
 def is_ascii(cells: Cells) -> bool:
     return bool(buffers(cells)[0].max(initial=0) < 128)
-
-
-def western(raw: bytes) -> str:
-    return codecs.charmap_decode(raw, "strict", _WESTERN)[0]
 
 
 def each_distinct(cells: Cells, convert: Callable[[Any], Any], kind: Any) -> Any:
@@ -57,13 +64,6 @@ def each_distinct(cells: Cells, convert: Callable[[Any], Any], kind: Any) -> Any
         except ValueError as error:
             raise BadCellError(coded.indices.index(code).as_py(), str(error)) from None
     return pa.array(results, kind).take(coded.indices)
-
-
-def decode_any(raw: bytes) -> str:
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return western(raw)
 
 
 def quoted(text: str) -> str:

@@ -16,32 +16,35 @@ from ps.errors import InvalidError
 from ps.train.data.advice import advise
 from ps.train.data.arrange import arrange
 from ps.train.data.batch import Batch, regroup
-from ps.train.data.blocks import Index, Spool, concatenate, piece_starts, read_pieces
+from ps.train.data.blocks import BlockIndex, Spool, concatenate, piece_starts, read_pieces
 from ps.train.data.files import File, find_files
 from ps.train.data.header import no_such_column
 from ps.train.data.numbers import Notation, shown_decimal
-from ps.train.data.opening import check_columns, infer_schema, open_source
+from ps.train.data.opening import check_columns, infer_schema, open_reader
 from ps.train.data.options import DEFAULT_LABEL, ReadOptions, column_name
+from ps.train.data.reader import BadLabelError, FileReader, Selection
 from ps.train.data.records import LINE, OFFSET, Rows
 from ps.train.data.schema import Schema
 from ps.train.data.shuffle import Share, Window, rows_per_block, windows
-from ps.train.data.source import BadLabelError, Request, Source
 from ps.train.data.text import CHUNK_BYTES, counted
 
-Part: TypeAlias = tuple[Source, Rows]
+Part: TypeAlias = tuple[FileReader, Rows]
 
 _SAMPLE_ROWS = 5000
 
 
 class Dataset:
-    """Make one with `open`. It can be pickled; call `count` first, so that workers need not."""
+    """Files read as one table, in batches that workers share out among themselves.
+
+    Make one with `open`. It can be pickled; call `count` first, so that workers need not.
+    """
 
     def __init__(
-        self, sources: list[Source], request: Request, shuffle_rows: int, need_label: bool
+        self, readers: list[FileReader], selection: Selection, shuffle_rows: int, need_label: bool
     ) -> None:
-        self.schema = request.schema
-        self._sources, self._request, self._shuffle_rows = sources, request, shuffle_rows
-        self._indexes: list[Index] = []
+        self.schema = selection.schema
+        self._readers, self._selection, self._shuffle_rows = readers, selection, shuffle_rows
+        self._indexes: list[BlockIndex] = []
         self._need_label, self._spool = need_label, Spool()
 
     @classmethod
@@ -62,41 +65,41 @@ class Dataset:
         label = schema.label if schema and options.label == DEFAULT_LABEL else options.label
         first, *others = find_files([patterns] if isinstance(patterns, str) else patterns)
         features = schema.features if schema else ()
-        sources = [open_source(first, options, label, features)]
+        readers = [open_reader(first, options, label, features)]
         origin = None if schema else first.name
-        features = features or tuple(name for name in sources[0].columns if name not in ("", label))
-        sources += [open_source(file, options, label, features) for file in others]
-        for source in sources:
-            if need_label and label not in source.columns:
-                raise source.file.error(
-                    f"{no_such_column(label, source.columns)}. Name the label with --label or, "
+        features = features or tuple(name for name in readers[0].columns if name not in ("", label))
+        readers += [open_reader(file, options, label, features) for file in others]
+        for reader in readers:
+            if need_label and label not in reader.columns:
+                raise reader.file.error(
+                    f"{no_such_column(label, reader.columns)}. Name the label with --label or, "
                     "if there is no header, all columns with --columns"
                 )
-        schema = schema or infer_schema(sources, options)
-        for source in sources:
-            check_columns(source, schema, label, origin)
-        request = Request(schema, label if all(label in s.columns for s in sources) else None)
-        for source in sources:
-            _sample(source, request, options, training=bool(origin) and source is sources[0])
-        return cls(sources, request, options.shuffle_rows, need_label)
+        schema = schema or infer_schema(readers, options)
+        for reader in readers:
+            check_columns(reader, schema, label, origin)
+        selection = Selection(schema, label if all(label in s.columns for s in readers) else None)
+        for reader in readers:
+            _sample(reader, selection, options, training=bool(origin) and reader is readers[0])
+        return cls(readers, selection, options.shuffle_rows, need_label)
 
     @property
     def files(self) -> list[File]:
-        return [source.file for source in self._sources]
+        return [reader.file for reader in self._readers]
 
     @property
     def columns(self) -> tuple[str, ...]:
         """The named columns that all files have, in the first file's order; `keep` takes them."""
-        names = dict.fromkeys(filter(None, self._sources[0].columns))
-        return tuple(name for name in names if all(name in s.columns for s in self._sources))
+        names = dict.fromkeys(filter(None, self._readers[0].columns))
+        return tuple(name for name in names if all(name in s.columns for s in self._readers))
 
     @property
     def notes(self) -> list[str]:
         """What a user should know about how the files are read. `count` may add to it."""
         files: dict[str, list[str]] = {}
-        for source in self._sources:
-            for note in source.notes.topics.values():
-                files.setdefault(note, []).append(source.file.name)
+        for reader in self._readers:
+            for note in reader.notes.topics.values():
+                files.setdefault(note, []).append(reader.file.name)
         return [
             f"{name}{' and ' + counted(len(more), 'more file') if more else ''}: {note}"
             for note, (name, *more) in files.items()
@@ -110,7 +113,7 @@ class Dataset:
             except BadLabelError:
                 if self._need_label:
                     raise
-                self._request = replace(self._request, label=None)
+                self._selection = replace(self._selection, label=None)
                 self._indexes = self._check_all()
         return sum(index.rows for index in self._indexes)
 
@@ -135,116 +138,118 @@ class Dataset:
                 "batches need batch_size >= 1, skip >= 0 and 0 <= rank < workers, not "
                 f"{batch_size=}, {skip=}, {rank=} and {workers=}"
             )
-        for source in self._sources:
+        for reader in self._readers:
             for name in keep:
-                if column_name(name) not in filter(None, source.columns):
-                    raise source.file.error(no_such_column(name, source.columns))
-        if self._request.label and not self._need_label:
-            self.count()  # which finds out whether there are labels
-        request = replace(self._request, keep=tuple(keep))
+                if column_name(name) not in filter(None, reader.columns):
+                    raise reader.file.error(no_such_column(name, reader.columns))
+        if self._selection.label and not self._need_label:
+            self.count()  # Counting finds out whether every row has a good label.
+        selection = replace(self._selection, keep=tuple(keep))
         share = Share(skip * batch_size * workers + rank, workers)
         if seed is None:
-            parts = self._in_order(request, share)
+            parts = self._in_order(selection, share)
         else:
             order = windows(self.count(), self._shuffle_rows, seed, share)
-            parts = (self._shuffled(window, request) for window in order)
+            parts = (self._shuffled(window, selection) for window in order)
         return regroup(_one_ahead(parts), batch_size)
 
-    def _check_all(self) -> list[Index]:
+    def _check_all(self) -> list[BlockIndex]:
         indexes, total = [], 0
-        for source in self._sources:
-            indexes.append(self._check(source, total))
+        for reader in self._readers:
+            indexes.append(self._check(reader, total))
             total += indexes[-1].rows
         if not total:
-            raise self._sources[0].file.error("there are no rows below the header")
+            raise self._readers[0].file.error("there are no rows below the header")
         return indexes
 
-    def _check(self, source: Source, first: int) -> Index:
+    def _check(self, reader: FileReader, first: int) -> BlockIndex:
+        """Convert every row of a file that follows `first` rows, and index its pieces."""
         block_rows, count = rows_per_block(self._shuffle_rows), 0
         offsets, lines = [], [NO_INTS]
-        for rows in source.rows(self._request):
-            source.convert(rows, self._request)
-            if source.seekable:
+        for rows in reader.rows(self._selection):
+            reader.convert(rows, self._selection)
+            if reader.seekable:
                 starts = piece_starts(first, count, len(rows), block_rows)
                 offsets.append(rows[OFFSET].to_numpy()[starts])
                 lines.append(rows[LINE].to_numpy()[starts])
             count += len(rows)
         if not count:
-            source.notes.add("empty", "has no rows")
-        ends = np.concatenate([*offsets, [source.file.size]])
-        return Index(first, count, block_rows, ends, np.concatenate(lines))
+            reader.notes.add("empty", "has no rows")
+        ends = np.concatenate([*offsets, [reader.file.size]])
+        return BlockIndex(first, count, block_rows, ends, np.concatenate(lines))
 
-    def _in_order(self, request: Request, share: Share) -> Iterator[Batch]:
+    def _in_order(self, selection: Selection, share: Share) -> Iterator[Batch]:
         start = 0
-        for source, rows in self._all_rows(request):
+        for reader, rows in self._all_rows(selection):
             if len(own := share.within(start, len(rows))):
-                yield source.convert(rows if len(own) == len(rows) else rows.take(own), request)
+                yield reader.convert(rows if len(own) == len(rows) else rows.take(own), selection)
             start += len(rows)
 
-    def _shuffled(self, window: Window, request: Request) -> Batch:
+    def _shuffled(self, window: Window, selection: Selection) -> Batch:
         """Convert the worker's rows in the order they are stored, then put them in the window's."""
         is_own = np.zeros(window.size, bool)
         is_own[window.rows] = True
-        own = self._chosen(self._window_rows(window, request), is_own)
-        stored = (source.convert(rows, request) for source, rows in _gathered(own))
+        own = self._chosen(self._window_rows(window, selection), is_own)
+        stored = (reader.convert(rows, selection) for reader, rows in _gathered(own))
         return arrange(stored, np.argsort(window.rows))
 
     def _chosen(self, parts: Iterable[Part], wanted: NDArray[np.bool_]) -> Iterator[Part]:
-        for source, rows in parts:
+        """The rows that `wanted` marks. It has one flag for each row of all `parts`."""
+        for reader, rows in parts:
             mask, wanted = wanted[: len(rows)], wanted[len(rows) :]
             if len(mask) < len(rows):
-                raise source.file.changed()
+                raise reader.file.changed()
             if mask.any():
-                yield source, rows if mask.all() else rows.filter(mask)
+                yield reader, rows if mask.all() else rows.filter(mask)
         if len(wanted):
-            raise self._sources[-1].file.changed()
+            raise self._readers[-1].file.changed()
 
-    def _all_rows(self, request: Request) -> Iterator[Part]:
-        return ((source, rows) for source in self._sources for rows in source.rows(request))
+    def _all_rows(self, selection: Selection) -> Iterator[Part]:
+        return ((reader, rows) for reader in self._readers for rows in reader.rows(selection))
 
-    def _window_rows(self, window: Window, request: Request) -> Iterator[Part]:
+    def _window_rows(self, window: Window, selection: Selection) -> Iterator[Part]:
         if window.blocks is None:
-            yield from self._all_rows(request)
+            yield from self._all_rows(selection)
             return
-        for source, index in zip(self._sources, self._indexes, strict=True):
+        for reader, index in zip(self._readers, self._indexes, strict=True):
             if not len(pieces := index.pieces(window.blocks)):
                 continue
-            if source.seekable:
-                parts = read_pieces(source, index, pieces)
+            if reader.seekable:
+                parts = read_pieces(reader, index, pieces)
             else:
-                parts = self._spool.read_pieces(source, index, pieces, request)
-            yield from ((source, rows) for rows in parts)
+                parts = self._spool.read_pieces(reader, index, pieces, selection)
+            yield from ((reader, rows) for rows in parts)
 
 
-def _sample(source: Source, request: Request, options: ReadOptions, training: bool) -> None:
+def _sample(reader: FileReader, selection: Selection, options: ReadOptions, training: bool) -> None:
     """From a file's first rows, settle how it writes numbers and note doubtful columns."""
     if options.decimal:
-        source.notation = Notation(options.decimal, certain=True)
-    if (rows := next(source.rows(request), None)) is None:
+        reader.notation = Notation(options.decimal, certain=True)
+    if (rows := next(reader.rows(selection), None)) is None:
         return
-    cells = source.cells(rows[:_SAMPLE_ROWS], request.columns)
-    numeric = [cells[name] for name in request.schema.numeric]
+    cells = reader.cells(rows[:_SAMPLE_ROWS], selection.columns)
+    numeric = [cells[name] for name in selection.schema.numeric]
     texts = (v for c in numeric if c.type == pa.string() for v in c.unique().to_pylist())
-    if not source.notation.certain and (decimal := shown_decimal(texts)):
-        source.notation = Notation(decimal, certain=True)
+    if not reader.notation.certain and (decimal := shown_decimal(texts)):
+        reader.notation = Notation(decimal, certain=True)
         if decimal == ",":
-            source.notes.add("decimal", "numbers have a decimal comma")
-    for topic, note in advise(cells, request.schema, training):
-        source.notes.add(topic, note)
+            reader.notes.add("decimal", "numbers have a decimal comma")
+    for topic, note in advise(cells, selection.schema, training):
+        reader.notes.add(topic, note)
 
 
 def _gathered(parts: Iterable[Part]) -> Iterator[Part]:
-    """Small parts of one file joined, to spread the cost of a conversion over more rows."""
-    for source, group in itertools.groupby(parts, key=lambda part: part[0]):
+    """Join small parts of one file, to spread the cost of a conversion over more rows."""
+    for reader, group in itertools.groupby(parts, key=lambda part: part[0]):
         held, size = [], 0
         for _, rows in group:
             held.append(rows)
             size += rows.get_total_buffer_size()
             if size >= CHUNK_BYTES:
-                yield source, concatenate(held)
+                yield reader, concatenate(held)
                 held, size = [], 0
         if held:
-            yield source, concatenate(held)
+            yield reader, concatenate(held)
 
 
 def _one_ahead(parts: Iterator[Batch]) -> Iterator[Batch]:

@@ -1,4 +1,4 @@
-"""CSV, TSV and raw Criteo."""
+"""Reads CSV, TSV and raw Criteo files."""
 
 import codecs
 from collections.abc import Sequence
@@ -7,24 +7,35 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from ps.train.data.cells import Cells, buffers, decode_any, is_ascii, quoted
+from ps.train.data.cells import Cells, buffers, is_ascii, quoted
 from ps.train.data.header import DELIMITERS, Header
 from ps.train.data.numbers import Notation
 from ps.train.data.records import RECORD, Dialect, Rows
-from ps.train.data.text import Text, TextSource, counted
+from ps.train.data.text import Text, TextReader, counted
 
 
-class DelimitedSource(TextSource):
-    def __init__(self, text: Text, head: list[bytes], header: Header, quotes: bool) -> None:
+class DelimitedReader(TextReader):
+    """A file of delimited fields. Arrow's CSV parser splits the records that are asked for."""
+
+    def __init__(self, text: Text, first_lines: list[bytes], header: Header, quotes: bool) -> None:
         dialect = Dialect(header.delimiter, len(header.names), quotes)
-        super().__init__(text, dialect, head[: header.lines])
+        super().__init__(text, dialect, first_lines[: header.lines])
         self.columns = header.names
+        # Ids are hashed with the names. A first row that seems to be no header is checked too,
+        # because invalid bytes may be why it was not recognised.
+        names = first_lines[header.title_lines : max(header.lines, header.title_lines + 1)]
+        try:
+            text.checked(b"".join(names).strip())
+        except ValueError as error:
+            raise self.error(header.title_lines + 1, str(error)) from None
         if header.delimiter != ",":
-            self.notation = Notation(None)  # the comma is free to be the decimal mark
+            self.notation = Notation(None)  # The comma is free to be the decimal mark.
             spelled = DELIMITERS.get(header.delimiter, repr(header.delimiter))
             self.notes.add("delimiter", f"fields are separated by {spelled}")
         if header.title_lines:
-            start = quoted(decode_any(b"".join(head[: header.title_lines])).strip())
+            start = quoted(
+                b"".join(first_lines[: header.title_lines]).decode(errors="replace").strip()
+            )
             lines = counted(header.title_lines, "line")
             self.notes.add("title", f"skipped {lines} above the table: {start}")
         if header.lines == header.title_lines:
@@ -32,7 +43,7 @@ class DelimitedSource(TextSource):
 
     def cells(self, rows: Rows, columns: Sequence[str]) -> dict[str, Cells]:
         data, _ = buffers(rows[RECORD])
-        if data[:3].tobytes() == codecs.BOM_UTF8:  # the parser would take it off the first value
+        if data[:3].tobytes() == codecs.BOM_UTF8:  # Arrow would take it off the first value.
             data = np.concatenate((data[:3], data))
         kind = pa.string() if is_ascii(rows[RECORD]) else pa.binary()
         places = [str(self.columns.index(name)) for name in columns]
@@ -54,7 +65,7 @@ class DelimitedSource(TextSource):
             ),
         )
         return {
-            name: self.decode(rows, _whole(table[place]), name)
+            name: self.strings(rows, _whole(table[place]), name)
             for name, place in zip(columns, places, strict=True)
         }
 

@@ -1,7 +1,6 @@
-"""Finds files, and opens them through their compression and encoding."""
+"""Finds the files that a user names, and reads their bytes through any compression."""
 
 import bz2
-import codecs
 import glob
 import gzip
 import lzma
@@ -23,19 +22,14 @@ _COMPRESSIONS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
     (b"\xfd7zXZ\0",): lzma.open,
     (b"\x28\xb5\x2f\xfd",): lambda file: pa.CompressedInputStream(file, "zstd"),
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",  # starts as UTF-16's does, so it comes first
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 @dataclass(frozen=True)
 class File:
+    """A user's file. Its size is remembered, to notice if it changes during the run."""
+
     name: str
-    """As the user wrote it."""
+    """The path as the user wrote it, for messages."""
     path: str
     size: int
 
@@ -47,7 +41,7 @@ class File:
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        """The bytes as they are stored."""
+        """Open the stored bytes. A failure to read or decompress them becomes an InvalidError."""
         try:
             with open(self.path, "rb") as stored:
                 if os.fstat(stored.fileno()).st_size != self.size:
@@ -63,7 +57,7 @@ class File:
             return _decompressor(stored) is not None
 
     def chunks(self, size: int) -> Iterator[bytes]:
-        """The bytes, decompressed."""
+        """Yield the decompressed bytes, `size` at a time."""
         with self.open() as stored:
             decompressor = _decompressor(stored)
             stream = decompressor(stored) if decompressor else stored
@@ -71,6 +65,7 @@ class File:
                 yield chunk
 
     def start(self, size: int) -> bytes:
+        """The first `size` decompressed bytes."""
         return next(self.chunks(size), b"")
 
 
@@ -101,8 +96,8 @@ def _expand(pattern: str) -> list[str]:
     path = os.path.expanduser(pattern)
     matches = [path] if os.path.exists(path) else natural_order(glob.glob(path, recursive=True))
     if not matches:
-        mend = "; copy it to this machine first" if "://" in pattern else ""
-        raise InvalidError(f"{pattern}: no such file{mend}")
+        remedy = "; copy it to this machine first" if "://" in pattern else ""
+        raise InvalidError(f"{pattern}: no such file{remedy}")
     names = [name for match in matches for name in _inside(match)]
     if not names:
         raise InvalidError(f"{pattern}: the folder holds no files")
@@ -115,15 +110,3 @@ def _inside(path: str) -> list[str]:
         return [path]
     entries = natural_order(glob.glob(os.path.join(glob.escape(path), "[!_]*")))
     return [name for entry in entries for name in _inside(entry)]
-
-
-def find_encoding(start: bytes, given: str | None) -> tuple[str | None, int]:
-    """The encoding, if the file or the user tells it, and the size of the byte order mark."""
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding, len(mark)
-    if given in (None, "utf-16"):
-        even, odd = start[0:4096:2].count(0), start[1:4096:2].count(0)
-        if max(even, odd) > min(len(start), 4096) / 4 + 4 * min(even, odd):
-            return ("utf-16-be" if even > odd else "utf-16-le"), 0
-    return given, 0

@@ -21,13 +21,13 @@ _CHUNK_ROWS = 2**16
 _USERS, _ITEMS, _TASTES, _HOURS = 500, 400, 4, 24
 _DEVICES = ("phone", "desktop", "tablet", "tv")
 _TAGS = ("books", "cars", "food", "games", "music", "news", "sport", "travel")
-# Of the Criteo columns after user and item.
+# How many values each categorical Criteo column has, after the two for the user and the item.
 _VOCABULARIES = (4, 12, 30, 100, 300, 1_000, 10_000, 100_000) * 3
 _HEX = np.frombuffer(bytes(range(256)).hex().encode(), np.uint16)
 
 
-class _World:
-    """What all logs share, whatever their seed."""
+class _HiddenModel:
+    """The users' tastes and the items' traits, which all logs share whatever their seed."""
 
     def __init__(self) -> None:
         random = np.random.default_rng(20_240_229)
@@ -38,7 +38,7 @@ class _World:
         self.tags = pa.array(["|".join(chosen) for chosen in tags])
 
     def visits(self, random: np.random.Generator, count: int) -> tuple[Ints, Ints, Doubles]:
-        """Users, items and the log odds of a click."""
+        """Draw `count` visits: their users, their items and the log odds of a click."""
         users = (_USERS * random.random(count) ** 1.5).astype(np.int64)
         items = (_ITEMS * random.random(count) ** 1.5).astype(np.int64)
         fit = (self.tastes[users] * self.traits[items]).sum(axis=1)
@@ -65,11 +65,11 @@ def write_click_log(
 
 
 def _tables(rows: int, seed: int, format: str) -> Iterator[Any]:
-    world, random = _World(), np.random.default_rng(seed % 2**64)
+    model, random = _HiddenModel(), np.random.default_rng(seed % 2**64)
     for start in range(0, rows, _CHUNK_ROWS):
-        users, items, odds = world.visits(random, min(_CHUNK_ROWS, rows - start))
+        users, items, odds = model.visits(random, min(_CHUNK_ROWS, rows - start))
         if format == "csv":
-            columns, effect = _shop_columns(world, random, users, items)
+            columns, effect = _shop_columns(model, random, users, items)
         else:
             columns, effect = _criteo_columns(random, users, items)
         clicks = random.logistic(size=len(users)) < odds + effect
@@ -77,14 +77,15 @@ def _tables(rows: int, seed: int, format: str) -> Iterator[Any]:
 
 
 def _shop_columns(
-    world: _World, random: np.random.Generator, users: Ints, items: Ints
+    model: _HiddenModel, random: np.random.Generator, users: Ints, items: Ints
 ) -> tuple[dict[str, Any], Doubles]:
+    """The CSV log's feature columns, and what they add to the log odds."""
     devices = random.integers(len(_DEVICES), size=len(users))
     hours = random.integers(_HOURS, size=len(users))
     columns = {
         "user_id": pc.binary_join_element_wise("u", pa.array(users).cast(pa.string()), ""),
         "item_id": pc.binary_join_element_wise("i", pa.array(items).cast(pa.string()), ""),
-        "tags": world.tags.take(items),
+        "tags": model.tags.take(items),
         "device": pa.array(_DEVICES).take(devices),
         "hour": hours,
     }
@@ -94,7 +95,10 @@ def _shop_columns(
 def _criteo_columns(
     random: np.random.Generator, users: Ints, items: Ints
 ) -> tuple[dict[str, Any], Doubles]:
-    """With the real set's habits: skewed values, empty cells, negative and huge counts."""
+    """The Criteo log's feature columns, and what they add to the log odds.
+
+    Like the real data set, they have skewed values, empty cells, and negative and huge counts.
+    """
     count = len(users)
     columns, effect = {}, np.zeros(count)
     for place, name in enumerate(CRITEO_COUNTS):
@@ -113,6 +117,7 @@ def _criteo_columns(
 
 
 def _hex(values: Ints, missing: Any) -> Any:
+    """Each value scrambled into eight hexadecimal digits, or empty where it is missing."""
     mixed = (values + 1).astype(np.uint32) * np.uint32(0x9E3779B1)
     digits = _HEX[(mixed ^ (mixed >> 15))[~missing].astype("<u4").view(np.uint8)]
     bounds = np.append(0, 8 * np.cumsum(~missing)).astype(np.int32)

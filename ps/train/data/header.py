@@ -26,16 +26,20 @@ _COUNT = re.compile(r"\s*(-?\d+(\.0*)?)?\s*")
 
 @dataclass(frozen=True)
 class Header:
+    """How a delimited file starts: its delimiter, its column names and where its rows begin."""
+
     delimiter: str
     names: tuple[str, ...]
     title_lines: int
-    """Lines above the header, or above the first row if there is none."""
+    """The number of lines above the header, or above the first row if there is none."""
     lines: int
-    """Lines above the first row."""
+    """The number of lines above the first row."""
 
 
 @dataclass(frozen=True)
 class _Row:
+    """The lines from `start` up to `stop`, split at one candidate delimiter."""
+
     delimiter: str
     start: int
     stop: int
@@ -50,10 +54,16 @@ class _Row:
 
 
 def find_header(
-    file: File, head: list[str], options: ReadOptions, label: str, features: Collection[str]
+    file: File, first_lines: list[str], options: ReadOptions, label: str, features: Collection[str]
 ) -> Header:
-    """If no row has the label or a feature, the result is a guess, good for the error message."""
-    tables = [_split(head, delimiter, options.quotes) for delimiter in _delimiters(head, options)]
+    """Find the header among a file's first lines.
+
+    If no row has the label or a feature, the result is a guess, good for the error message.
+    """
+    tables = [
+        _split(first_lines, delimiter, options.quotes)
+        for delimiter in _delimiters(first_lines, options)
+    ]
     if not (tables := [table for table in tables if table]):
         raise file.error("the file has no rows")
     widest = max(tables, key=_usual_width)
@@ -85,27 +95,29 @@ def no_such_column(name: str, columns: Sequence[str]) -> str:
     return f"there is no column {name!r}{hint}. The columns are {listed}"
 
 
-def _delimiters(head: list[str], options: ReadOptions) -> Collection[str]:
+def _delimiters(first_lines: list[str], options: ReadOptions) -> Collection[str]:
     if options.delimiter:
         return options.delimiter
     if options.format == "tsv":
         return "\t"
-    if head and (declared := re.fullmatch(r'"?sep=([\t -~])"?\s*', head[0], re.IGNORECASE)):
+    if first_lines and (
+        declared := re.fullmatch(r'"?sep=([\t -~])"?\s*', first_lines[0], re.IGNORECASE)
+    ):
         return declared[1]
     return DELIMITERS
 
 
-def _split(head: list[str], delimiter: str, quotes: bool) -> list[_Row]:
+def _split(first_lines: list[str], delimiter: str, quotes: bool) -> list[_Row]:
     """The first rows that are not blank. Each line is read alone: a title may open a quote."""
     rows = []
-    for number, line in enumerate(head):
+    for number, line in enumerate(first_lines):
         if re.fullmatch(r'"?sep=."?\s*', line, re.IGNORECASE):
             continue
         cells, lines = line.rstrip("\r\n").split(delimiter), 1
         if quotes and '"' in line:
-            following = head[number : number + 20]
+            following = first_lines[number : number + 20]
             reader = csv.reader(following, delimiter=delimiter, skipinitialspace=delimiter != " ")
-            with suppress(csv.Error):  # a field beyond the csv module's limit: no header has one
+            with suppress(csv.Error):  # No header has a field beyond the csv module's limit.
                 cells, lines = next(reader), reader.line_num
         if any(cell.strip() for cell in cells):
             rows.append(_Row(delimiter, number, number + lines, cells))
@@ -151,6 +163,7 @@ def _refuse_rows_above(file: File, table: list[_Row], header: _Row, label: str) 
 
 
 def _given_header(first: _Row, names: tuple[str, ...]) -> Header:
+    """The header that --columns gives. A first row that repeats those names is skipped."""
     lines = first.stop if first.names == names else first.start
     return Header(first.delimiter, names, first.start, lines)
 
@@ -173,7 +186,7 @@ def _is_criteo(row: _Row) -> bool:
 
 
 def _criteo_header(file: File, table: list[_Row], label: str) -> Header:
-    """Columns go by their place. Kaggle's test file has no label."""
+    """Name the columns by their place. A file of 39, like Kaggle's test file, has no label."""
     first = _below_title(table)
     if _usual_width(table) < 39:
         cause = f"a Criteo row has 40 fields, but these have {_usual_width(table)}; check --format"

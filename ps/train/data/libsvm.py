@@ -1,4 +1,4 @@
-"""libSVM and libFM: a label, then index:value pairs."""
+"""Reads libSVM and libFM files, in which a row is a label and then index:value pairs."""
 
 import re
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from ps.train.data.cells import BadCellError, Cells, buffers, quoted
 from ps.train.data.ids import hash_cells
 from ps.train.data.numbers import Notation, read_numbers
 from ps.train.data.options import column_name
+from ps.train.data.reader import Selection, kept_text
 from ps.train.data.records import LINE, RECORD, Dialect, Rows
-from ps.train.data.source import Request, kept_text
-from ps.train.data.text import Text, TextSource
+from ps.train.data.text import Text, TextReader
 
 # Every index is hashed with this name, so it has one id wherever in the row it stands.
 FEATURES = "features"
@@ -24,16 +24,16 @@ _MOST_FIELDS = 100
 _ROW = re.compile(r"\s*([^\s:,;]+\s+)?(qid:\S+\s+)?\d+:[-+.:\deE]+(\s+\S+:\S+)*\s*")
 
 
-def is_libsvm(head: list[str]) -> bool:
+def is_libsvm(first_lines: list[str]) -> bool:
     """Whether the first row that is more than a label is made of pairs."""
-    rows = (line.partition("#")[0] for line in head)
+    rows = (line.partition("#")[0] for line in first_lines)
     row = next((row for row in rows if not re.fullmatch(r"[-+.\d\s]*", row)), "")
     return _ROW.fullmatch(row) is not None
 
 
-def _field_names(head: list[str]) -> tuple[str, ...]:
+def _field_names(first_lines: list[str]) -> tuple[str, ...]:
     """One column for each place if the rows are one-hot fields, so that fields can interact."""
-    rows = [re.findall(r"(?<!\S)(\d+):", line.partition("#")[0]) for line in head]
+    rows = [re.findall(r"(?<!\S)(\d+):", line.partition("#")[0]) for line in first_lines]
     rows = [row for row in rows if row]
     if len({len(row) for row in rows}) == 1 and 1 < len(rows[0]) <= _MOST_FIELDS:
         places = [set(place) for place in zip(*rows, strict=True)]
@@ -44,16 +44,22 @@ def _field_names(head: list[str]) -> tuple[str, ...]:
 
 @dataclass
 class _Pairs:
+    """Rows split into a label for each row, and the index:value tokens of all rows."""
+
     labels: Cells
     tokens: Cells
     rows: Ints
     """The row of each token."""
 
 
-class LibsvmSource(TextSource):
-    def __init__(self, text: Text, head: list[str], label: str, fields: Sequence[str]) -> None:
+class LibsvmReader(TextReader):
+    """A libSVM or libFM file. An index becomes an id, and its value becomes the id's weight."""
+
+    def __init__(
+        self, text: Text, first_lines: list[str], label: str, fields: Sequence[str]
+    ) -> None:
         super().__init__(text, Dialect(), [])
-        self._label, self._fields = label, tuple(fields) or _field_names(head)
+        self._label, self._fields = label, tuple(fields) or _field_names(first_lines)
         self.columns = (label, *self._fields)
         self.notation = Notation(".", certain=True)
         self.notes.add("format", "read as libSVM")
@@ -61,18 +67,18 @@ class LibsvmSource(TextSource):
     def cells(self, rows: Rows, columns: Sequence[str]) -> dict[str, Cells]:
         return self._cells(self._split(rows), columns)
 
-    def convert(self, rows: Rows, request: Request) -> Batch:
+    def convert(self, rows: Rows, selection: Selection) -> Batch:
         pairs = self._split(rows)
         try:
             ids, weights = self._read_pairs(pairs.tokens)
         except BadCellError as error:
             raise self.error(rows[LINE][pairs.rows[error.row]].as_py(), str(error)) from None
-        cells = self._cells(pairs, [column_name(name) for name in request.keep])
+        cells = self._cells(pairs, [column_name(name) for name in selection.keep])
         batch = Batch(
-            self._labels(rows, {self._label: pairs.labels}, request.label),
+            self._labels(rows, {self._label: pairs.labels}, selection.label),
             np.empty((len(rows), 0), np.float32),
             *([], [], []),
-            text=kept_text(cells, request),
+            text=kept_text(cells, selection),
         )
         fields = self._field_of(pairs)
         for field in range(len(self._fields)):
@@ -83,9 +89,10 @@ class LibsvmSource(TextSource):
         return batch
 
     def _split(self, rows: Rows) -> _Pairs:
-        lines = self.decode(rows, rows[RECORD], FEATURES)
+        lines = rows[RECORD]
         if (buffers(lines)[0] == ord("#")).any():
             lines = pc.replace_substring_regex(lines, "#.*", "")
+        lines = self.strings(rows, lines, FEATURES)
         words = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
         tokens, starts = words.flatten(), words.offsets.to_numpy()[:-1]
         firsts = tokens.take(starts)
@@ -111,7 +118,7 @@ class LibsvmSource(TextSource):
         return hash_cells(indices, FEATURES)[0], read_numbers(values, self.notation)
 
     def _field_of(self, pairs: _Pairs) -> Ints:
-        """A row with more pairs than there are fields has the rest in its last field."""
+        """The field of each pair. A row with more pairs than fields has the rest in the last."""
         counts = np.bincount(pairs.rows)
         places = np.arange(len(pairs.rows)) - (np.cumsum(counts) - counts)[pairs.rows]
         return np.asarray(np.minimum(places, len(self._fields) - 1))

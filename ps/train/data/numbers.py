@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ps.arrays import Bytes, Doubles, Floats
-from ps.kernels.jit import F64, I64, kernel, reads, writes
+from ps.kernels.jit import F64, I64, reads, writes
 from ps.train.data.cells import (
     BOUND,
     BYTE,
@@ -18,6 +18,7 @@ from ps.train.data.cells import (
     Bounds,
     Cells,
     buffers,
+    checked_kernel,
     each_distinct,
     quoted,
 )
@@ -26,6 +27,7 @@ _MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "t": 1.0, "f": 0.0}
 _LARGEST = float(np.finfo(np.float32).max)
 _POWERS = np.array([float(10**power) for power in range(19)])
+# For each decimal mark, the numbers written with it. The other mark may group digits.
 _PATTERNS = {
     mark: re.compile(
         rf"[-+]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other} '\u2019])\d{{3}}(\2\d{{3}})*)"
@@ -41,6 +43,7 @@ class Notation:
     """How a file writes numbers. Unless `certain`, a comma is never guessed to group digits."""
 
     decimal: str | None = "."
+    """The decimal mark, or None if it may be either."""
     certain: bool = False
 
     def read(self, cell: str) -> float:
@@ -105,7 +108,7 @@ def read_numbers(cells: Cells, notation: Notation) -> Floats:
     if len(beyond := np.flatnonzero(np.abs(values) > _LARGEST)):
         cell = quoted(str(cells[beyond[0]]))
         raise BadCellError(int(beyond[0]), f"{cell} is beyond the range of float32; mend it")
-    return np.asarray(values + 0.0, np.float32)  # adding 0 turns -0 into 0
+    return np.asarray(values + 0.0, np.float32)  # Adding 0 turns -0 into 0.
 
 
 def log_scale(values: Floats) -> Floats:
@@ -120,7 +123,7 @@ def label_of(cell: str) -> float | None:
     return next((value for value in _readings(text).values() if value in (-1, 0, 1)), None)
 
 
-@kernel(I64(reads(BYTE), reads(BOUND), I64, writes(F64)))
+@checked_kernel(I64(reads(BYTE), reads(BOUND), I64, writes(F64)))
 def _read_plain(data: Bytes, bounds: Bounds, mark: int, values: Doubles) -> int:
     """Read cells like -12.5. Leave NaN for every other form, and return how many those are."""
     others = 0

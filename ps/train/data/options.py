@@ -100,6 +100,7 @@ def _character(option: str, given: str | None) -> str | None:
 
 
 def _codec(name: str) -> str:
+    """Python's own name for the codec. A byte order mark is always dropped, so -sig is too."""
     try:
         "a".encode(name)
     except (LookupError, UnicodeError):

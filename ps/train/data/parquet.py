@@ -1,4 +1,4 @@
-"""Parquet. Values become the text that a CSV file would hold, so both give the same ids."""
+"""Reads Parquet. Values become the text that a CSV file would hold, so both give the same ids."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,14 +10,16 @@ import pyarrow.parquet as pq
 from ps.train.data.cells import Cells, is_ascii
 from ps.train.data.files import File
 from ps.train.data.options import column_name
+from ps.train.data.reader import FileReader, Selection
 from ps.train.data.records import LINE, Rows
-from ps.train.data.source import Request, Source
 
 _ROWS = 16384
 _PANDAS_INDEX = "__index_level_"
 
 
-class ParquetSource(Source):
+class ParquetReader(FileReader):
+    """A Parquet file, of which only the requested columns are read."""
+
     unit = "row"
 
     def __init__(self, file: File) -> None:
@@ -28,9 +30,9 @@ class ParquetSource(Source):
             "" if name.startswith(_PANDAS_INDEX) else column_name(name) for name in self._stored
         )
 
-    def rows(self, request: Request) -> Iterator[Rows]:
-        names = {name: self._stored[self.columns.index(name)] for name in request.columns}
-        numeric = set(request.schema.numeric) - set(map(column_name, request.keep))
+    def rows(self, selection: Selection) -> Iterator[Rows]:
+        names = {name: self._stored[self.columns.index(name)] for name in selection.columns}
+        numeric = set(selection.schema.numeric) - set(map(column_name, selection.keep))
         row = 1
         for stored in self._batches(list(names.values())):
             columns = {
@@ -44,12 +46,12 @@ class ParquetSource(Source):
 
     def _batches(self, columns: list[str]) -> Iterator[Rows]:
         with self.file.open() as stored:
-            reader = pq.ParquetFile(
+            parquet = pq.ParquetFile(
                 stored, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
             )
-            # Group by group: a reader of all groups keeps what it has read.
-            for group in range(reader.num_row_groups):
-                yield from filter(len, reader.iter_batches(_ROWS, [group], columns, False))
+            # Read one row group at a time, because a reader of all groups keeps what it has read.
+            for group in range(parquet.num_row_groups):
+                yield from filter(len, parquet.iter_batches(_ROWS, [group], columns, False))
 
     def _plain(self, values: Cells, name: str, numeric: bool) -> Cells:
         kind = values.type

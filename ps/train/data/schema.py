@@ -5,13 +5,16 @@ from typing import Any
 
 from ps.errors import StorageError
 
-# Covers the fields below, the hash of ids and the transform of numbers.
+# The version covers the fields below, the hash of ids and the transform of numbers.
 VERSION = 1
 
 
 @dataclass(frozen=True)
 class Schema:
-    """Names are normalised and sorted, so the order of a file's columns does not matter."""
+    """The role of each column. It is stored with a model, so that later files are read alike.
+
+    Names are normalised and sorted, so the order of a file's columns does not matter.
+    """
 
     label: str
     categorical: tuple[str, ...]
@@ -21,7 +24,7 @@ class Schema:
     """The categorical columns that `multi_separator` splits, besides `|`."""
     multi_separator: str = ","
     weighted: bool = False
-    """The columns are made of libSVM's index:value pairs."""
+    """Whether the columns are made of libSVM's index:value pairs."""
 
     @property
     def features(self) -> tuple[str, ...]:

@@ -34,14 +34,18 @@ class Share:
 
 @dataclass(frozen=True)
 class Window:
+    """The rows that are shuffled together in memory, and one worker's part of them."""
+
     blocks: Ints | None
-    """Ascending; None if the window is all of the data."""
+    """The numbers of its blocks in ascending order, or None if the window is all of the data."""
     rows: Ints
     """The worker's rows in their order, numbered through the window's blocks."""
     size: int
+    """The number of its rows, those of all workers together."""
 
 
 def windows(rows: int, shuffle_rows: int, seed: int, share: Share) -> Iterator[Window]:
+    """The windows of one epoch in order, without those in which the worker has no row."""
     seed %= 2**64
     block_rows = rows_per_block(shuffle_rows)
     blocks = -(-rows // block_rows)

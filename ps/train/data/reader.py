@@ -21,12 +21,12 @@ from ps.train.data.schema import Schema
 
 
 class BadLabelError(InvalidError):
-    """The rows can be scored, but not trained on."""
+    """A label is missing or unknown, so the rows can be scored but not trained on."""
 
 
 @dataclass(frozen=True)
-class Request:
-    """What to take from each row."""
+class Selection:
+    """What to take from each row: the schema's features, a label, and columns to `keep` as text."""
 
     schema: Schema
     label: str | None
@@ -40,7 +40,7 @@ class Request:
 
 @dataclass
 class Notes:
-    """Things to tell the user about one file: the first word on each topic."""
+    """Things to tell the user about one file. Only the first note on a topic is kept."""
 
     topics: dict[str, str] = field(default_factory=dict)
 
@@ -48,23 +48,25 @@ class Notes:
         self.topics.setdefault(topic, text)
 
 
-class Source(ABC):
+class FileReader(ABC):
     """One file. Reading has two steps, so that a worker converts only its own rows."""
 
     unit = "line"
+    """What messages call a place in the file."""
     seekable = False
     """Whether `rows_between` works. Otherwise shuffling needs a copy that can be read anywhere."""
 
     def __init__(self, file: File) -> None:
         self.file = file
         self.columns: tuple[str, ...] = ()
-        """Normalised names; empty for a column that has none."""
+        """The normalised names. A column that has none has the empty string."""
         self.notes = Notes()
         self.notation = Notation()
+        # The line on which each way to write a negative label, 0 or -1, first appeared.
         self._negatives: dict[float, int] = {}
 
     @abstractmethod
-    def rows(self, request: Request) -> Iterator[Rows]:
+    def rows(self, selection: Selection) -> Iterator[Rows]:
         """All rows in order, each with its LINE, a few megabytes at a time."""
 
     @abstractmethod
@@ -80,15 +82,17 @@ class Source(ABC):
 
     @contextmanager
     def reading(self, rows: Rows, column: str) -> Iterator[None]:
+        """Turn a BadCellError in this column into an error that names the file and the line."""
         try:
             yield
         except BadCellError as error:
             line = rows[LINE][error.row].as_py()
             raise self.error(line, f"in column {column!r}, {error}") from None
 
-    def convert(self, rows: Rows, request: Request) -> Batch:
-        schema, cells = request.schema, self.cells(rows, request.columns)
-        labels = self._labels(rows, cells, request.label)  # first: they tell most about a stray row
+    def convert(self, rows: Rows, selection: Selection) -> Batch:
+        schema, cells = selection.schema, self.cells(rows, selection.columns)
+        # Labels come first, because their error says most about a stray row.
+        labels = self._labels(rows, cells, selection.label)
         numeric = np.empty((len(schema.numeric), len(rows)), np.float32)
         for values, name in zip(numeric, schema.numeric, strict=True):
             with self.reading(rows, name):
@@ -100,7 +104,7 @@ class Source(ABC):
             [ids for ids, _ in hashed],
             [offsets for _, offsets in hashed],
             [None] * len(hashed),
-            kept_text(cells, request),
+            kept_text(cells, selection),
         )
 
     def _labels(self, rows: Rows, cells: Mapping[str, Cells], column: str | None) -> Floats | None:
@@ -127,8 +131,8 @@ class Source(ABC):
             )
 
 
-def kept_text(cells: Mapping[str, Cells], request: Request) -> dict[str, list[str]]:
-    return {name: cells[column_name(name)].to_pylist() for name in request.keep}
+def kept_text(cells: Mapping[str, Cells], selection: Selection) -> dict[str, list[str]]:
+    return {name: cells[column_name(name)].to_pylist() for name in selection.keep}
 
 
 def _label(cell: str, column: str) -> float:
