@@ -44,6 +44,7 @@ _SHARD = {
     "cpu_seconds": ("shard_cpu_seconds", "counter", "CPU time of the process."),
     "uptime_seconds": ("shard_uptime_seconds", "gauge", "Time since the shard last started."),
     "log_bytes": ("shard_log_bytes", "gauge", "Size of the log since the last snapshot."),
+    "log_syncs": ("shard_log_syncs", "counter", "Syncs of the log, which pushes can share."),
     "snapshot_age_seconds": ("shard_snapshot_age_seconds", "gauge", "Age of the last snapshot."),
     "pulls": ("shard_pulls", "counter", "Pulls served."),
     "pushes": ("shard_pushes", "counter", "Pushes applied."),
@@ -56,7 +57,7 @@ _SHARD = {
     "longest_growth_seconds": (
         "shard_longest_growth_seconds",
         "gauge",
-        "The longest pause for an index to grow.",
+        "The longest pause for a table to grow.",
     ),
 }
 _LATENCIES = {"pull_seconds": "Time to serve a pull.", "push_seconds": "Time to serve a push."}

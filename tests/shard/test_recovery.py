@@ -164,22 +164,26 @@ def test_a_push_that_times_out_is_finished_by_the_next(transport):
 
 
 @pytest.mark.parametrize("error", [ps.StorageError, ps.LimitError])
-@pytest.mark.parametrize("look", [1, 2], ids=["after logging", "before replying"])
+@pytest.mark.parametrize("look", ["after logging", "before replying"])
+@pytest.mark.filterwarnings("ignore::ps.LostPushWarning")
 def test_a_storage_error_after_a_push_is_not_taken_for_a_refusal(monkeypatch, error, look):
-    with LocalCluster(1) as cluster, cluster.connect() as client:
+    """A shard looks for its owner file after a push's record or, if it has none, at the end."""
+    durability = "log" if look == "after logging" else "checkpoint"
+    with LocalCluster(1, durability=durability) as cluster, cluster.connect() as client:
         counter(client)
+        client.push(ones([-1]))  # Without a log, the first push alone leaves a record.
         exists, looks = LocalFolder.exists, []
 
         def fail_once(folder, name):
             if name.startswith("owner-"):
                 looks.append(name)
-                if len(looks) == look:
+                if len(looks) == 1:
                     raise error("the file system failed")
             return exists(folder, name)
 
         monkeypatch.setattr(LocalFolder, "exists", fail_once)
         client.push(ones(IDS))
-        assert len(looks) > look
+        assert len(looks) > 1
         assert (client.pull("count", IDS) == 1).all()
 
 

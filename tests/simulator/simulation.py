@@ -92,7 +92,7 @@ class Simulation:
             for pushed in self._pushed:
                 pushed.wait()
         faults.stop()
-        self.events += faults.struck + self.world.network.faults
+        self.events += faults.struck + self.world.network.faults + self.world.events
 
     def _check_drop(self, record):
         """Whatever befalls the servers, the leader drops only workers that really were silent."""

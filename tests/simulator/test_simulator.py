@@ -18,7 +18,7 @@ EXPECTED = [
     *("at look", "at send", "at reply", "save", "increment", "scale", "restored", "resumed"),
     *("Sums async", "Sums sync", "Training async", "Training sync"),
     *("Losses async", "Losses sync", "loss", "future", "assign", "max_rows", "periodic"),
-    *("worker's pause", "dropped worker"),
+    *("worker's pause", "dropped worker", "shared sync"),
 ]
 
 

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import time
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from ps.coordinator import catalog_pages as pages
 from ps.coordinator import shard_caller as fleet
 from ps.errors import Error
 from ps.shard import compaction, service
+from ps.shard.group_commit import GroupCommit
 from ps.storage.wal.log import WriteAheadLog
 from ps.tables import snapshot, store
 from tests.simulator.cluster import TIMEOUT
@@ -47,6 +49,8 @@ class World:
         self.warnings = []  # each with the process that got it
         self.on_record = lambda record: None
         self._chunk_seconds = self.random.choice([0.0, 0.01, 0.05])
+        self._sync_seconds = self.random.choice([0.0, 0.005, 0.05])
+        self.events = Counter()
         self._verbose = verbose
         self._failure = None
 
@@ -62,6 +66,8 @@ class World:
     def _disk_step(self, verb, path):
         if verb == "create" and "/chunk-" in path:  # so that pushes overtake snapshots and saves
             self.scheduler.sleep(self.random.random() * self._chunk_seconds)
+        if verb == "sync" and "/log-" in path:  # Pushes that queue up meanwhile share the next.
+            self.scheduler.sleep(self.random.random() * self._sync_seconds)
         self.scheduler.step(f"{verb} {path}")
 
     def run(self, function):
@@ -98,12 +104,21 @@ class World:
         handler, logger = logging.Handler(), logging.getLogger("ps")
         handler.emit, handler.lock = self._on_record, None
         with ExitStack() as stack:
-            for owner, name, value in [*self._determinism(), *self._miniature()]:
+            for owner, name, value in [*self._determinism(), *self._miniature(), self._counting()]:
                 stack.enter_context(mock.patch.object(owner, name, value))
             stack.enter_context(mock.patch.object(logger, "handlers", [handler]))
             stack.enter_context(mock.patch.object(logger, "propagate", False))
             stack.enter_context(mock.patch.dict(os.environ, SHARDWELL_SPLIT_BYTES="40"))
             yield
+
+    def _counting(self):
+        settle = GroupCommit._settle
+
+        def counted(group_commit, written):
+            self.events["shared sync"] += len(written) > 1
+            settle(group_commit, written)
+
+        return GroupCommit, "_settle", counted
 
     def _determinism(self):
         rng, clock = self.random, self.scheduler
