@@ -64,10 +64,10 @@ def drain_logs(cluster):
     """Takes away the room that the logs have allocated ahead, as a record of that size would."""
     for node in cluster.shards.values():
         with node._registration.shard._writer.lock:
-            journal = node._registration.shard._wal
-            journal._files._trim(1 << 40, spares=True)
-            journal._writer._file.truncate(journal._writer.used)
-            journal._writer.allocated = journal._writer.used
+            log = node._registration.shard._wal
+            log._files._trim(1 << 40, spares=True)
+            log._writer._file.truncate(log._writer.used)
+            log._writer.allocated = log._writer.used
 
 
 def eventually(condition):
