@@ -29,6 +29,7 @@ STUDIES = {
     "pause": ("studies.footprint", "the longest push while a table grows to 30 million rows"),
     "stream": ("studies.footprint", "resident memory under endless new ids with a row cap"),
     "durability": ("studies.safety", "each level's cost on W, sustained for a minute"),
+    "syncs": ("studies.scale", 'how many pushes of 8 workers share a sync under "fsync"'),
     "recovery": (
         "studies.safety",
         "time from kill -9 of a 1 GB shard to the next acknowledged push",

@@ -51,11 +51,11 @@ def workers(quick, transport):
     work = Workload.generate(quick)
     with (
         filled_cluster(work) as (cluster, client),
-        _Crew(cluster.address, quick, transport) as crew,
+        Workers(cluster.address, quick, transport) as pool,
     ):
-        crew.run(client, 8, work.seconds)  # to warm up
-        rounds = [[crew.run(client, n, 2 * work.seconds) for n in (2, 8)] for _ in range(_ROUNDS)]
-        small = crew.run(client, 2, work.seconds, small=True)
+        pool.run(client, 8, work.seconds)  # to warm up
+        rounds = [[pool.run(client, n, 2 * work.seconds) for n in (2, 8)] for _ in range(_ROUNDS)]
+        small = pool.run(client, 2, work.seconds, small=True)
     two, eight = (
         {key: statistics.median(run[key] for run in runs) for key in small}
         for runs in zip(*rounds, strict=True)
@@ -72,6 +72,25 @@ def workers(quick, transport):
         finding("Sent per step, each shard", two["bytes_out"] / 1e6 / SHARDS, "MB"),
     ]
     return {"findings": findings + _estimate(two, small), "rounds": rounds, "small": small}
+
+
+def syncs(quick, transport):
+    work, findings = Workload.generate(quick), []
+    with (
+        filled_cluster(work, durability="fsync") as (cluster, client),
+        Workers(cluster.address, quick, transport) as pool,
+    ):
+        for name, small in (("W", False), ("the small step", True)):
+            pool.run(client, 8, work.seconds, small)  # This warms up.
+            before = [probes.total(client, field) for field in ("log_syncs", "pushes")]
+            rates = [pool.run(client, 8, work.seconds, small)["rate"] for _ in range(_ROUNDS)]
+            after = [probes.total(client, field) for field in ("log_syncs", "pushes")]
+            synced, pushed = np.subtract(after, before)
+            findings += [
+                finding(f"Steps of {name} in all, 8 workers", statistics.median(rates), "per s"),
+                finding(f"Syncs for each push of {name}", synced / pushed, "x", at_most=1),
+            ]
+    return {"findings": findings}
 
 
 def _estimate(large, small):
@@ -100,7 +119,7 @@ def _estimate(large, small):
     ]
 
 
-class _Crew:
+class Workers:
     """Eight worker processes that wait for orders."""
 
     def __init__(self, address, quick, transport):
