@@ -42,7 +42,6 @@ WINDOW = 5
 MISSING, REJECTED = -1, -2
 
 _AHEAD = 48  # Memory is prefetched this many ids before its use.
-_BEHIND = 16  # An id that its window did not settle waits for this many others, for its prefetch.
 
 # This is a descriptor's fields up to MOVED, copied so that the compiler keeps them in registers.
 _Arrays: TypeAlias = tuple[int, int, int, int, int]
@@ -100,7 +99,7 @@ def _probe(arrays: _Arrays, id_: int) -> int:
 
 @inline
 def _search_window(home: int, id_: int) -> int:
-    """The id's slot if its entry is close to home, as nearly all are, and otherwise `-home`.
+    """The id's slot if its entry is close to home, as nearly all are, and otherwise MISSING.
 
     No branch could predict how close, so there is none.
     """
@@ -108,9 +107,7 @@ def _search_window(home: int, id_: int) -> int:
     for place in range(WINDOW):
         entry = home + place * ENTRY_BYTES
         found |= (_slot(entry) + 1) & -int(ints_at(entry)[0] == id_)
-    unsettled = -int(found == 0)
-    prefetch(home + (unsettled & (2 * WINDOW * ENTRY_BYTES)))  # A full probe may need this line.
-    return (found - 1) ^ (unsettled & (home - 1))
+    return found - 1
 
 
 @inline
@@ -154,6 +151,35 @@ def _find_homes(arrays: _Arrays, ids: Ints, homes: Ints) -> None:
 
 
 @inline
+def _find_hashed(arrays: _Arrays, ids: Ints, owned: NDArray[np.bool_], slots: Ints) -> int:
+    """As `find`, for one `HashIndex`. Until an id has its slot, its place holds its home.
+
+    An id that is not in its window may need the next cache line. So it waits, while that line is
+    prefetched, until the next such id comes or the ids end.
+    """
+    _find_homes(arrays, ids, slots)
+    for home in slots[:_AHEAD]:
+        _prefetch_window(home)
+    count, absent, waiting = len(ids), 0, -1
+    for i in range(count + 1):
+        if i < count:
+            _prefetch_window(slots[np.uint64(min(i + _AHEAD, count - 1))])
+            slot = _search_window(slots[i], ids[i])
+            if slot != MISSING:
+                slots[i] = slot
+                continue
+            prefetch(slots[i] + 2 * WINDOW * ENTRY_BYTES)
+        if waiting >= 0:
+            slots[waiting] = slot = _search_fully(arrays, slots[waiting], ids[waiting])
+            if slot == MISSING:
+                if not owned[bucket(hash_id(ids[waiting]))]:
+                    return -1 - waiting
+                absent += 1
+        waiting = i
+    return absent
+
+
+@inline
 def _check_counts(indexes: Ints, counts: Ints, total: int) -> None:
     if len(counts) != len(indexes):
         raise ValueError("there must be one count for each index")
@@ -187,21 +213,9 @@ def find(
                     return -1 - i
                 slots[i] = id_ - index[START]
         else:
-            arrays, wanted, places = _arrays(index), ids[start:stop], slots[start:stop]
-            _find_homes(arrays, wanted, places)
-            for home in places[:_AHEAD]:
-                _prefetch_window(home)
-            for i in range(len(wanted) + _BEHIND):
-                if i < len(wanted):
-                    _prefetch_window(places[min(i + _AHEAD, len(wanted) - 1)])
-                    places[i] = _search_window(places[i], wanted[i])
-                late = i - _BEHIND
-                if late >= 0 and places[late] < 0:
-                    places[late] = _search_fully(arrays, -places[late], wanted[late])
-                    if places[late] == MISSING:
-                        if not owned[bucket(hash_id(wanted[late]))]:
-                            return -1 - start - late
-                        absent += 1
+            absent = _find_hashed(_arrays(index), ids[start:stop], owned, slots[start:stop])
+            if absent < 0:
+                return absent - start
         missing[part] = absent
         total += absent
         start = stop
