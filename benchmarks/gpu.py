@@ -23,11 +23,11 @@ from ps.kernels.routing import grouping
 from ps.optim import Adagrad, Adam, Sgd
 
 RATE = 0.01
-# Wide enough that the order in which duplicates are added cannot flip the sign of a step.
+# This is wide enough that the order in which duplicates are added cannot flip the sign of a step.
 EPSILON = 1e-3
 
 
-class Side:
+class Pair:
     """Our backend and PyTorch, each with the same weights under the same rule."""
 
     def __init__(self, backend, device, shape, ours, theirs):
@@ -76,7 +76,7 @@ class Side:
         return pooled
 
     def their_bags(self, ids, gradient):
-        """The same, from tensors that are on the device to a tensor that stays there."""
+        """As `our_bags`, from tensors that are on the device to a tensor that stays there."""
         self.weights.grad = None
         pooled = torch.nn.functional.embedding_bag(ids, self.weights, mode="sum", sparse=True)
         pooled.backward(gradient)
@@ -98,33 +98,33 @@ def milliseconds(device, function, *arguments):
     return (time.perf_counter() - start) * 1e3
 
 
-def compare(side, batches, values):
-    """Median times of ours, PyTorch's, and PyTorch's less its copies, after one warm-up step."""
+def compare(pair, batches, values):
+    """Returns the median step of ours, PyTorch's, and PyTorch's less its copies, once warm."""
     times = []
     for t, ids in enumerate(batches, 1):
-        ours = milliseconds(side.device, side.our_push, t, ids, values)
-        upload = milliseconds(side.device, side.upload, ids, values)
-        step = milliseconds(side.device, side.theirs.step)
+        ours = milliseconds(pair.device, pair.our_push, t, ids, values)
+        upload = milliseconds(pair.device, pair.upload, ids, values)
+        step = milliseconds(pair.device, pair.theirs.step)
         times.append((ours, upload + step, step))
-    side.check(batches[-1])
+    pair.check(batches[-1])
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 
-def compare_bags(sides, work, steps):
+def compare_bags(pairs, work, steps):
     """As `compare`, for a step through every table of a workload of bags."""
-    device, times, pooled = sides[0].device, [], {}
+    device, times, pooled = pairs[0].device, [], {}
     gradients = [np.ascontiguousarray(each) for each in work.gradient.swapaxes(0, 1)]
-    for side in sides:
-        side.weights.requires_grad_()
+    for pair in pairs:
+        pair.weights.requires_grad_()
 
     def our_step(t, inputs):
-        pooled["ours"] = [side.our_bags(t, *own) for side, own in zip(sides, inputs, strict=True)]
+        pooled["ours"] = [pair.our_bags(t, *own) for pair, own in zip(pairs, inputs, strict=True)]
 
     def upload(inputs):
         inputs[:] = [[torch.from_numpy(array).to(device) for array in own] for own in inputs]
 
     def their_step(inputs):
-        pooled["theirs"] = [side.their_bags(*own) for side, own in zip(sides, inputs, strict=True)]
+        pooled["theirs"] = [pair.their_bags(*own) for pair, own in zip(pairs, inputs, strict=True)]
 
     def download():
         pooled["theirs"] = [rows.cpu().numpy() for rows in pooled["theirs"]]
@@ -138,19 +138,19 @@ def compare_bags(sides, work, steps):
         copies += milliseconds(device, download)
         times.append((ours, copies + step, step))
     np.testing.assert_allclose(pooled["ours"], pooled["theirs"], rtol=1e-3, atol=1e-3)
-    for side, ids in zip(sides, batch, strict=True):
-        side.check(ids.ravel())
+    for pair, ids in zip(pairs, batch, strict=True):
+        pair.check(ids.ravel())
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 
 def copy_rates(device, size):
-    """GB/s within the device, into it and out of it."""
+    """Returns the GB/s of copies within the device, into it and out of it."""
     host = torch.ones(size, pin_memory=device == "cuda")
     first, second = (torch.ones(size, device=device) for _ in range(2))
-    pairs = {"on the device": (first, second), "to it": (first, host), "from it": (host, first)}
+    copies = {"on the device": (first, second), "to it": (first, host), "from it": (host, first)}
     return {
         name: 4e-6 * size / statistics.median(milliseconds(device, a.copy_, b) for _ in range(9))
-        for name, (a, b) in pairs.items()
+        for name, (a, b) in copies.items()
     }
 
 
@@ -196,30 +196,30 @@ def main():
         "Adam": (adam, lambda p: torch.optim.SparseAdam(p, RATE, eps=EPSILON)),
     }
     for name, rules in sparse.items():
-        side = Side(backend, device, shape, *rules)
-        report(f"Sparse {name}", values.nbytes, *compare(side, batches, values))
+        pair = Pair(backend, device, shape, *rules)
+        report(f"Sparse {name}", values.nbytes, *compare(pair, batches, values))
     pulls = [
         statistics.median(milliseconds(device, pull, ids) for ids in batches)
-        for pull in (side.our_pull, side.their_pull)
+        for pull in (pair.our_pull, pair.their_pull)
     ]
     report("Gather", values.nbytes, *pulls)
 
     dense = rng.standard_normal((options.dense, 1), np.float32)
-    side = Side(
+    pair = Pair(
         backend,
         device,
         dense.shape,
         adam,
         lambda p: torch.optim.Adam(p, RATE, eps=EPSILON, fused=True),
     )
-    report("Dense Adam", dense.nbytes, *compare(side, [None] * len(batches), dense))
+    report("Dense Adam", dense.nbytes, *compare(pair, [None] * len(batches), dense))
 
     for name in SHAPES:
         work = Bags.generate(name, options.quick_bags)
         shape = work.rows, work.gradient.shape[2]
-        sides = [Side(backend, device, shape, *sparse["Adagrad"]) for _ in work.ids]
+        pairs = [Pair(backend, device, shape, *sparse["Adagrad"]) for _ in work.ids]
         moved = 2 * (work.gradient.nbytes + work.flat_ids(0).nbytes)
-        report(f"Bags {name}", moved, *compare_bags(sides, work, options.steps))
+        report(f"Bags {name}", moved, *compare_bags(pairs, work, options.steps))
 
 
 if __name__ == "__main__":

@@ -24,28 +24,33 @@ class Rows(Protocol):
         """The width of each column, `WEIGHTS` first."""
 
     @property
-    def capacity(self) -> int: ...
+    def capacity(self) -> int:
+        """The number of slots."""
 
     @property
-    def row_bytes(self) -> int: ...
+    def row_bytes(self) -> int:
+        """The memory of one row, over all its columns."""
 
     def resize(self, capacity: int) -> None:
-        """Keep the first rows. Never holds two copies; on `MemoryError` nothing has changed.
+        """Change the capacity, and keep the first rows. On `MemoryError` nothing has changed.
 
-        New rows hold anything, and on a CPU take no memory until they are written.
+        It never holds two copies of a large column. New rows hold anything, and on a CPU take no
+        memory until they are written.
         """
 
     def read(self, column: str, slots: Ints | slice) -> Floats:
-        """A fresh array of shape (rows, width)."""
+        """Return a copy of these rows of a column, of shape (rows, width)."""
 
     def write(self, column: str, slots: Ints | slice, values: Floats | float) -> None:
-        """Slots are distinct. A bfloat16 column rounds to the nearest value."""
+        """Overwrite distinct slots. A bfloat16 column rounds to the nearest value."""
 
     def blend(self, column: str, slots: Ints | slice, keep: Floats | float) -> None:
-        """`column = keep * column + (1 - keep) * w`, with one `keep` per row or for all."""
+        """Set `column = keep * column + (1 - keep) * w`, with one `keep` per row or for all."""
 
 
 class Update(NamedTuple):
+    """One step of an optimizer, and the rows that it applies to."""
+
     rows: Rows
     step: Step
 
@@ -71,10 +76,19 @@ class Groups(NamedTuple):
 
 
 class Backend(Protocol):
+    """Stores rows on one device, and does the arithmetic of pulls and pushes there.
+
+    Any number of threads may call `gather`, `gather_all`, `pool`, `Rows.read`, `dedup`,
+    `sum_groups`, `square_sums`, `weight_square_sum` and `rows` at once, and meanwhile each may
+    change `Rows` that no other thread sees yet. `update`, `update_groups`, `update_all` and
+    `diverged` must run alone, and so must `write`, `resize` and `blend` of shared `Rows`; the
+    caller's lock sees to that. The CUDA backend is safe in the same way, but its calls take turns.
+    """
+
     name: str
 
     def rows(self, columns: Mapping[str, int], dtype: str = "float32") -> Rows:
-        """Empty storage. `columns` is `WEIGHTS`, then `Optimizer.state()`, then any others.
+        """Make empty storage. `columns` is `WEIGHTS`, then `Optimizer.state()`, then any others.
 
         `dtype` ("float32" or "bfloat16") is that of `WEIGHTS`; other columns are float32.
         """
@@ -104,11 +118,12 @@ class Backend(Protocol):
     def pool(self, source: Rows, groups: Groups, others: Floats, out: Floats) -> None:
         """Fill each row of `out` with a group's sum of weights. No group is empty.
 
-        A member is a slot, or `-1 - i` for `others[i]`, which `source` could hold exactly.
+        A member is a slot, or `-1 - i` for `others[i]`, a row that is not stored. Its values must
+        be ones that the dtype of `source` holds exactly.
         """
 
     def sum_groups(self, values: Floats, groups: Groups) -> Floats:
-        """A row for each group of the (rows, width) `values`. No group is empty."""
+        """Return the sum of each group of the (rows, width) `values`. No group is empty."""
 
     def update_groups(
         self,
@@ -131,7 +146,7 @@ class Backend(Protocol):
         """
 
     def dedup(self, ids: Ints, values: Floats, mean: bool) -> tuple[Ints, Floats]:
-        """Distinct ids by first occurrence, and their (rows, width) values added in order."""
+        """Return the distinct ids by first occurrence, and the rows of each added in order."""
 
     def square_sums(self, values: Floats) -> Doubles:
         """The sum of squares of each row of (rows, width) `values`."""

@@ -10,16 +10,17 @@ from ps.arrays import Floats, Ints
 Halves: TypeAlias = NDArray[np.uint16]
 
 LARGEST = float(np.uint32(0x7F7F0000).view(np.float32))
-# The hash that spreads a row's random word over its columns: odd multipliers that mix well.
+# These odd multipliers make the hash that spreads a row's random word over its columns.
 COLUMN_STRIDE, FIRST_MIX, SECOND_MIX = 0x9E3779B9, 0x7FEB352D, 0x846CA68B
 
 
 def widen(halves: Halves) -> Floats:
+    """Convert to float32, which is exact."""
     return (halves.astype(np.uint32) << 16).view(np.float32)
 
 
 def round_nearest(values: Floats | float) -> Halves:
-    """Ties go to the even neighbour."""
+    """Round to the nearest bfloat16. Ties go to the even neighbour."""
     bits = _bits(values)
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
 
@@ -38,6 +39,6 @@ def round_stochastic(values: Floats, noise: Ints) -> Halves:
 
 
 def _bits(values: Floats | float) -> NDArray[np.uint32]:
-    # Clipped first, or the carry could turn a finite number into infinity.
+    # Values are clipped first, or the carry could turn a finite number into infinity.
     clipped: Floats = np.clip(np.atleast_1d(np.asarray(values, np.float32)), -LARGEST, LARGEST)
     return clipped.view(np.uint32)

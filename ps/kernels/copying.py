@@ -17,25 +17,29 @@ from ps.kernels.jit import BOOL, F32, I64, VOID, kernel, reads, writes
 from ps.kernels.unsafe.pointers import address_of, floats_at, lanes_beyond, prefetch
 
 _STREAM_FROM = 1 << 20
-_LANES = 16  # a cache line
-_AHEAD = 4096  # bytes
+_LANES = 16  # This many values fill a cache line.
+_AHEAD = 4096  # The source is prefetched this many bytes ahead.
 
 
 def copy(values: Floats, out: Floats) -> None:
-    """Both are flat, of one length, and either apart or the very same memory."""
+    """Copy between flat arrays of one length, which are either apart or the very same memory."""
     if len(values) < _STREAM_FROM:
         out[:] = values
+    elif len(out) != len(values):
+        raise ValueError(f"{len(values):,} values do not fit an array of {len(out):,}")
     elif not np.may_share_memory(values, out):
         _copy(values, out, np.inf, True)
 
 
 def copy_exceeds(values: Floats, out: Floats, limit: float) -> bool:
-    """`wire.exceeds`, while copying to the start of `out`, so that `values` is read only once."""
+    """Copy to the start of `out` and return `wire.exceeds`, reading `values` only once."""
     return _copy(values, out, limit, len(values) >= _STREAM_FROM)
 
 
 def columns(values: Floats, bounds: list[int]) -> list[Floats]:
-    """Contiguous copies of a matrix's columns from each of `bounds` up to the next, in one pass."""
+    """Copy a matrix's columns from each of `bounds` up to the next into an array of their own."""
+    if any(start > stop for start, stop in pairwise([0, *bounds, values.shape[1]])):
+        raise ValueError(f"{bounds} do not cut a matrix of {values.shape[1]} columns")
     count = len(values)
     out = aligned_floats(1, values.size)[0]
     if values.strides[1] == 4 and len(bounds) > 2:
@@ -67,14 +71,16 @@ def _type_fence(_context: Any) -> Any:
     return types.void(), generate
 
 
-# To an aligned address. Returns `lanes_beyond`.
+# This copies a cache line to an aligned address, and returns its `lanes_beyond` the limit.
 _stream_line: Any = intrinsic(_type_stream_line)
-_fence: Any = intrinsic(_type_fence)  # streaming stores are not ordered without one
+_fence: Any = intrinsic(_type_fence)  # Streaming stores are not ordered without a fence.
 
 
 @kernel(BOOL(reads(F32), writes(F32), F32, BOOL))
 def _copy(values: Floats, out: Floats, limit: float, stream: bool) -> bool:
-    count, bound = min(len(values), len(out)), np.float32(limit).view(np.int32)
+    if len(out) < len(values):
+        raise ValueError("the values do not fit the array that they are copied to")
+    count, bound = len(values), np.float32(limit).view(np.int32)
     source, target = address_of(values), address_of(out)
     start = stop = beyond = 0
     if stream and target % 4 == 0:

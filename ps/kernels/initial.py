@@ -1,4 +1,8 @@
-"""The initial rows of a table: a pure function of its key and the id. Frozen, like a format."""
+"""The initial rows of a table, which are a pure function of its key and the id.
+
+The function must never change, because a row that was never written is not stored. Any number of
+threads may call it at once.
+"""
 
 from functools import lru_cache
 
@@ -14,6 +18,7 @@ _FRACTION = np.float32(2.0**-16)
 
 
 def initial_rows(init: Initializer, key: int, ids: Ints, width: int, dtype: str) -> Floats:
+    """Return a row for each id, as a table of that dtype would store it."""
     rows = np.empty((len(ids), width), np.float32)
     flat = rows.reshape(-1)
     _draw(_quantiles(init), key, ids, width, flat)
@@ -29,6 +34,7 @@ def _quantiles(init: Initializer) -> Floats:
 
 @kernel(VOID(reads(F32), I64, reads(I64), I64, writes(F32)))
 def _draw(quantiles: Floats, key: int, ids: Ints, width: int, out: Floats) -> None:
+    """Hash each id and column to a uniform number, and interpolate between the quantiles."""
     intervals = np.uint64(len(quantiles) - 1)
     for i in range(len(ids)):
         seed = np.int64(hash_id(np.int64(hash_id(ids[i])) ^ key))  # type: ignore[arg-type]

@@ -11,10 +11,12 @@ from ps.kernels.backend import WEIGHTS, Groups, Rows, Update
 from ps.kernels.columns import HostRows, parts
 from ps.optim.step import Step
 
-_TERMS_AT_ONCE = 1 << 20  # In values.
+_VALUES_AT_ONCE = 1 << 20
 
 
 class NumpyBackend:
+    """A `Backend` in plain numpy. It is slow, and the others must give its results."""
+
     name = "numpy"
 
     def __init__(self) -> None:
@@ -45,13 +47,13 @@ class NumpyBackend:
         for rows, (_, step) in zip(targets, updates, strict=True):
             rows.check_update(step.rule, noise is not None)
         for (_, step), (rows, own, gradients) in zip(updates, work, strict=True):
-            for turn in _turns(slots[own], distinct):
-                chosen = slots[own][turn]
+            for batch in _occurrences(slots[own], distinct):
+                chosen = slots[own][batch]
                 before = [rows.read(column, chosen) for column in (WEIGHTS, *step.rule.state)]
-                weights, *state = _run(step, before, gradients[turn])
+                weights, *state = _run(step, before, gradients[batch])
                 self._diverged |= not np.isfinite(weights).all()
-                if rows.halved and noise is not None:
-                    weights = bfloat16.widen(bfloat16.round_stochastic(weights, noise[own][turn]))
+                if rows.is_bfloat16 and noise is not None:
+                    weights = bfloat16.widen(bfloat16.round_stochastic(weights, noise[own][batch]))
                 for column, new in zip((WEIGHTS, *step.rule.state), (weights, *state), strict=True):
                     rows.write(column, chosen, new)
 
@@ -76,7 +78,7 @@ class NumpyBackend:
         noise: Ints | None = None,
         distinct: bool = True,
     ) -> None:
-        most = max(_TERMS_AT_ONCE // values.shape[1], 1)
+        most = max(_VALUES_AT_ONCE // values.shape[1], 1)
         for start in range(0, len(slots), most):
             own = slice(start, min(start + most, len(slots)))
             sums = self.sum_groups(values, groups.part(own.start, own.stop))
@@ -121,8 +123,9 @@ class NumpyBackend:
 def _sums(read: Callable[[Ints], Floats], groups: Groups, width: int) -> Floats:
     sizes = np.diff(groups.bounds)
     owners = np.repeat(np.arange(len(sizes)), sizes)
-    sums = np.full((len(sizes), width), -0.0, np.float32)  # Which changes no bit of a first term.
-    most = max(_TERMS_AT_ONCE // width, 1)
+    # Adding to minus zero changes no bit of a first term.
+    sums = np.full((len(sizes), width), -0.0, np.float32)
+    most = max(_VALUES_AT_ONCE // width, 1)
     with np.errstate(all="ignore"):
         for start in range(0, len(owners), most):
             own = slice(start, start + most)
@@ -141,8 +144,8 @@ def _run(step: Step, columns: list[Floats], gradients: Floats) -> tuple[Floats, 
         return step.rule.formula(columns[0], gradients, *columns[1:], **step.coefficients)
 
 
-def _turns(slots: Ints, distinct: bool) -> Iterator[Ints]:
-    """Positions of the first occurrence of every slot, then of every second one, and so on."""
+def _occurrences(slots: Ints, distinct: bool) -> Iterator[Ints]:
+    """Yield the positions of the first occurrence of every slot, then of the second, and so on."""
     waiting = np.flatnonzero(slots >= 0)
     while not distinct and len(waiting):
         _, first = np.unique(slots[waiting], return_index=True)

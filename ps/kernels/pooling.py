@@ -13,7 +13,7 @@ from ps.kernels.routing.grouping import distinct
 
 
 def features_of(name: str, wanted: Bags | Features, row_shape: tuple[int, ...]) -> Features:
-    """What a pull was given for that name, with memory for the result."""
+    """Check what a pull was given for that name, and return it with memory for the result."""
     check_vectors(name, row_shape)
     if isinstance(wanted, Bags):
         try:

@@ -1,4 +1,4 @@
-"""CallQueue a rule into a list of float32 operations, for the backends that generate code."""
+"""Turns a rule into a list of float32 operations, for the backends that generate code."""
 
 import functools
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ _OTHERS = ("sqrt", "absolute", "negative")
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One operation. A `wide` result has a number for each element; any other, one for the row.
+    """One operation. A `wide` result has a number for each element; any other has one per row.
 
     The leaves are "gradient", "constant" (`index` has its bits), "coefficient", and "column"
     (`index` 0 is the weights). Besides numpy's names there are "where" and "mean".
@@ -48,9 +48,15 @@ class Pass(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """A rule as passes over a row.
+
+    For each column, the weights first, `results` has its new value and `wide` says whether it has
+    the row's width.
+    """
+
     passes: list[Pass]
-    results: list[Node]  # the new value of each column, the weights first
-    wide: list[bool]  # whether each column has the row's width
+    results: list[Node]
+    wide: list[bool]
 
     @property
     def elementwise(self) -> bool:
@@ -111,6 +117,7 @@ def _in_order(roots: Iterable[Node], seen: set[Node]) -> list[Node]:
 
 @functools.cache
 def trace(rule: Rule) -> Trace:
+    """Run the rule's formula on symbols, and order what it did into passes."""
     wide = [True, *(name not in rule.per_row for name in rule.state)]
     w, *state = (_Symbol(Node("column", (), each, index)) for index, each in enumerate(wide))
     coefficients = {

@@ -1,4 +1,7 @@
-"""Values as they travel: their encodings, and the check that they are in range."""
+"""Values as they travel: their encodings, and the check that they are in range.
+
+Nothing here keeps any state, so any number of threads may call it at once.
+"""
 
 import numpy as np
 from numba import types
@@ -7,7 +10,7 @@ from numpy.typing import NDArray
 from ps.arrays import Bytes, Doubles, Floats, Ints
 from ps.kernels.jit import BOOL, F32, F64, I64, VOID, inline, kernel, reads, writes
 
-FLOAT32, BFLOAT16, FLOAT16 = range(3)  # as in the protocol
+FLOAT32, BFLOAT16, FLOAT16 = range(3)  # These are the protocol's numbers.
 ENCODINGS = ("float32", "bfloat16", "float16")
 ITEM_BYTES = (4, 2, 2)
 LARGEST = (float(np.finfo(np.float32).max), 3.38e38, 65504.0)
@@ -27,7 +30,7 @@ def encode(values: Floats, encoding: int, out: Bytes | None = None) -> Bytes:
 
 
 def decode(data: Bytes, encoding: int) -> Floats:
-    """Flat values; for float32, a view of `data`."""
+    """Return flat float32 values. If that is the encoding, they are a view of `data`."""
     if encoding == FLOAT32:
         return data.view(np.float32)
     if encoding == FLOAT16:
@@ -37,6 +40,8 @@ def decode(data: Bytes, encoding: int) -> Floats:
 
 @kernel(VOID(reads(types.uint32), writes(types.uint16)))
 def _narrow(bits: NDArray[np.uint32], out: NDArray[np.uint16]) -> None:
+    if len(out) < len(bits):
+        raise ValueError("the encoded values do not fit their array")
     for i in range(len(bits)):
         word = np.int64(bits[i])
         rounded = (word + 0x7FFF + ((word >> 16) & 1)) >> 16
@@ -61,6 +66,8 @@ def exceeds(values: Floats, limit: float) -> bool:
 @kernel(I64(reads(F32), reads(I64), reads(I64), reads(F32)))
 def first_exceeding(values: Floats, counts: Ints, widths: Ints, limits: Floats) -> int:
     """The first of the parts, laid end to end, that exceeds its limit, or -1."""
+    if min(len(widths), len(limits)) < len(counts):
+        raise ValueError("each part needs a width and a limit")
     start = 0
     for part in range(len(counts)):
         stop = start + counts[part] * widths[part]
@@ -72,6 +79,7 @@ def first_exceeding(values: Floats, counts: Ints, widths: Ints, limits: Floats) 
 
 @kernel(VOID(reads(F32), I64, writes(F64)))
 def row_square_sums(values: Floats, width: int, out: Doubles) -> None:
+    """Fill `out` with the sums of squares of the first rows of flat `values`."""
     for i in range(len(out)):
         total = 0.0
         for value in values[i * width : (i + 1) * width]:

@@ -30,6 +30,8 @@ ARCHITECTURES = {
 
 
 class CudaError(RuntimeError):
+    """An error of the runtime or the driver, with CUDA's number for it."""
+
     def __init__(self, status):
         super().__init__(f"CUDA status {status}")
         self.status = status
@@ -44,7 +46,7 @@ def library(source):
         flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-Wall", "-Werror"]
         command = ["g++", *flags, "-Wno-unused", "-include", HEADER, "-xc++", "-", "-o", built]
         subprocess.run(command, input=text.encode(), check=True)
-        return ctypes.PyDLL(built)  # holds the GIL, as the header's state is global
+        return ctypes.PyDLL(built)  # This holds the GIL, as the header's state is global.
 
 
 class Card:
@@ -61,8 +63,8 @@ class Card:
         self.queue = []
         self.peak = self.launches = 0
         self.lock = threading.RLock()
-        self.status = 0  # of a sticky error
-        self.crash = lambda kernel: 0  # the sticky error that a kernel of that name ends with
+        self.status = 0  # This is the number of a sticky error, or 0.
+        self.crash = lambda kernel: 0  # It gives the sticky error that a kernel ends with.
 
     def check(self):
         if self.status:
@@ -119,6 +121,8 @@ class Card:
 
 
 class Module:
+    """`cupy.cuda.Module`, whose kernels are queued on the card."""
+
     def __init__(self, card):
         self.card = card
 
@@ -159,7 +163,7 @@ class Nvrtc:
     """`cupy.cuda.nvrtc`. What it makes is the source, under a line that names the target."""
 
     class NVRTCError(RuntimeError):
-        pass
+        """A compilation failed."""
 
     def __init__(self, version):
         self.getVersion = lambda: version

@@ -167,11 +167,11 @@ def test_threads_change_no_bit():
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_call_that_does_not_add_up_changes_nothing(device):
     backend, weights = backend_for(device), np.ones((2, 4), np.float32)
-    plain, halved = (filled(backend, Sgd(), weights, kind) for kind in ("float32", "bfloat16"))
+    plain, narrow = (filled(backend, Sgd(), weights, kind) for kind in ("float32", "bfloat16"))
     first, before = Update(plain, sparse_step(Sgd())), bits(plain)
     for second, size in [
         (first, 7),
-        (Update(halved, first.step), 8),  # without noise
+        (Update(narrow, first.step), 8),  # without noise
         (Update(plain, sparse_step(Adam())), 8),  # without its state
     ]:
         with pytest.raises(ValueError):

@@ -20,7 +20,7 @@ _VALUES_A_THREAD = 1 << 17
 
 
 class CpuRows(HostRows):
-    """Keeps the descriptors that the generated loops take, until its addresses change."""
+    """Host rows that keep the descriptors for the generated loops until their addresses change."""
 
     def __init__(self, columns: Mapping[str, int], dtype: str, alarm: Ints) -> None:
         """The update loops set the word in `alarm` when they write NaN or infinity."""
@@ -28,29 +28,38 @@ class CpuRows(HostRows):
         super().__init__(columns, dtype)
 
     def resize(self, capacity: int) -> None:
-        self.updates: dict[Rule, bytes] = {}
+        self.update_descriptors: dict[Rule, bytes] = {}
         try:
             super().resize(capacity)
         finally:
-            self.gathers = self.describe(generate.gather_loop(self.width, self.halved), ())
+            self.gather_descriptor = self.describe(
+                generate.gather_loop(self.width, self.is_bfloat16), ()
+            )
 
     def describe(self, loop: int, state: tuple[str, ...]) -> bytes:
         addresses = [self.arenas[column].address for column in (WEIGHTS, *state)]
         return generate.describe(loop, self.width, self.capacity, self._alarm_address, addresses)
 
     def prepare(self, rule: Rule) -> bytes:
+        """Compile the rule's update loop if need be, and keep and return its descriptor."""
         self.check_update(rule, noisy=True)
-        loop = generate.update_loop(rule, self.width, self.halved)
-        self.updates[rule] = self.describe(loop, rule.state)
-        return self.updates[rule]
+        loop = generate.update_loop(rule, self.width, self.is_bfloat16)
+        self.update_descriptors[rule] = self.describe(loop, rule.state)
+        return self.update_descriptors[rule]
 
     def blend(self, column: str, slots: Ints | slice, keep: Floats | float) -> None:
-        average, weights = self.arenas[column].address, self.arenas[WEIGHTS].address
+        if self.column_bytes(column) != 4 * self.width:
+            raise ValueError(f"column {column!r} cannot hold an average of the weights")
+        addresses = self.arenas[column].address, self.arenas[WEIGHTS].address
         kept = np.asarray(keep, np.float32).reshape(-1)
-        loops.blend(average, weights, self.halved, self.width, self.listed(slots), kept)
+        loops.blend(
+            *addresses, self.is_bfloat16, self.width, self.capacity, self.listed(slots), kept
+        )
 
 
 class CpuBackend:
+    """A `Backend` that runs generated vector code, and divides a large call among `threads`."""
+
     name = "cpu"
 
     def __init__(self, threads: int = 1) -> None:
@@ -64,7 +73,7 @@ class CpuBackend:
     def gather(self, sources: Sequence[Rows], counts: Ints, slots: Ints, out: Floats) -> None:
         if not out.flags.writeable:
             raise ValueError("cannot gather into a read-only array")
-        tables = [source.gathers for source in cast("Sequence[CpuRows]", sources)]
+        tables = [source.gather_descriptor for source in cast("Sequence[CpuRows]", sources)]
         self._run(tables, counts, slots, out, NO_INTS, True)
 
     def gather_all(self, source: Rows, out: Floats) -> None:
@@ -84,24 +93,31 @@ class CpuBackend:
         if noise is None:
             noise = NO_INTS
         for rows, (rule, packed) in cast("Sequence[tuple[CpuRows, Any]]", updates):
-            if rows.halved:
+            if rows.is_bfloat16:
                 rows.check_update(rule, noisy=len(noise) >= len(slots))
-            tables.append((rows.updates.get(rule) or rows.prepare(rule)) + packed)
+            tables.append((rows.update_descriptors.get(rule) or rows.prepare(rule)) + packed)
         self._run(tables, counts, slots, values, noise, distinct)
 
     def pool(self, source: Rows, groups: Groups, others: Floats, out: Floats) -> None:
         rows, members = cast(CpuRows, source), groups.members
+        if out.shape[1] != rows.width or (len(others) and others.shape[1] != rows.width):
+            raise ValueError(f"rows of width {rows.width} do not fit {others.shape} or {out.shape}")
+        sums.check_members(groups, -len(others), rows.capacity)
         size = rows.column_bytes(WEIGHTS)
         addresses = members * size
         addresses += rows.arenas[WEIGHTS].address
         if len(others):
-            stored = bfloat16.round_nearest(others) if rows.halved else np.ascontiguousarray(others)
+            stored = (
+                bfloat16.round_nearest(others)
+                if rows.is_bfloat16
+                else np.ascontiguousarray(others, np.float32)
+            )
             addresses = np.where(members < 0, stored.ctypes.data - size * (1 + members), addresses)
         groups = groups._replace(members=addresses)
 
         def run(start: int, stop: int) -> None:
             own = groups._replace(bounds=groups.bounds[start : stop + 1])
-            sums.sum_addresses(own, out[start:stop], rows.halved)
+            sums.sum_addresses(own, out[start:stop], rows.is_bfloat16)
 
         self._share(run, len(out), len(members) * rows.width)
 
@@ -123,8 +139,9 @@ class CpuBackend:
         words = NO_INTS if noise is None else noise
         rows.check_update(rule, noisy=len(words) >= len(slots))
         rows.check_groups(slots, values, groups)
+        sums.check_members(groups, 0, len(values))
         bounds, members, weights, mean = groups
-        loop = generate.groups_loop(rule, rows.width, rows.halved, weights is not None)
+        loop = generate.groups_loop(rule, rows.width, rows.is_bfloat16, weights is not None)
         table = np.frombuffer(rows.describe(loop, rule.state) + packed, np.uint8)
         terms = bounds, members, NO_FLOATS if weights is None else weights, mean
 
@@ -187,13 +204,18 @@ class CpuBackend:
         if parts < 2:
             run(0, count)
             return
-        # Multiples of 16, so that no two threads write to one cache line of a dense parameter.
+        # With bounds at multiples of 16, no two threads write to one line of a dense parameter.
         bounds = [count * part // parts // 16 * 16 for part in range(parts)]
         own, *others = itertools.pairwise([*bounds, count])
         futures = [self._pool.submit(run, *part) for part in others]
         try:
             run(*own)
+            # The pool may be busy with other callers' parts, so take back what it has not begun.
+            for future, part in zip(futures[::-1], others[::-1], strict=True):
+                if future.cancel():
+                    run(*part)
         finally:
-            concurrent.futures.wait(futures)
-        for future in futures:
+            begun = [future for future in futures if not future.cancel()]
+            concurrent.futures.wait(begun)
+        for future in begun:
             future.result()

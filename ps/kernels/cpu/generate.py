@@ -19,43 +19,46 @@ from ps.kernels.trace import Node, Pass, Trace, trace
 from ps.optim.step import MAX_STATE, SUM_LANES, Rule
 
 _DESCRIPTOR = struct.Struct(f"={5 + MAX_STATE}q")
-_CAPACITY, _ALARM, _COLUMNS = 2, 3, 4  # positions in it
+_CAPACITY, _ALARM, _COLUMNS = 2, 3, 4  # These are the positions of fields in a descriptor.
 
 _LANES = 16
 _ZEROS = ir.VectorType(FLOAT, _LANES)(None)
-_UNROLLED = 8  # vectors; a wider row gets a loop
-_LINES_AHEAD = 128  # about how many cache lines are prefetched ahead of their use
+_UNROLLED = 8  # A row of up to this many vectors is unrolled, and a wider one gets a loop.
+_LINES_AHEAD = 128  # About this many cache lines are prefetched ahead of their use.
 
 
 def describe(loop: int, width: int, capacity: int, alarm: int, columns: Sequence[int]) -> bytes:
+    """Pack a descriptor. `loop`, `alarm` and `columns` are addresses."""
     unused = [0] * (1 + MAX_STATE - len(columns))
     return _DESCRIPTOR.pack(loop, width, capacity, alarm, *columns, *unused)
 
 
 @functools.cache
-def gather_loop(width: int, halved: bool) -> int:
-    loop = _Loop(width, halved, [True])
+def gather_loop(width: int, is_bfloat16: bool) -> int:
+    """The address of a loop that copies the weights in `slots` to `values`."""
+    loop = _Loop(width, is_bfloat16, [True])
     loop.each_row(lambda _: loop.copy_row())
     return loop.compile()
 
 
 @functools.cache
-def update_loop(rule: Rule, width: int, halved: bool) -> int:
+def update_loop(rule: Rule, width: int, is_bfloat16: bool) -> int:
+    """The address of a loop that runs the rule on `slots`, with `values` as their gradients."""
     traced = trace(rule)
-    loop = _Loop(width, halved, traced.wide, len(rule.coefficients))
+    loop = _Loop(width, is_bfloat16, traced.wide, len(rule.coefficients))
     loop.each_row(lambda _: loop.update_row(traced))
     loop.raise_alarm()
     return loop.compile()
 
 
 @functools.cache
-def groups_loop(rule: Rule, width: int, halved: bool, weighted: bool) -> int:
+def groups_loop(rule: Rule, width: int, is_bfloat16: bool, weighted: bool) -> int:
     """An update whose gradients are sums of the rows at `values`, each formed just before its use.
 
     It takes four more arguments: the bounds, members, weights and mean of a `Groups`.
     """
     traced = trace(rule)
-    loop = _Loop(width, halved, traced.wide, len(rule.coefficients), extra=4)
+    loop = _Loop(width, is_bfloat16, traced.wide, len(rule.coefficients), extra=4)
     bounds, members, weights, mean = loop.arguments[5:]
     terms = Terms(
         bounds, members, weights if weighted else None, mean, loop.values, LONG(4 * width)
@@ -76,7 +79,7 @@ def groups_loop(rule: Rule, width: int, halved: bool, weighted: bool) -> int:
 
 @functools.cache
 def dense_loop(rule: Rule) -> int:
-    """Takes no slots but, in their place, the index of the first of `count` weights."""
+    """An update of `count` consecutive weights. It takes the first one's index as `slots`."""
     traced = trace(rule)
     loop = _Loop(1, False, traced.wide, len(rule.coefficients))
     loop.update_run(traced)
@@ -85,13 +88,15 @@ def dense_loop(rule: Rule) -> int:
 
 
 class _Loop(Summing):
+    """Builds one loop over rows. `wide` says which columns have the row's full width."""
+
     def __init__(
-        self, width: int, halved: bool, wide: list[bool], coefficients: int = 0, extra: int = 0
+        self, width: int, is_bfloat16: bool, wide: list[bool], coefficients: int = 0, extra: int = 0
     ) -> None:
         super().__init__(5 + extra)
         table, self.slots, self.values, self.noise, self.count = self.arguments[:5]
-        self.width, self.halved = width, halved
-        self.sizes = [2 if halved else 4, *[4] * (len(wide) - 1)]
+        self.width, self.is_bfloat16 = width, is_bfloat16
+        self.sizes = [2 if is_bfloat16 else 4, *[4] * (len(wide) - 1)]
         self.row_bytes = [
             size * (width if w else 1) for size, w in zip(self.sizes, wide, strict=True)
         ]
@@ -105,7 +110,7 @@ class _Loop(Summing):
             self.load(ir.VectorType(FLOAT, 1), self.code.add(table, LONG(_DESCRIPTOR.size + 4 * i)))
             for i in range(coefficients)
         ]
-        # Of the row at hand: where it is in each column and in the values, and its random word.
+        # These are the current row's addresses: in each column, in the values and in the noise.
         self.row: list[Value] = []
         self.row_values: Value = self.values
         self.row_noise: Value = None
@@ -129,7 +134,7 @@ class _Loop(Summing):
         def body(index: Value, _: Value) -> None:
             prefetch(code.add(index, ahead))
             slot = self.long_at(self.slots, index)
-            # Unsigned, so that one test skips negative slots and keeps within the arenas.
+            # One unsigned comparison skips negative slots and keeps within the arenas.
             with code.if_then(code.icmp_unsigned("<", slot, self.capacity), likely=True):
                 self.row = self.locate(slot)
                 self.row_values = self.offset(self.values, index, 4 * self.width)
@@ -142,7 +147,7 @@ class _Loop(Summing):
     def sweep(
         self, lanes: int, visit: Callable[[Value, int, Value], Value], carried: Value = None
     ) -> Value:
-        """`carried = visit(column, lanes, carried)` along the row; the last part may be short."""
+        """Emit `carried = visit(column, lanes, carried)` along the row, whose end may be short."""
         whole = self.width - self.width % lanes
         start = 0
         if whole > _UNROLLED * lanes:
@@ -160,12 +165,12 @@ class _Loop(Summing):
 
     def read(self, column: int, at: Value, count: int) -> Value:
         address = self.offset(self.row[column], at, self.sizes[column])
-        if self.halved and column == 0:
+        if self.is_bfloat16 and column == 0:
             return self.widen(self.load(ir.VectorType(HALF, count), address))
         return self.load(ir.VectorType(FLOAT, count), address)
 
     def write(self, column: int, at: Value, vector: Value) -> None:
-        if self.halved and column == 0:
+        if self.is_bfloat16 and column == 0:
             vector = self.round_stochastic(vector, self.load(LONG, self.row_noise), at)
         self.store(vector, self.offset(self.row[column], at, self.sizes[column]))
 
@@ -233,14 +238,14 @@ class _Loop(Summing):
         return self._call(f"llvm.fmuladd.v{_LANES}f32", seen.type, weights, _ZEROS, seen)
 
     def raise_alarm(self) -> None:
-        """After the last row, if any weight was not finite."""
+        """Emit the code that sets the alarm after the last row if any weight was not finite."""
         code, seen = self.code, self.code.load(self.seen)
         lanes = code.bitcast(code.fcmp_unordered("!=", seen, _ZEROS), ir.IntType(_LANES))
         with code.if_then(code.icmp_unsigned("!=", lanes, lanes.type(0)), likely=False):
             self.store(LONG(1), self.alarm)
 
     def mean(self, sweep: Pass, term: Node, known: Any) -> Value:
-        """As `row_mean`, less the lanes that would stay zero."""
+        """Add up in the order of `row_mean`, leaving out the lanes that would stay zero."""
         lanes = min(SUM_LANES, 1 << (self.width - 1).bit_length())
 
         def add(at: Value, count: int, sums: Value) -> Value:

@@ -8,10 +8,10 @@ from numba import types
 from numba.extending import intrinsic
 
 from ps.arrays import Bytes, Doubles, Floats, Ints
-from ps.kernels.jit import BOOL, F32, F64, I64, VOID, kernel, reads, writes
+from ps.kernels.jit import BOOL, F32, F64, I64, VOID, inline, kernel, reads, writes
 from ps.kernels.unsafe.pointers import address_of, floats_at, ints_at, prefetch, uint16s_at
 
-_AHEAD = 16
+_AHEAD = 16  # Rows are prefetched this many slots before their use.
 
 
 def _call_at(_context: Any, *arguments: Any) -> Any:
@@ -23,7 +23,16 @@ def _call_at(_context: Any, *arguments: Any) -> Any:
     return types.void(types.StarArgTuple.from_types(arguments)), generate
 
 
-call_at: Any = intrinsic(_call_at)  # a generated loop's address, then its arguments
+call_at: Any = intrinsic(_call_at)  # It takes a generated loop's address, then its arguments.
+
+
+@inline
+def all_within(numbers: Ints, start: int, stop: int) -> bool:
+    """Whether all lie from `start` up to `stop`. It has no early exit, so that it vectorises."""
+    outside = 0
+    for i in range(len(numbers)):
+        outside += int(np.uint64(numbers[i] - start) >= np.uint64(stop - start))
+    return outside == 0
 
 
 @kernel(BOOL(reads(types.uint8), reads(I64), reads(I64), reads(F32), reads(I64), I64, I64))
@@ -65,6 +74,7 @@ def run_tables(
 
 @kernel(VOID(reads(types.uint8), reads(F32), I64, I64))
 def run_dense(table: Bytes, values: Floats, start: int, stop: int) -> None:
+    """Run a table's `dense_loop` on the weights from `start` up to `stop`."""
     here = address_of(table)
     call_at(ints_at(here)[0], here, start, address_of(values) + 4 * start, start, stop - start)
 
@@ -103,10 +113,16 @@ def run_groups(
     )
 
 
-@kernel(VOID(I64, I64, BOOL, I64, reads(I64), reads(F32)))
-def blend(column: int, weights: int, halved: bool, width: int, slots: Ints, keep: Floats) -> None:
-    """`column` and `weights` are addresses. `keep` has one number, or one for each slot."""
-    size = 2 if halved else 4
+@kernel(VOID(I64, I64, BOOL, I64, I64, reads(I64), reads(F32)))
+def blend(
+    column: int, weights: int, is_bfloat16: bool, width: int, rows: int, slots: Ints, keep: Floats
+) -> None:
+    """`Rows.blend`, where `column` and `weights` are the addresses of so many `rows`."""
+    if len(keep) != 1 and len(keep) != len(slots):
+        raise ValueError("`keep` must have one number, or one for each slot")
+    if not all_within(slots, 0, rows):
+        raise ValueError("a slot is beyond the capacity of its rows")
+    size = 2 if is_bfloat16 else 4
     for i in range(len(slots)):
         later = slots[min(i + _AHEAD, len(slots) - 1)] * width
         for j in range(0, min(width, 128), 16):
@@ -118,7 +134,7 @@ def blend(column: int, weights: int, halved: bool, width: int, slots: Ints, keep
         average = floats_at(column + 4 * slots[i] * width)
         source, rest = weights + size * slots[i] * width, np.float32(1) - kept
         for j in range(width):
-            if halved:
+            if is_bfloat16:
                 w = np.uint32(uint16s_at(source)[j] << 16).view(np.float32)
             else:
                 w = floats_at(source)[j]
@@ -130,7 +146,7 @@ def square_sums(values: Floats, sums: Doubles) -> None:
     width = values.shape[1]
     for i in range(len(values)):
         row = floats_at(address_of(values) + 4 * i * width)
-        a = b = c = d = np.float64(0)  # four chains keep the adder busy
+        a = b = c = d = np.float64(0)  # Four chains keep the adder busy.
         for j in range(0, width - 3, 4):
             a += np.float64(row[j]) ** 2
             b += np.float64(row[j + 1]) ** 2

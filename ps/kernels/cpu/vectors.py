@@ -15,7 +15,7 @@ from llvmlite import binding, ir
 from ps.kernels import bfloat16
 from ps.kernels.trace import COMPARISONS, Node
 
-Value: TypeAlias = Any  # an LLVM value
+Value: TypeAlias = Any  # This stands for an LLVM value; llvmlite has no type annotations.
 
 FLOAT, HALF, WORD, LONG = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
@@ -25,6 +25,8 @@ LINE = 64
 _LINES_A_ROW = 8  # The CPU's own prefetcher takes over in a longer row.
 
 _names = itertools.count()
+# This lock guards the engine. Threads that first need a loop at the same time may each compile it,
+# which is harmless, because compiled code is never freed.
 _compiling = threading.Lock()
 
 
@@ -38,7 +40,7 @@ class Builder:
         self.code = ir.IRBuilder(self._function.append_basic_block())
 
     def compile(self) -> int:
-        """The address of the finished function."""
+        """Finish the function, and return its address."""
         self.code.ret_void()
         with _compiling:
             module = binding.parse_assembly(str(self._function.module))
@@ -57,11 +59,11 @@ class Builder:
         stride: int = 1,
         carried: Value = None,
     ) -> Value:
-        """`for i in range(start, stop, stride): carried = body(i, carried)`; returns `carried`."""
+        """Emit `for i in range(start, stop, stride): carried = body(i, carried)`; return that."""
         code, entry = self.code, self.code.block
-        head, inside, after = (code.append_basic_block() for _ in range(3))
-        code.branch(head)
-        code.position_at_end(head)
+        test, inside, after = (code.append_basic_block() for _ in range(3))
+        code.branch(test)
+        code.position_at_end(test)
         index, current = code.phi(LONG), None if carried is None else code.phi(carried.type)
         code.cbranch(code.icmp_signed("<", index, stop), inside, after)
         code.position_at_end(inside)
@@ -71,7 +73,7 @@ class Builder:
         if current is not None:
             current.add_incoming(carried, entry)
             current.add_incoming(following, code.block)
-        code.branch(head)
+        code.branch(test)
         code.position_at_end(after)
         return current
 
@@ -92,19 +94,19 @@ class Builder:
         self._call("llvm.prefetch.p0", ir.VoidType(), pointer, WORD(0), WORD(3), WORD(1))
 
     def lanes(self, vector: Value, chosen: list[int]) -> Value:
-        """Those lanes of `vector`; its length, as an index, stands for a zero."""
+        """Pick those lanes of `vector`. An index equal to its length picks a zero."""
         mask = ir.VectorType(WORD, len(chosen))(chosen)
         return self.code.shuffle_vector(vector, vector.type(None), mask)
 
     def spread(self, vector: Value, count: int) -> Value:
-        """A vector of one lane repeated; a longer one as it is."""
+        """Repeat a vector of one lane `count` times. One that has `count` lanes stays as it is."""
         return vector if vector.type.count == count else self.lanes(vector, [0] * count)
 
     def repeated(self, scalar: Value, count: int) -> Value:
         return self.spread(self.code.bitcast(scalar, ir.VectorType(scalar.type, 1)), count)
 
     def compute(self, node: Node, known: Mapping[Node, Value], count: int) -> Value:
-        """An operation whose arguments are `known`, on `count` lanes."""
+        """Emit an operation on `count` lanes, whose arguments are all in `known`."""
         code, name = self.code, node.operation
         inputs = [self.spread(known[argument], count) for argument in node.arguments]
         if name == "constant":

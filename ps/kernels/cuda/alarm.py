@@ -10,11 +10,11 @@ _BYTES = 8
 
 
 class Alarm:
-    """It has a twin in pinned memory, so that reading it costs no wait of its own."""
+    """A word on the GPU with a copy in pinned memory, so that reading it needs no extra wait."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        with gpu.turn(), contextlib.ExitStack() as undo:
+        with gpu.exclusive(), contextlib.ExitStack() as undo:
             self.address = gpu.allocate(_BYTES)
             undo.callback(gpu.free, self.address)
             self._host = gpu.allocate_pinned(_BYTES)
@@ -24,16 +24,17 @@ class Alarm:
         self._clear()
 
     def fetch(self) -> None:
-        """To follow the kernels of a call, before it waits for them."""
+        """Queue the copy to the host. Call this after an update's kernels, before it waits."""
         self._gpu.copy(self._host, self.address, _BYTES)
 
     def take(self) -> bool:
+        """Return whether the alarm was set at the last `fetch`, and clear it."""
         if raised := bool(self._word.value):
             self._clear()
         return raised
 
     def _clear(self) -> None:
-        with self._gpu.turn():
+        with self._gpu.exclusive():
             self._word.value = 0
             self._gpu.copy(self.address, self._host, _BYTES)
             self._gpu.wait()

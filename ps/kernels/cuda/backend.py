@@ -17,16 +17,21 @@ from ps.kernels.devices import OnLost
 from ps.kernels.trace import trace
 from ps.optim.step import Step
 
-_SEGMENT = 4096  # numbers whose squares one warp adds
+_SEGMENT = 4096  # One warp adds the squares of this many numbers.
 
 
 class CudaBackend:
+    """A `Backend` whose rows stay on the GPU.
+
+    All calls share one staging buffer and one stream, so each holds the `Gpu`'s lock throughout.
+    """
+
     name = "cuda"
 
     def __init__(self, on_lost: OnLost | None = None) -> None:
         self._gpu = gpu = Gpu(on_lost)
         source = fixed_source()
-        with gpu.turn():
+        with gpu.exclusive():
             self._kernels = Kernels(*(gpu.kernel(source, name) for name in Kernels._fields))
         self._staging, self._alarm = Staging(gpu), Alarm(gpu)
 
@@ -142,7 +147,7 @@ class CudaBackend:
         With `rows`, the members are as for `pool`; without, they are positions in `values`.
         """
         staging, width, bounds = self._staging, values.shape[1], groups.bounds
-        table = (*rows.layout, rows.halved) if rows else (0, 0, 0, 0)
+        table = (*rows.layout, rows.is_bfloat16) if rows else (0, 0, 0, 0)
         carried = np.empty(width, np.float32)
         # The extra width makes room for `carried`, and for the words of an update that follows.
         for piece in staging.pieces(len(groups.members), width + width // 2 + 3):
@@ -178,12 +183,12 @@ class CudaBackend:
         noise: Ints | None,
         distinct: bool,
     ) -> None:
-        """One piece of an update, whose gradients are on the GPU at `values`."""
+        """Launch one piece of an update, whose gradients are on the GPU at `values`."""
         send, runs, order, starts = self._staging.send, len(slots), 0, 0
         if not distinct:
             positions, bounds = _runs(slots)
             runs, order, starts = len(bounds) - 1, send(positions), send(bounds)
-        words = send(noise) if rows.halved and noise is not None else 0
+        words = send(noise) if rows.is_bfloat16 and noise is not None else 0
         threads = runs * (rows.width if trace(step.rule).elementwise else WARP)
         self._update(rows, step, (send(slots), 0, order, starts), values, words, threads)
 
@@ -226,7 +231,7 @@ class CudaBackend:
 
 
 def _needed(values: Floats, members: Ints) -> tuple[Floats, Ints]:
-    """At most one row of `values` for each member, and the negative members renumbered to match."""
+    """Keep at most one row of `values` for each member, and renumber the negative members."""
     if len(values) <= len(members):
         return values, members
     staged, renumbered = members < 0, members.copy()
@@ -236,7 +241,7 @@ def _needed(values: Floats, members: Ints) -> tuple[Floats, Ints]:
 
 
 def _runs(keys: Ints) -> tuple[Ints, Ints]:
-    """Positions, grouped by key and in order within a group, and the bounds of the groups."""
+    """Return the positions, grouped by key and in order within a group, and the groups' bounds."""
     order = np.argsort(keys, kind="stable")
     ordered, edges = keys[order], np.ones(len(keys) + 1, bool)
     edges[1:-1] = ordered[1:] != ordered[:-1]

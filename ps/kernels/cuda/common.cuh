@@ -21,8 +21,8 @@ __device__ inline T warp_sum(T x) {
   return x;
 }
 
-__device__ inline float load(const char* column, i64 j, i64 halved) {
-  if (!halved) return ((const float*)column)[j];
+__device__ inline float load(const char* column, i64 j, i64 is_bfloat16) {
+  if (!is_bfloat16) return ((const float*)column)[j];
   return __uint_as_float((unsigned)((const unsigned short*)column)[j] << 16);
 }
 

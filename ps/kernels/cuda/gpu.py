@@ -14,20 +14,22 @@ from ps.errors import DeviceError
 from ps.kernels.cuda.compiler import Compiler
 from ps.kernels.devices import DeviceLostError, OnLost
 
-# Left free, because loading a kernel takes memory too and must not fail in the middle of a push.
+# This much stays free, because loading a kernel takes memory and must not fail during a push.
 HEADROOM = 64 << 20
 _BLOCK = 256
-_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_OUT_OF_MEMORY = 2  # This is cudaErrorMemoryAllocation.
 # The runtime and the driver use the same numbers. After any of these, says CUDA's reference, "the
 # process must be terminated and relaunched".
 _STICKY = (226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911)
 # After an uncorrectable error of the memory or of NVLink, the rows cannot be trusted either.
 _FATAL = frozenset((*_STICKY, 214, 220))
-# The PTX is invalid or too new for the driver, or the driver's compiler is missing or disabled.
+# These mean that the PTX is invalid or too new, or the driver's compiler is missing or disabled.
 _PTX_REFUSED = (218, 221, 222, 223)
 
 
 class Gpu:
+    """One card, through CuPy. Except for freeing memory, it is used only inside `exclusive`."""
+
     def __init__(self, on_lost: OnLost | None = None) -> None:
         try:
             import cupy
@@ -39,10 +41,11 @@ class Gpu:
         self._cuda, self._runtime = cupy.cuda, cupy.cuda.runtime
         self._modules: dict[str, Any] = {}
         self._kernels: dict[tuple[str, str], Any] = {}
+        # The lock guards the two caches above, the stream and the staging buffer.
         self._lock = threading.RLock()
         self._errors = self._runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError
         self._on_lost = on_lost
-        self._lost: str | None = None  # Why the GPU can no longer be used.
+        self._lost: str | None = None  # Once the GPU can no longer be used, this says why.
         try:
             if self._runtime.getDeviceCount() == 0:
                 raise RuntimeError("none is visible")
@@ -57,7 +60,7 @@ class Gpu:
         self._compiler = Compiler(self._cuda.nvrtc, capability)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         """Keeps other threads out, and turns CUDA's errors into ours."""
         with self._lock:
             if self._lost:
@@ -86,7 +89,7 @@ class Gpu:
         self._free(self._runtime.freeHost, address)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        """Between any two kinds of memory. Neither may be touched before `wait`."""
+        """Queue a copy between any two kinds of memory. Neither may be touched before `wait`."""
         self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDefault, 0)
 
     def wait(self) -> None:
@@ -107,13 +110,13 @@ class Gpu:
         return self._kernels[source, name]
 
     def launch(self, kernel: Any, threads: int, *arguments: int | np.float32) -> None:
-        """Addresses and integers all travel as 64 bits."""
+        """Queue a kernel. Addresses and integers are all passed as 64 bits."""
         if threads:
             typed = tuple(x if isinstance(x, np.float32) else np.int64(x) for x in arguments)
             kernel((-(-threads // _BLOCK),), (_BLOCK,), typed)
 
     def _free(self, free: Callable[[int], None], address: int) -> None:
-        """Finalizers call this outside a turn. A lost GPU's memory goes with the process."""
+        """Finalizers call this without the lock. A lost GPU's memory goes with the process."""
         if self._lost:
             return
         try:

@@ -18,7 +18,7 @@ PAGE_BYTES = 32 << 20
 
 
 class Kernels(NamedTuple):
-    """Those of kernels.cu."""
+    """The compiled functions of kernels.cu, which do not depend on the rule."""
 
     read_rows: Any
     write_rows: Any
@@ -30,7 +30,7 @@ class Kernels(NamedTuple):
 class Pages:
     """Memory that grows by whole pages, as a GPU cannot remap it. Only the last may be short.
 
-    `table` is the address of the pages' addresses.
+    `table` is the address of an array on the GPU that holds the address of each page.
     """
 
     def __init__(self, gpu: Gpu, page_bytes: int) -> None:
@@ -69,7 +69,10 @@ class Pages:
 
 
 class CudaRows(Columns):
-    """A row's columns lie side by side, the weights first, so an update touches one place."""
+    """`Rows` on the GPU. A row's columns lie side by side, so an update touches one place.
+
+    The weights come first.
+    """
 
     def __init__(
         self, gpu: Gpu, staging: Staging, kernels: Kernels, columns: Mapping[str, int], dtype: str
@@ -91,7 +94,7 @@ class CudaRows(Columns):
         return self._pages.table, self._shift, self.row_bytes
 
     def resize(self, capacity: int) -> None:
-        with self._gpu.turn():
+        with self._gpu.exclusive():
             self._pages.resize(capacity * self.row_bytes)
             self.capacity = capacity
 
@@ -112,7 +115,7 @@ class CudaRows(Columns):
     def stage(self, column: str, slots: int, first: int, count: int) -> int:
         """Copy `count` numbers into the staging buffer, and return their address."""
         found = self._staging.space(4 * count)
-        where = self._column(column, self.is_halved(column))
+        where = self._column(column, self.holds_bfloat16(column))
         self._gpu.launch(self._kernels.read_rows, count, *where, slots, first, count, found)
         return found
 
@@ -123,7 +126,10 @@ class CudaRows(Columns):
         with staging.call():
             for piece in staging.pieces(len(listed), width):
                 count, sent = rows[piece].size, staging.send(rows[piece]) if np.ndim(values) else 0
-                where = *self._column(column, self.is_halved(column)), staging.send(listed[piece])
+                where = (
+                    *self._column(column, self.holds_bfloat16(column)),
+                    staging.send(listed[piece]),
+                )
                 self._gpu.launch(self._kernels.write_rows, count, *where, count, sent, fill)
 
     def blend(self, column: str, slots: Ints | slice, keep: Floats | float) -> None:
@@ -132,8 +138,11 @@ class CudaRows(Columns):
         with staging.call():
             for piece in staging.pieces(len(listed), 1):
                 count, sent = len(kept[piece]) * self.width, staging.send(kept[piece])
-                where = *self._column(column, self.is_halved(WEIGHTS)), staging.send(listed[piece])
+                where = (
+                    *self._column(column, self.holds_bfloat16(WEIGHTS)),
+                    staging.send(listed[piece]),
+                )
                 self._gpu.launch(self._kernels.blend_rows, count, *where, count, sent)
 
-    def _column(self, column: str, halved: bool) -> tuple[int, ...]:
-        return *self.layout, self.offsets[column], self.columns[column], halved
+    def _column(self, column: str, is_bfloat16: bool) -> tuple[int, ...]:
+        return *self.layout, self.offsets[column], self.columns[column], is_bfloat16

@@ -8,7 +8,7 @@ from ps.kernels.trace import ARITHMETIC, COMPARISONS, Node, Pass, Trace, trace
 from ps.optim.step import Rule
 
 WARP = 32
-# IEEE arithmetic, operation by operation, so that a GPU computes what a CPU does.
+# These ask for IEEE arithmetic, operation by operation, so that a GPU computes what a CPU does.
 OPTIONS = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 
 _EXPRESSIONS = {
@@ -45,7 +45,10 @@ def fixed_source() -> str:
 
 @functools.cache
 def update_source(rule: Rule) -> str:
-    """Its last arguments are the offset of each state column in a row, then the coefficients."""
+    """The source of the rule's kernel.
+
+    Its last arguments are the offset of each state column in a row, then the coefficients.
+    """
     traced = trace(rule)
     offsets = [f", i64 offset{index}" for index in range(1, len(traced.wide))]
     coefficients = [f", float c{index}" for index in range(len(rule.coefficients))]
@@ -68,7 +71,10 @@ def _common() -> str:
 
 
 class _Body:
-    """One occurrence of one row: a thread for each element, or a warp if the rule needs the row."""
+    """Writes the statements that update a row once.
+
+    They run on a thread for each element, or on a warp if the rule needs the whole row.
+    """
 
     def __init__(self, traced: Trace) -> None:
         self._traced = traced

@@ -27,6 +27,8 @@ class Staging:
 
     A call of any size is cut into pieces that fit, so it needs no memory of its own and cannot
     fail halfway for lack of it. While the GPU works on one piece, the host fills the next.
+
+    The `Gpu`'s lock guards every field. `call` takes it, and the other methods run inside a call.
     """
 
     def __init__(self, gpu: Gpu) -> None:
@@ -34,13 +36,13 @@ class Staging:
         self._size = self._used = 0
         self._arrivals: list[tuple[int, NDArray[Any]]] = []
         self._release: Any = None
-        with gpu.turn():
+        with gpu.exclusive():
             self._allocate(_PIECES * PIECE_BYTES)
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
-        """When this ends, the GPU has finished and every `receive` is filled."""
-        with self._gpu.turn():
+        """Hold the lock for one call. At its end the GPU is done and every `receive` is filled."""
+        with self._gpu.exclusive():
             try:
                 yield
             finally:
@@ -55,7 +57,7 @@ class Staging:
     def pieces(self, rows: int, width: int) -> Iterator[slice]:
         """Cuts `rows` into parts, and before each makes room for all that it may stage."""
         self.fit(width)
-        most = max(1, PIECE_BYTES // (4 * width + 8))  # at most half the buffer
+        most = max(1, PIECE_BYTES // (4 * width + 8))  # These stage about half the buffer at most.
         for start in range(0, rows, most):
             stop = min(start + most, rows)
             if self._used + _piece_bytes(stop - start, width) > self._size:
@@ -63,13 +65,13 @@ class Staging:
             yield slice(start, stop)
 
     def space(self, size: int) -> int:
-        """The address on the GPU of that many bytes."""
+        """Set that many bytes aside, and return their address on the GPU."""
         start, self._used = self._used, self._used + -(-size // _ALIGNMENT) * _ALIGNMENT
         assert self._used <= self._size, "a piece staged more than its share"
         return self._device + start
 
     def send(self, array: NDArray[Any]) -> int:
-        """The address on the GPU of a copy of `array`."""
+        """Queue a copy of `array`, and return its address on the GPU."""
         address = self.space(array.nbytes)
         self._twin(address, array)[...] = array
         self._gpu.copy(address, address - self._device + self._host, array.nbytes)
@@ -81,6 +83,7 @@ class Staging:
         self._arrivals.append((address, out))
 
     def drain(self) -> None:
+        """Wait for the GPU, fill in what was received, and make the whole buffer free again."""
         arrivals, self._arrivals, self._used = self._arrivals, [], 0
         self._gpu.wait()
         for address, out in arrivals:
@@ -99,6 +102,6 @@ class Staging:
             if self._release is not None:
                 self._release()
             self._release = weakref.finalize(self, undo.pop_all().close)
-        self._release.atexit = False  # by then CUDA may be gone
+        self._release.atexit = False  # By then CUDA may be gone.
         self._device, self._host, self._size = device, host, size
         self._pinned = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(host))

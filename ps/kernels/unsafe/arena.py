@@ -30,11 +30,11 @@ class Arena:
         """Keep the first bytes. On `MemoryError` nothing has changed."""
         if size < 0:
             raise ValueError(f"an arena cannot have {size:,} bytes")
-        page = _page_size(size)
-        length = max(-(-size // page), 1) * page
+        unit = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
+        length = max(-(-size // unit), 1) * unit
         self.bytes = NO_BYTES
         try:
-            self._map = self._remap(length)
+            self._map = self._remap(length, huge=size >= HUGE_FROM)
             self._size = size
         except (OSError, OverflowError) as error:
             raise MemoryError(f"cannot map {length:,} bytes: {error}") from error
@@ -50,29 +50,32 @@ class Arena:
         """
         if not 0 <= start <= self._size or not 0 <= stop <= self._size:
             raise ValueError(f"bytes {start:,} to {stop:,} are not in an arena of {self._size:,}")
-        page = _page_size(self._size)
+        page = _HUGE_PAGE if self._size >= HUGE_FROM else mmap.PAGESIZE
         start, stop = -(-start // page) * page, stop // page * page
         if start < stop and self._map is not None:
             with contextlib.suppress(OSError):  # Locked pages cannot be given back.
                 self._map.madvise(mmap.MADV_DONTNEED, start, stop - start)
         return stop
 
-    def _remap(self, length: int) -> mmap.mmap:
+    def _remap(self, length: int, huge: bool) -> mmap.mmap:
         old = self._map
-        # Small pages would stay small, so the few that there are get copied into huge ones.
-        if old is not None and sys.platform == "linux" and not len(old) < HUGE_FROM <= length:
+        # Linux aligns a mapping of whole huge pages, and only an aligned one keeps its huge pages
+        # when it moves. So an arena is copied into one once, while that is still quick.
+        if old is not None and sys.platform == "linux" and not len(old) < _HUGE_PAGE <= length:
             # A stray view, say in a traceback, pins the mapping; then it has to be copied.
             with contextlib.suppress(BufferError):
                 old.resize(length)
+                _choose_pages(old, huge)
                 return old
         new = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        if length >= HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # Linux may lack transparent huge pages.
-                new.madvise(mmap.MADV_HUGEPAGE)
+        _choose_pages(new, huge)
         if old is not None and self._size:
             new.write(memoryview(old)[: min(self._size, length)])
         return new
 
 
-def _page_size(size: int) -> int:
-    return _HUGE_PAGE if size >= HUGE_FROM else mmap.PAGESIZE
+def _choose_pages(mapping: mmap.mmap, huge: bool) -> None:
+    """Pages that are already written stay small until Linux merges them in the background."""
+    if len(mapping) >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # Linux may lack transparent huge pages.
+            mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)

@@ -27,7 +27,7 @@ def _prefetch(_context: Any, address: Any) -> Any:
         pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        # For reading, into every level of the data cache.
+        # These arguments ask for a read, into every level of the data cache.
         builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
 
     return types.void(types.int64), generate
@@ -42,9 +42,9 @@ def _address_of(_context: Any, array: Any) -> Any:
 
 
 def lanes_beyond(builder: Any, vector: Any, bound: Any) -> Any:
-    """Instructions for an int64 mask of the lanes that are NaN or larger in magnitude than `bound`.
+    """Emit code for an int64 mask of the lanes that are NaN or larger in magnitude than `bound`.
 
-    That is given by its bits, under which NaN is the largest number.
+    `bound` is a float32 given by its bits, under which NaN is the largest number.
     """
     lanes = vector.type.count
     words = ir.VectorType(ir.IntType(32), lanes)
@@ -59,5 +59,5 @@ ints_at = _pointer_to(types.int64)
 uint32s_at = _pointer_to(types.uint32)
 uint16s_at = _pointer_to(types.uint16)
 bytes_at = _pointer_to(types.uint8)
-prefetch: Any = intrinsic(_prefetch)  # never faults, whatever the address
+prefetch: Any = intrinsic(_prefetch)  # It never faults, whatever the address.
 address_of: Any = intrinsic(_address_of)
