@@ -52,6 +52,7 @@ class _Walk:
         elif isinstance(value, type):
             self.add((value.__qualname__, getattr(value, "_fields", ())), names)
         elif callable(value) and isinstance(inner := inspect.unwrap(value), FunctionType):
+            self.add(tuple(sorted(getattr(value, "targetoptions", {}).items())), names)
             self._add_function(inner)
 
     def add_file(self, path: str) -> None:

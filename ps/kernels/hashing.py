@@ -5,8 +5,6 @@ import numpy as np
 from ps import layout
 from ps.kernels.jit import inline
 
-USES = ("hashing.py", "../layout.py")
-
 _mix = inline(layout.mix)
 
 

@@ -41,14 +41,11 @@ def inline(function: Function, *, boundscheck: bool = False) -> Function:
     return cast(Function, numba.njit(boundscheck=boundscheck, **options)(function))
 
 
-def kernel(
-    signature: Any, *, uses: tuple[str, ...] = (), boundscheck: bool = False
-) -> Callable[[Function], Function]:
+def kernel(signature: Any, *, boundscheck: bool = False) -> Callable[[Function], Function]:
     """Compile now, for one signature, to run without the GIL. A kernel cannot allocate.
 
     numba notices edits only to the kernel's own file, so the cache is kept in a folder named for
     the kernel's `fingerprint`, which covers every helper and constant that is compiled into it.
-    `uses` has no effect.
 
     With `boundscheck`, an index outside its array raises IndexError. That covers only the kernel's
     own lines, so its `inline` helpers need the option too.

@@ -11,14 +11,11 @@ from numba import types
 from numpy.typing import NDArray
 
 from ps.arrays import NO_FLOATS, Floats, Ints
-from ps.kernels import hashing
 from ps.kernels.backend import Groups
 from ps.kernels.hashing import hash_id, position
 from ps.kernels.jit import F32, I64, VOID, inline, kernel, reads, writes
 from ps.kernels.routing import checks
 from ps.kernels.unsafe.pointers import address_of, prefetch
-
-USES = ("routing/grouping.py", *hashing.USES)
 
 Words = NDArray[np.int32]
 I32 = types.int32
@@ -107,7 +104,7 @@ def check_parts(ids: int, counts: Ints, table: Words) -> int:
     return total
 
 
-@kernel(I64(reads(I64), reads(I64), writes(I32)), uses=USES)
+@kernel(I64(reads(I64), reads(I64), writes(I32)))
 def first_repeat(ids: Ints, counts: Ints, table: Words) -> int:
     """Returns the position of the first id that its part has had before, or -1.
 
@@ -126,7 +123,7 @@ def first_repeat(ids: Ints, counts: Ints, table: Words) -> int:
     return -1
 
 
-@kernel(I64(reads(I64), writes(I32), writes(I64), writes(I64)), uses=USES)
+@kernel(I64(reads(I64), writes(I32), writes(I64), writes(I64)))
 def _number(ids: Ints, table: Words, found: Ints, places: Ints) -> int:
     """Fills in the arrays of a `Distinct`, and returns the number of distinct ids."""
     for i in range(len(ids)):

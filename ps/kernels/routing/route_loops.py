@@ -14,12 +14,9 @@ from numba.extending import intrinsic
 from ps.arrays import Floats, Ints
 from ps.kernels.hashing import bucket, hash_id
 from ps.kernels.jit import BOOL, F32, I64, VOID, inline, kernel, reads, writes
-from ps.kernels.routing import grouping
 from ps.kernels.routing.grouping import I32, Words, check_parts, find_firsts
 from ps.kernels.routing.rules import KEEP, MEAN, MERGE, ROW_BOUNDS, WIDTH
 from ps.kernels.unsafe.pointers import address_of, floats_at, ints_at, lanes_beyond, prefetch
-
-USES = ("routing/rules.py", *grouping.USES)
 
 SHARD, ROW, OCCURRENCES = range(3)  # These are the columns of `cells`.
 
@@ -92,7 +89,6 @@ def _row_owner(bounds: Ints, row: int) -> int:
         reads(I64), reads(I64), reads(I64, 2), reads(I32),
         writes(I32), writes(I32, 2), writes(I64, 2), writes(I64, 2), writes(I64),
     ),
-    uses=USES,
 )  # fmt: skip
 def route(
     ids: Ints,
@@ -173,7 +169,6 @@ def _next_part(bases: Ints, sent: Ints, part: int, size: int) -> None:
         reads(I64), reads(I64, 2), reads(I32, 2), reads(I64, 2),
         reads(F32), reads(I64), writes(I64),
     ),
-    uses=USES,
 )  # fmt: skip
 def merge(
     counts: Ints, rules: Ints, cells: Words, sent: Ints, limits: Floats, sources: Ints, bases: Ints
@@ -221,7 +216,6 @@ def merge(
 
 @kernel(
     VOID(reads(I64), I64, reads(I64, 2), reads(I32, 2), reads(I64, 2), writes(I64), writes(F32)),
-    uses=USES,
 )
 def expand(
     counts: Ints, parts: int, rules: Ints, cells: Words, sent: Ints, bases: Ints, out: Floats
@@ -243,7 +237,6 @@ def expand(
 
 @kernel(
     VOID(reads(I64), I64, reads(I64, 2), reads(I32, 2), reads(I64, 2), writes(I64), writes(I64)),
-    uses=USES,
 )
 def locate(
     counts: Ints, first: int, rules: Ints, cells: Words, sent: Ints, bases: Ints, out: Ints

@@ -14,7 +14,7 @@ from ps.arrays import NO_FLOATS, Bytes, Floats, Ints
 from ps.bags import Bags
 from ps.kernels.backend import Groups
 from ps.kernels.cpu.sums import sum_addresses
-from ps.kernels.hashing import USES, bucket, hash_id, position
+from ps.kernels.hashing import bucket, hash_id, position
 from ps.kernels.jit import F32, F64, I64, VOID, kernel, reads, writes
 from ps.kernels.routing.buffers import ShardBuffers
 from ps.kernels.routing.checks import check_groups
@@ -123,7 +123,7 @@ def expected_partial_bags(bounds: Ints, shards: int) -> float:
     return total
 
 
-@kernel(I64(reads(I64), reads(I32), writes(_U16), writes(I64), writes(types.uint8)), uses=USES)
+@kernel(I64(reads(I64), reads(I32), writes(_U16), writes(I64), writes(types.uint8)))
 def _survey(ids: Ints, owners: Words, shards: _Shorts, counts: Ints, marks: Bytes) -> int:
     """Finds each id's shard, and adds to the zeroed `counts` how many ids each shard has.
 
