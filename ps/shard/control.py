@@ -10,9 +10,9 @@ from ps.protocol.messages import Answer, Retry
 from ps.shard import validation
 from ps.shard.budget import MemoryBudget
 from ps.shard.compaction import Compactor
+from ps.shard.leader import GroupLeader
 from ps.shard.migration import Migration
 from ps.shard.saving import Saver
-from ps.shard.sync.leader import GroupLeader
 from ps.shard.writer import Writer
 from ps.storage.fs.folder import Opener
 

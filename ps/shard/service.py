@@ -29,13 +29,13 @@ from ps.shard.commands import Command
 from ps.shard.compaction import Compactor
 from ps.shard.control import ControlHandler
 from ps.shard.group_commit import GroupCommit
+from ps.shard.leader import GroupLeader
 from ps.shard.migration import ChunkFetcher
 from ps.shard.phase import Phase
 from ps.shard.recovery import recover
 from ps.shard.requests import then_pull_keys
 from ps.shard.state import ShardState
 from ps.shard.stats import Stats
-from ps.shard.sync.leader import GroupLeader
 from ps.shard.writer import Writer
 from ps.storage.fs.folder import Opener
 from ps.storage.fs.opener import open_folder

@@ -56,10 +56,10 @@ def answer(connection: BufferedSocket, token: str, listener_name: str) -> None:
 
 def _check_version(magic: bytes, version: int) -> None:
     if magic != MAGIC:
-        raise MalformedError("the peer does not speak Shardwell's direct lane")
+        raise MalformedError("the peer does not speak Shardwell's direct protocol")
     if version != VERSION:
         raise MalformedError(
-            f"the peer speaks version {version} of the direct lane, not {VERSION};"
+            f"the peer speaks version {version} of the direct protocol, not {VERSION};"
             ' use transport="grpc" or the same release on both sides'
         )
 
