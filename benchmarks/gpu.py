@@ -17,9 +17,9 @@ import torch
 
 from benchmarks.bag_workload import SHAPES, Bags
 from ps.errors import DeviceError
+from ps.kernels import grouping
 from ps.kernels.backend import Groups, Update
 from ps.kernels.devices import open_backend
-from ps.kernels.routing import grouping
 from ps.optim import Adagrad, Adam, Sgd
 
 RATE = 0.01

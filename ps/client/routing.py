@@ -13,8 +13,8 @@ from ps.arrays import NO_INTS, Ints
 from ps.bags import Bags
 from ps.client.bag_sharding import shard_if_smaller
 from ps.errors import InvalidError, LimitError
+from ps.kernels import grouping
 from ps.kernels.index.sizing import BYTES_PER_ROW
-from ps.kernels.routing import grouping
 from ps.kernels.routing.route import Route, RowOutOfRange
 from ps.kernels.routing.rules import KEEP, MEAN, SUM, BucketOwners, PartRule, RoutingRules
 from ps.kernels.routing.sharded_bags import ShardedBags

@@ -7,13 +7,24 @@ i-th. A result must depend only on the row it belongs to, never on its position 
 the other rows, because results may not depend on the number of shards.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from ps.arrays import Doubles, Floats, Ints
+from ps.errors import DeviceError, FencedError
 from ps.optim.step import Step
 
 WEIGHTS = "w"
+
+
+class DeviceLostError(DeviceError, FencedError):
+    """This process can never use its GPU again.
+
+    It also fences the shard, so a worker is told to retry, and finds the shard's next process.
+    """
+
+
+OnLost = Callable[[DeviceLostError], None]
 
 
 class Rows(Protocol):

@@ -1,19 +1,7 @@
 """Chooses a backend. Each is imported only when it is asked for."""
 
-from collections.abc import Callable
-
-from ps.errors import DeviceError, FencedError, InvalidError
-from ps.kernels.backend import Backend
-
-
-class DeviceLostError(DeviceError, FencedError):
-    """This process can never use its GPU again.
-
-    It also fences the shard, so a worker is told to retry, and finds the shard's next process.
-    """
-
-
-OnLost = Callable[[DeviceLostError], None]
+from ps.errors import InvalidError
+from ps.kernels.backend import Backend, OnLost
 
 
 def open_backend(device: str, threads: int = 1, on_lost: OnLost | None = None) -> Backend:

@@ -9,7 +9,7 @@ from ps.bags import Bags, Feature, Features, check_vectors
 from ps.errors import OutOfMemoryError
 from ps.kernels.backend import Groups
 from ps.kernels.cpu.sums import sum_rows
-from ps.kernels.routing.grouping import distinct
+from ps.kernels.grouping import distinct
 
 
 def features_of(name: str, wanted: Bags | Features, row_shape: tuple[int, ...]) -> Features:

@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 from ps.arrays import Bytes
 from ps.errors import Error
-from ps.kernels.backend import Backend
-from ps.kernels.devices import DeviceLostError, open_backend
+from ps.kernels.backend import Backend, DeviceLostError
+from ps.kernels.devices import open_backend
 from ps.node import machine
 from ps.node.state_dir_lock import StateDirLock
 from ps.protocol.control import MemoryShare, ProcessFacts, ShardAssignment

@@ -7,7 +7,7 @@ import numpy as np
 
 from ps import errors
 from ps.arrays import NO_BYTES, Bytes
-from ps.protocol.v1.ps_pb2 import Control, Reply, Request
+from ps.protocol.v1.ps_pb2 import Reply, Request
 
 _ERRORS: dict[Reply.Status, type[errors.Error]] = {  # Each comes before its base class.
     Reply.NOT_FOUND: errors.NotFoundError,
@@ -91,12 +91,3 @@ def to_payload(data: Any) -> Bytes:
 
 def from_payload(payload: Bytes) -> Any:
     return json.loads(payload.tobytes())
-
-
-def control(key: str, action: str, data: Any = None, /, **arguments: Any) -> Message:
-    """`data` is the payload: an array of bytes, or anything for JSON that may be large."""
-    if data is None:
-        data = NO_BYTES
-    payload = data if isinstance(data, np.ndarray) else to_payload(data)
-    body = Control(key=key, action=action, arguments=json.dumps(arguments))
-    return Message(Request(control=body).SerializeToString(), payload)

@@ -71,10 +71,10 @@ class PushHistory:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "PushHistory":
-        ledger, lists = cls(), [tuple(names) for names in data["names"]]
+        history, lists = cls(), [tuple(names) for names in data["names"]]
         for client, (number, pushes, lost, names) in data["receipts"].items():
-            ledger._receipts[client] = Receipt(number, pushes, lost, lists[names])
-        return ledger
+            history._receipts[client] = Receipt(number, pushes, lost, lists[names])
+        return history
 
     def receipts(self) -> dict[str, Receipt]:
         return self._receipts

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ps.arrays import Floats, Ints
-from ps.kernels import wire
+from ps.kernels import grouping, wire
 from ps.kernels.backend import Groups
-from ps.kernels.routing import grouping
+from ps.kernels.grouping import Distinct
 from ps.kernels.routing.bags import safe_magnitude
-from ps.kernels.routing.grouping import Distinct
 from ps.tables.store import Store
 
 _INITIAL_BYTES = 64 << 20  # At most so many bytes of initial rows are made at once.

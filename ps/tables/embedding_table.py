@@ -11,8 +11,7 @@ from ps import limits
 from ps.arrays import NO_INTS, Floats, Ints
 from ps.errors import LimitError
 from ps.kernels.backend import WEIGHTS
-from ps.kernels.index.hash_index import BYTES_PER_ROW, HashIndex
-from ps.kernels.index.loops import MISSING
+from ps.kernels.index.hash_index import BYTES_PER_ROW, MISSING, HashIndex
 from ps.kernels.index.tags import STEP_SHIFT
 from ps.layout import BUCKETS, Layout, buckets_of
 from ps.protocol.catalog import Entry
@@ -229,9 +228,10 @@ class EmbeddingTable(Store):
             stored = np.unique(slots[slots >= 0])
             for column in self.spec.averages:
                 self.rows.blend(column, stored, self._keep(column, stored, step - 1))
-        before = len(self)
-        self.index.insert(ids, slots, step << STEP_SHIFT)
+        before, started = len(self), time.perf_counter()
+        self.index.insert(ids, slots, step << STEP_SHIFT)  # This also does the index's growing.
         if len(self) > before:
+            self.longest_growth = max(self.longest_growth, time.perf_counter() - started)
             self._on_slots_changed()
             new = slice(before, len(self))
             self._start_rows(new, self.initial(self.index.ids[new].copy()))

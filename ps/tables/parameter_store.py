@@ -8,8 +8,8 @@ import numpy as np
 
 from ps.arrays import Floats, Ints
 from ps.errors import InvalidError, LimitError, NotFoundError
-from ps.kernels.routing import grouping
-from ps.kernels.routing.grouping import Distinct
+from ps.kernels import grouping
+from ps.kernels.grouping import Distinct
 from ps.layout import Layout
 from ps.protocol.catalog import Entry, StoreRecord
 from ps.tables.bags import BagPart

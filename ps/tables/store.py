@@ -41,7 +41,7 @@ class Store(ABC):
     # Whether `before_update` and `after_update` have work to do even if no row is new.
     has_hooks = False
     evicted = 0  # The rows that this process has evicted.
-    longest_growth = 0.0  # The most seconds that `reserve` has taken in this process.
+    longest_growth = 0.0  # The most seconds that making room for new rows has taken at once.
 
     def __init__(self, context: StoreContext, entry: Entry, serial: int) -> None:
         self.context = context

@@ -11,8 +11,8 @@ from ps.arrays import Floats, aligned_floats
 from ps.bags import Bags
 from ps.errors import InvalidError
 from ps.kernels.cpu.sums import sum_rows
+from ps.kernels.grouping import distinct, transposed
 from ps.kernels.pooling import groups_of
-from ps.kernels.routing.grouping import distinct, transposed
 from ps.torch.gradient import by_table, gradient_of
 from ps.torch.optimizer import served_parameters
 

@@ -8,8 +8,8 @@ import torch
 from ps.arrays import Floats, aligned_floats
 from ps.bags import Bags, Feature, unchecked_bags
 from ps.kernels.cpu.sums import sum_rows
+from ps.kernels.grouping import distinct
 from ps.kernels.pooling import groups_of
-from ps.kernels.routing.grouping import distinct
 from ps.torch.memory import empty_rows
 
 

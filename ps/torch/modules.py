@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ps.bags import POOLS, Bags, unchecked_bags
 from ps.errors import InvalidError
-from ps.kernels.routing.grouping import distinct
+from ps.kernels.grouping import distinct
 from ps.torch.gradient import gradient_of
 from ps.torch.inputs import MODES, has_tangent, integers, read_bags
 from ps.torch.lookup import Lookup, prefetch_rows, run, run_concatenated

@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ps.kernels import bfloat16
+from ps.kernels import bfloat16, grouping
 from ps.kernels.backend import Groups, Update
 from ps.kernels.cpu.backend import CpuBackend
-from ps.kernels.routing import grouping
 from ps.optim import Adagrad, Sgd
 from tests.kernels.backends import DEVICES, OPTIMIZERS, backend_for, bits, filled, ints, normal
 

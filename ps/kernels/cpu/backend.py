@@ -8,11 +8,10 @@ from typing import Any, cast
 import numpy as np
 
 from ps.arrays import NO_FLOATS, NO_INTS, Doubles, Floats, Ints, aligned_floats
-from ps.kernels import bfloat16, copying
+from ps.kernels import bfloat16, copying, grouping
 from ps.kernels.backend import WEIGHTS, Groups, Rows, Update
 from ps.kernels.columns import HostRows
 from ps.kernels.cpu import generate, loops, sums
-from ps.kernels.routing import grouping
 from ps.optim.step import Rule
 
 # Waking a thread costs about as much as updating a few ten thousand numbers.

@@ -6,14 +6,13 @@ from typing import Any, cast
 import numpy as np
 
 from ps.arrays import Doubles, Floats, Ints
-from ps.kernels.backend import WEIGHTS, Groups, Rows, Update
+from ps.kernels.backend import WEIGHTS, Groups, OnLost, Rows, Update
 from ps.kernels.columns import parts
 from ps.kernels.cuda.alarm import Alarm
 from ps.kernels.cuda.gpu import Gpu
 from ps.kernels.cuda.rows import CudaRows, Kernels
 from ps.kernels.cuda.source import WARP, fixed_source, update_source
 from ps.kernels.cuda.staging import Staging
-from ps.kernels.devices import OnLost
 from ps.kernels.trace import trace
 from ps.optim.step import Step
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ps.errors import DeviceError
+from ps.kernels.backend import DeviceLostError, OnLost
 from ps.kernels.cuda.compiler import Compiler
-from ps.kernels.devices import DeviceLostError, OnLost
 
 # This much stays free, because loading a kernel takes memory and must not fail during a push.
 HEADROOM = 64 << 20

@@ -8,13 +8,13 @@ from ps.kernels.index import loops
 from ps.kernels.index.loops import (
     COUNT,
     ENTRIES,
-    MISSING,
     MOVED,
     OLD_ENTRIES,
     OLD_SIZE,
     RECORDS,
     SIZE,
 )
+from ps.kernels.index.loops import MISSING as MISSING
 from ps.kernels.index.sizing import BYTES_PER_ROW as BYTES_PER_ROW
 from ps.kernels.index.sizing import ENTRY_BYTES, GROWTH, MAX_LOAD, RECORD_BYTES
 from ps.kernels.unsafe.arena import Arena

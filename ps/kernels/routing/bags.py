@@ -3,8 +3,8 @@
 import numpy as np
 
 from ps.arrays import Floats, Ints
+from ps.kernels.checks import check_groups, check_indices
 from ps.kernels.jit import F32, I64, VOID, kernel, reads, writes
-from ps.kernels.routing.checks import check_groups, check_indices
 
 _LANES = 16
 

@@ -8,12 +8,12 @@ import numpy as np
 from ps.arrays import Floats, Ints, aligned_floats
 from ps.bags import Bags, Feature
 from ps.kernels import wire
+from ps.kernels.checks import check_groups
 from ps.kernels.cpu.sums import sum_addresses
+from ps.kernels.grouping import Words
 from ps.kernels.pooling import groups_of
 from ps.kernels.routing import route_loops
 from ps.kernels.routing.buffers import ShardBuffers, floats_address, ints_address
-from ps.kernels.routing.checks import check_groups
-from ps.kernels.routing.grouping import Words
 from ps.kernels.routing.rules import RoutingRules
 
 

@@ -12,9 +12,9 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from ps.arrays import Floats, Ints
+from ps.kernels.grouping import I32, Words, check_parts, find_firsts
 from ps.kernels.hashing import bucket, hash_id
 from ps.kernels.jit import BOOL, F32, I64, VOID, inline, kernel, reads, writes
-from ps.kernels.routing.grouping import I32, Words, check_parts, find_firsts
 from ps.kernels.routing.rules import KEEP, MEAN, MERGE, ROW_BOUNDS, WIDTH
 from ps.kernels.unsafe.pointers import address_of, floats_at, ints_at, lanes_beyond, prefetch
 

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from ps.arrays import NO_FLOATS, Bytes, Floats, Ints
 from ps.bags import Bags
 from ps.kernels.backend import Groups
+from ps.kernels.checks import check_groups
 from ps.kernels.cpu.sums import sum_addresses
+from ps.kernels.grouping import I32, Words
 from ps.kernels.hashing import bucket, hash_id, position
 from ps.kernels.jit import F32, F64, I64, VOID, kernel, reads, writes
 from ps.kernels.routing.buffers import ShardBuffers
-from ps.kernels.routing.checks import check_groups
-from ps.kernels.routing.grouping import I32, Words
 from ps.kernels.routing.rules import BucketOwners
 
 _Shorts = NDArray[np.uint16]

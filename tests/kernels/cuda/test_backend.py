@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from ps.errors import DeviceError, InvalidError
-from ps.kernels.backend import Groups, Update
+from ps.kernels.backend import DeviceLostError, Groups, Update
 from ps.kernels.cuda import gpu, rows, selftest, staging
 from ps.kernels.cuda.source import OPTIONS, fixed_source, update_source
-from ps.kernels.devices import DeviceLostError, open_backend
+from ps.kernels.devices import open_backend
 from ps.optim import Adagrad, Adam
 from tests.kernels.backends import DENSE, OPTIMIZERS, backend_for, bits, filled, ints, normal
 from tests.kernels.emulator import CudaError, emulated_gpu

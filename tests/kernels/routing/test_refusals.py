@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from ps.bags import Bags, Feature, unchecked_bags
+from ps.kernels import grouping
 from ps.kernels.backend import Groups
-from ps.kernels.routing import grouping
 from ps.kernels.routing.bags import weight_gradients
 from ps.kernels.routing.buffers import ShardBuffers
 from ps.kernels.routing.route import Route, RowOutOfRange

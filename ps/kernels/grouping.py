@@ -11,10 +11,10 @@ from numba import types
 from numpy.typing import NDArray
 
 from ps.arrays import NO_FLOATS, Floats, Ints
+from ps.kernels import checks
 from ps.kernels.backend import Groups
 from ps.kernels.hashing import hash_id, position
 from ps.kernels.jit import F32, I64, VOID, inline, kernel, reads, writes
-from ps.kernels.routing import checks
 from ps.kernels.unsafe.pointers import address_of, prefetch
 
 Words = NDArray[np.int32]
