@@ -36,7 +36,7 @@ def names(given: list[str] | None) -> tuple[str, ...]:
 
 def require_extra() -> None:
     """Raises unless the packages of the `train` extra are installed."""
-    for module in ("torch", "pyarrow", "sklearn", "matplotlib", "tensorboard", "webencodings"):
+    for module in ("torch", "pyarrow", "sklearn", "matplotlib", "tensorboard", "ftfy"):
         if find_spec(module) is None:
             raise Error(f"this command needs {module}: pip install 'shardwell[train]'")
 

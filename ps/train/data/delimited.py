@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ps.train.data.cells import Cells, buffers, is_ascii, quoted
+from ps.train.data.encodings import decode_any
 from ps.train.data.header import DELIMITERS, Header
 from ps.train.data.numbers import Notation
 from ps.train.data.records import RECORD, Dialect, Rows
@@ -21,21 +22,12 @@ class DelimitedReader(TextReader):
         dialect = Dialect(header.delimiter, len(header.names), quotes)
         super().__init__(text, dialect, first_lines[: header.lines])
         self.columns = header.names
-        # Ids are hashed with the names. A first row that seems to be no header is checked too,
-        # because invalid bytes may be why it was not recognised.
-        names = first_lines[header.title_lines : max(header.lines, header.title_lines + 1)]
-        try:
-            text.checked(b"".join(names).strip())
-        except ValueError as error:
-            raise self.error(header.title_lines + 1, str(error)) from None
         if header.delimiter != ",":
             self.notation = Notation(None)  # The comma is free to be the decimal mark.
             spelled = DELIMITERS.get(header.delimiter, repr(header.delimiter))
             self.notes.add("delimiter", f"fields are separated by {spelled}")
         if header.title_lines:
-            start = quoted(
-                b"".join(first_lines[: header.title_lines]).decode(errors="replace").strip()
-            )
+            start = quoted(decode_any(b"".join(first_lines[: header.title_lines])).strip())
             lines = counted(header.title_lines, "line")
             self.notes.add("title", f"skipped {lines} above the table: {start}")
         if header.lines == header.title_lines:

@@ -89,10 +89,9 @@ class LibsvmReader(TextReader):
         return batch
 
     def _split(self, rows: Rows) -> _Pairs:
-        lines = rows[RECORD]
+        lines = self.strings(rows, rows[RECORD], FEATURES)
         if (buffers(lines)[0] == ord("#")).any():
             lines = pc.replace_substring_regex(lines, "#.*", "")
-        lines = self.strings(rows, lines, FEATURES)
         words = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
         tokens, starts = words.flatten(), words.offsets.to_numpy()[:-1]
         firsts = tokens.take(starts)

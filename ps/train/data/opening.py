@@ -1,11 +1,11 @@
 """Tells a file's format, and matches its columns with the options or with a model's schema."""
 
-import codecs
 import re
 from collections import Counter
 from collections.abc import Sequence
 
 from ps.train.data.delimited import DelimitedReader
+from ps.train.data.encodings import decode_any
 from ps.train.data.files import File
 from ps.train.data.header import CRITEO_COUNTS, CRITEO_HASHES, find_header, no_such_column
 from ps.train.data.libsvm import LibsvmReader, is_libsvm
@@ -13,7 +13,7 @@ from ps.train.data.options import ReadOptions, column_name, natural_order
 from ps.train.data.parquet import ParquetReader
 from ps.train.data.reader import FileReader
 from ps.train.data.schema import Schema
-from ps.train.data.text import NAME_THE_ENCODING, Text
+from ps.train.data.text import Text
 
 # The first bytes of kinds of file that are not read, and what to tell the user.
 _UNREAD: dict[bytes | tuple[bytes, ...], str] = {
@@ -21,7 +21,6 @@ _UNREAD: dict[bytes | tuple[bytes, ...], str] = {
     b"\xd0\xcf\x11\xe0": "this is an Excel workbook; save it as CSV",
     b"ARROW1": "this is an Arrow file; save it as Parquet",
     (b'{"', b'[{"'): "this is JSON; save it as CSV or Parquet",
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "this is UTF-32; save it as UTF-8",
     b"version https://git-lfs": "this is a Git LFS pointer; fetch the data with `git lfs pull`",
 }
 
@@ -50,20 +49,14 @@ def open_reader(
 
 def _open_text(text: Text, options: ReadOptions, label: str, features: Sequence[str]) -> FileReader:
     first_lines = text.first_lines()
-    lines = [line.decode(errors="replace") for line in first_lines]
-    _refuse_nul(text.file, "".join(lines[:1]), 1)
+    lines = [decode_any(line) for line in first_lines]
+    if lines and "\0" in lines[0]:
+        raise text.file.error("this is not text, or it needs another --encoding", "line 1")
     unstated = options.format is None and options.delimiter is None and not options.columns
     if options.format in ("libsvm", "libfm") or (unstated and is_libsvm(lines)):
         return LibsvmReader(text, lines, label, features)
     header = find_header(text.file, lines, options, label, features)
-    _refuse_nul(text.file, "".join(header.names), header.title_lines + 1)
     return DelimitedReader(text, first_lines, header, options.quotes)
-
-
-def _refuse_nul(file: File, text: str, line: int) -> None:
-    if "\0" in text:
-        cause = f"this is not text, or it is in another encoding; {NAME_THE_ENCODING}"
-        raise file.error(cause, f"line {line}")
 
 
 def _check_names(reader: FileReader, options: ReadOptions) -> None:

@@ -24,6 +24,7 @@ from ps.train.data.cells import (
     quoted,
     words_of,
 )
+from ps.train.data.encodings import decode_any
 from ps.train.data.files import File
 
 Rows: TypeAlias = Any  # A pyarrow RecordBatch of rows that are not yet converted.
@@ -119,7 +120,7 @@ class Scanner:
         return f"expected {self.dialect.width} fields but found {fields}; {remedy}"
 
     def _error(self, cause: str, record: bytes) -> Exception:
-        shown = record.splitlines()[0].decode(errors="replace")
+        shown = decode_any(record.splitlines()[0])
         return self.file.error(f"{cause}. It reads {quoted(shown)}", f"line {self.line}")
 
 

@@ -3,24 +3,21 @@
 import codecs
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 import pyarrow as pa
-import webencodings
 
 from ps.train.data.cells import Cells, each_distinct, quoted
+from ps.train.data.encodings import decode_any, file_encoding
 from ps.train.data.files import File
 from ps.train.data.reader import FileReader, Selection
-from ps.train.data.records import BLANK, BROKEN, SURPLUS, Dialect, Rows, Scanner
+from ps.train.data.records import BLANK, BROKEN, LINE, SURPLUS, Dialect, Rows, Scanner
 
 CHUNK_BYTES = 4 << 20
 FIRST_BYTES = 1 << 20
 FIRST_LINES = 1000
 
-NAME_THE_ENCODING = (
-    "save the file as UTF-8, or name its --encoding, such as cp1252 (Windows' Latin-1), "
-    "utf-16-le or utf-16-be"
-)
-
+_REMEDY = "mend it, or name the right --encoding"
 _REMARKS = {
     BLANK: "skipped {} with nothing in any field",
     BROKEN: "found a line break inside quotes in {}; if quotes are plain text, pass --no-quotes",
@@ -29,33 +26,21 @@ _REMARKS = {
 
 
 class Text:
-    """A text file as a stream of UTF-8, whatever encoding it is stored in.
+    """A text file as a stream of bytes in which ASCII stands for itself.
 
-    Bytes that are invalid in that encoding pass through where they can. `checked` refuses them
-    later, when their line and column are known, and in an ignored column they do no harm.
+    A file in UTF-8, or in no known encoding, passes through unchecked: `TextReader.strings` decodes
+    the cells that are used. Any other file is recoded to UTF-8.
     """
 
     def __init__(self, file: File, encoding: str | None) -> None:
         self.file = file
-        self.encoding = encoding or "utf-8"
-        """The codec's name. Once reading starts, that of a byte order mark replaces it."""
+        self.encoding, self.mark_size = file_encoding(file.start(4096), encoding)
+        self.recoded = self.encoding not in (None, "utf-8")
 
     def chunks(self) -> Iterator[bytes]:
-        # Python's codec, because the web gives some names, such as latin-1, another meaning.
-        stated = webencodings.Encoding(self.encoding, codecs.lookup(self.encoding))
-        stored, line = self.file.chunks(CHUNK_BYTES), 1
-        try:
-            pieces, used = webencodings.iter_decode(stored, stated, "surrogateescape")
-            self.encoding = used.codec_info.name
-            for piece in pieces:
-                yield piece.encode("utf-8", "surrogateescape")
-                if self.encoding != "utf-8":  # Reading UTF-8 never raises, and counting is slow.
-                    line += piece.count("\n")
-        except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):
-                self.encoding = error.encoding
-                line += error.object[: error.start].decode(self.encoding, "ignore").count("\n")
-            raise self.file.error(self._undecodable("this"), f"line {line}") from None
+        """The stream, without the byte order mark."""
+        stored = _without(self.file.chunks(CHUNK_BYTES), self.mark_size)
+        return self._recode(stored, str(self.encoding)) if self.recoded else stored
 
     def first_lines(self) -> list[bytes]:
         """The first lines, with their ends."""
@@ -67,16 +52,16 @@ class Text:
                 return lines[: min(FIRST_LINES, max(1, len(lines) - 1))]
         return start.splitlines(keepends=True)[:FIRST_LINES]
 
-    def checked(self, part: bytes) -> str:
-        """A part of the stream as a string. Raises ValueError if it holds invalid bytes."""
+    def _recode(self, stored: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+        line = 1
         try:
-            return part.decode()
-        except UnicodeDecodeError:
-            raise ValueError(self._undecodable(quoted(part.decode(errors="replace")))) from None
-
-    def _undecodable(self, what: str) -> str:
-        encoding = "UTF-8" if self.encoding == "utf-8" else self.encoding
-        return f"{what} is not {encoding}; mend it, {NAME_THE_ENCODING}"
+            for text in codecs.iterdecode(stored, encoding):
+                yield text.encode()
+                line += text.count("\n")
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                line += error.object[: error.start].decode(encoding, "ignore").count("\n")
+            raise self.file.error(f"this is not {encoding}; {_REMEDY}", f"line {line}") from None
 
 
 def _without(chunks: Iterator[bytes], skip: int) -> Iterator[bytes]:
@@ -94,14 +79,13 @@ class TextReader(FileReader):
         """`above` is the lines before the first row."""
         super().__init__(text.file)
         self.text, self.dialect = text, dialect
-        self.seekable = text.encoding == "utf-8" and not text.file.is_compressed()
+        self.seekable = not text.recoded and not text.file.is_compressed()
         self._skip, self._first_line = sum(map(len, above)), len(above) + 1
-        if text.encoding != "utf-8":
+        if text.recoded:
             self.notes.add("encoding", f"read as {text.encoding}")
 
     def rows(self, selection: Selection) -> Iterator[Rows]:
-        # Offsets count the stored bytes, and so the byte order mark that decoding has dropped.
-        offset = self._skip + 3 * (self.file.start(3) == codecs.BOM_UTF8)
+        offset = self.text.mark_size + self._skip
         scanner = Scanner(self.file, self.dialect, self._first_line, offset)
         yield from scanner.scan(_without(self.text.chunks(), self._skip))
         for kind, (count, line) in scanner.remarks.items():
@@ -114,12 +98,29 @@ class TextReader(FileReader):
         return Scanner(self.file, self.dialect, line, start).scan_whole(text)
 
     def strings(self, rows: Rows, cells: Cells, column: str) -> Cells:
-        """The cells as strings. If one holds invalid bytes, the error names its line."""
-        try:
+        """The cells as strings. Each value is decoded alone, as a file may mix two encodings."""
+        with suppress(pa.ArrowInvalid):
             return cells if cells.type == pa.string() else cells.cast(pa.string())
-        except pa.ArrowInvalid:  # Arrow does not say which cell it is.
+        if self.text.encoding:  # The cast failed, but Arrow does not say at which cell.
             with self.reading(rows, column):
-                return each_distinct(cells, self.text.checked, pa.string())
+                return each_distinct(cells, _strict_utf8, pa.string())
+        text = each_distinct(cells, decode_any, pa.string())
+        if "encoding" not in self.notes.topics:
+            row = next(r for r, cell in enumerate(text) if cell.as_buffer() != cells[r].as_buffer())
+            self.notes.add(
+                "encoding",
+                f"read what is not UTF-8 as Latin-1 (Windows-1252), such as "
+                f"{quoted(text[row].as_py())} on line {rows[LINE][row]}; "
+                "if that looks wrong, pass --encoding",
+            )
+        return text
+
+
+def _strict_utf8(raw: bytes) -> str:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        raise ValueError(f"{quoted(decode_any(raw))} is not UTF-8; {_REMEDY}") from None
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,54 +1,77 @@
-"""A file gives the ids of its text or an error that names the encoding, but never other ids."""
+"""The corners of decoding, where a library left to itself would give other ids or an error."""
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from ps.train.data import text
+from ps.train.data.encodings import decode_any
 from tests.train.data.support import id_of, open_data, read, refusal, save
 
 CITY = "label,city\n1,Köln\n"
+PIECES = b"a \r \n \x1a \x80 \x81 \xc0 \xe9 \xed \xfe \xff \xed\xa0\xbd \xed\xb8\x80".split(b" ")
+PIECES += [character.encode() for character in "é한\ufeff\ufffd"]
 
 
 def ids(path, **options):
     return [row[2][0][0] for row in read(open_data(path, **options))]
 
 
-@pytest.mark.parametrize(
-    ("content", "options", "cause"),
-    [
-        (CITY.encode("cp1252"), {}, "line 2: in column 'city', 'K\ufffdln' is not UTF-8"),
-        (CITY.encode() + b"0,K\xf6ln\n", {}, "line 3: in column 'city'"),
-        (b"Title\nlabel,gr\xf6\xdfe\n1,a\n", {}, "line 2: 'label,gr\ufffd\ufffde' is not UTF-8"),
-        (
-            b"gr\xf6\xdfe,city\n1,a\n",
-            {"columns": ["größe", "city"], "ignore": ["größe"], "need_label": False},
-            "line 1: 'gr\ufffd\ufffde,city' is not UTF-8",
-        ),
-        (b"1 1:1\n0 2:1\xa03:1\n", {}, "line 2: in column 'features'"),
-        (b"label,city\n1,\x81\n", {"encoding": "cp1252"}, "is not cp1252"),
-        (CITY.encode("utf-16-le"), {}, "line 1: this is not text, or it is in another encoding"),
-        (CITY.encode("utf-16-be"), {}, "line 1: this is not text, or it is in another encoding"),
-        (f"東京\n{CITY}".encode("utf-16-le"), {}, "it is in another encoding"),
-        (CITY.encode("utf-16-be"), {"encoding": "utf-16"}, "line 1: this is not utf-16"),
-    ],
-)
-def test_an_encoding_is_not_guessed(tmp_path, content, options, cause):
-    message = refusal(save(tmp_path, content), **options)
-    assert cause in message
-    assert "save the file as UTF-8, or name its --encoding" in message
+@given(st.lists(st.sampled_from(PIECES), max_size=6).map(b"".join))
+@example(b"K\xf6ln\r")
+@example(b"\xff\xfeab")
+@example(b"\xc0\x80")
+@example(b"VOIL\xc0\n")
+@example(b"\xed\xa0\xbd\xed\xb8\x80")
+@example(b"K\xf6ln\x1a")
+@example("한\ufffd".encode())
+@example(bytes(range(256)))
+def test_a_value_is_utf_8_or_else_windows_1252(raw):
+    try:
+        expected = raw.decode()
+    except UnicodeDecodeError:
+        expected = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in raw)
+    assert decode_any(raw) == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-32-le", "utf-32-be"])
-def test_utf_32_is_not_taken_for_utf_16(tmp_path, encoding):
-    path = save(tmp_path, f"\ufeff{CITY}".encode(encoding))
-    assert "this is UTF-32; save it as UTF-8" in refusal(path, encoding=encoding)
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_file_may_mix_utf_8_and_windows_1252(tmp_path, end):
+    content = f"label,höhe{end}1,5 €{end}".encode("cp1252") + f"0,5 €{end}".encode()
+    assert ids(save(tmp_path, content)) == [id_of("höhe", "5 €")] * 2
 
 
-def test_latin_1_may_first_show_far_down(tmp_path):
-    content = "label,city\n" + "0,Paris\n" * 200_000 + "1,Köln\n"
-    path = save(tmp_path, content.encode("latin-1"))
-    assert "line 200002" in refusal(path)
-    *_, last = open_data(path, encoding="latin-1").batches(1000)
-    assert last.ids[0].tolist() == [id_of("city", "Köln")]
+def test_windows_1252_is_shuffled_in_place(tmp_path, monkeypatch):
+    monkeypatch.delattr("tempfile.TemporaryFile")
+    content = "label,x\n" + "".join(f"1,é{n}\n" for n in range(20))
+    shuffled = read(open_data(save(tmp_path, content.encode("cp1252")), shuffle_rows=4), seed=0)
+    assert sorted(row[2][0][0] for row in shuffled) == sorted(
+        id_of("x", f"é{n}") for n in range(20)
+    )
+
+
+@pytest.mark.parametrize(("mark", "options"), [("", {"encoding": "utf-8"}), ("\ufeff", {})])
+def test_a_file_that_is_said_to_be_utf_8_must_be(tmp_path, mark, options):
+    path = save(tmp_path, mark.encode() + CITY.encode("cp1252"))
+    assert "line 2: in column 'city', 'Köln' is not UTF-8" in refusal(path, **options)
+
+
+@pytest.mark.parametrize("stated", [None, "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("title", ["東京", "一"])
+def test_unmarked_utf_16_may_start_with_any_character(tmp_path, title, encoding, stated):
+    path = save(tmp_path, f"{title}\n{CITY}".encode(encoding))
+    assert ids(path, encoding=stated) == [id_of("city", "Köln")]
+
+
+def test_unmarked_utf_16_that_is_mostly_not_latin_needs_the_option(tmp_path):
+    path = save(tmp_path, f"label,city\n1,{'東京' * 20}\n".encode("utf-16-le"))
+    assert "it needs another --encoding" in refusal(path)
+    assert ids(path, encoding="utf-16-le") == [id_of("city", "東京" * 20)]
+
+
+def test_a_run_of_zeros_is_damage_and_not_utf_16(tmp_path):
+    assert "line 3: the row holds a NUL byte" in refusal(save(tmp_path, CITY.encode() + bytes(500)))
+    assert "line 1: this is not text" in refusal(save(tmp_path, bytes(500)))
 
 
 def test_damage_in_a_later_chunk_of_utf_16_names_its_line(tmp_path, monkeypatch):
@@ -57,7 +80,7 @@ def test_damage_in_a_later_chunk_of_utf_16_names_its_line(tmp_path, monkeypatch)
     assert "line 33: this is not utf-16-le" in refusal(save(tmp_path, content))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_a_byte_order_mark_overrides_the_option(tmp_path, encoding):
     path = save(tmp_path, f"\ufeff{CITY}".encode(encoding))
     assert ids(path, encoding="cp1252") == [id_of("city", "Köln")]

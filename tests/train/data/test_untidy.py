@@ -57,7 +57,11 @@ FORMS = {
     "utf-8 bom before a quote": "\ufeff" + as_csv(ROWS, quoting=csv.QUOTE_ALL),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 big-endian": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+    "utf-16 without bom": CLEAN.encode("utf-16-le"),
+    "utf-16 big-endian without bom": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
     "excel unicode text": as_csv(ROWS, delimiter="\t", lineterminator="\r\n").encode("utf-16"),
+    "latin-1": CLEAN.encode("latin-1"),
     "title in latin-1": "Klicks im März\n".encode("latin-1") + CLEAN.encode(),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "gzip": gzip.compress(CLEAN.encode()),
@@ -166,6 +170,7 @@ def test_the_size_of_reads_does_not_matter(tmp_path, monkeypatch, form):
     ("form", "note"),
     [
         ("utf-16", "read as utf-16-le"),
+        ("latin-1", "as Latin-1 (Windows-1252), such as 'Köln' on line"),
         ("semicolons", "separated by semicolons"),
         ("decimal commas", "decimal comma"),
         ("blank row", "skipped 1 row (on line 10)"),
@@ -185,10 +190,9 @@ def test_what_was_tidied_is_noted(tmp_path, form, note):
     [
         (CLEAN.encode("mac-roman"), {"encoding": "MacRoman"}),
         (CLEAN.encode("utf-8-sig"), {"encoding": "utf-8-sig"}),
+        (CLEAN.encode("utf-16-be"), {"encoding": "utf-16"}),
         (CLEAN.encode("latin-1"), {"encoding": "cp1252"}),
-        (CLEAN.encode("utf-16-le"), {"encoding": "utf-16-le"}),
         (CLEAN.encode("utf-16-be"), {"encoding": "utf-16-be"}),
-        (codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"), {"encoding": "utf-16"}),
         (as_csv(ROWS, delimiter="\x01"), {"delimiter": "\x01"}),
         (as_csv(ROWS, delimiter=" "), {"delimiter": "space"}),
         (as_csv(ROWS, delimiter="\t"), {"format": "TSV"}),
@@ -210,6 +214,14 @@ def test_a_test_file_may_have_other_order_case_and_extra_columns(tmp_path):
     test = open_data(save(tmp_path, as_csv(rows, delimiter=";")), schema=train.schema)
     assert everything(test) == everything(train)
     assert any("ignored 'x'" in note for note in test.notes)
+
+
+def test_latin_1_may_first_show_far_down(tmp_path):
+    content = "label,city\n" + "0,Paris\n" * 200_000 + "1,Köln\n"
+    dataset = open_data(save(tmp_path, content.encode("latin-1")))
+    *_, last = dataset.batches(1000)
+    assert last.ids[0].tolist() == [id_of("city", "Köln")]
+    assert "line 200002" in dataset.notes[0]
 
 
 def test_a_value_that_equals_the_labels_name_is_not_the_header(tmp_path):
