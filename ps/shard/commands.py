@@ -4,8 +4,13 @@ A command is built from a request that has passed validation, or from a record o
 it changes nothing, and does all the work that can fail, such as merging duplicates and allocating.
 It does not copy the request's payload, and so is applied before the request is answered.
 
-To add a kind of write, give it a class here and a case in `decode`, a check in `validation.py`, and
-a case in `ShardState.apply`.
+To add a kind of write:
+
+1. Give it a class here, with the attributes of `Command` that apply, and a case in `decode`.
+2. Check its request in `validation.py`. Return None for a repeat, and call `_check_writable`, which
+   holds it back during a move or while a snapshot catches up.
+3. Give it a case in `ShardState.apply`. A worker's write must also be recorded in the history
+   there, or its repeat would be applied again.
 """
 
 from dataclasses import dataclass, field
@@ -43,21 +48,23 @@ class Command:
 
     header: bytes  # The record is a serialised `Request` and its payload.
     payload: Bytes = NO_BYTES
-    # Only pushes may go unlogged. A shard must never forget a table, a move or a decision.
-    is_push = False
+    # With `durability="checkpoint"`, pushes and rounds are not logged. Everything else is, since a
+    # shard must never forget a table, a move or a decision.
+    may_go_unlogged = False
     # Saving, or finishing what is under way, depends on this small record. It may therefore use
     # the room that the log keeps for a full disk.
     essential = False
     new_rows: NewRows = MappingProxyType({})  # The most rows that it adds to each table.
-    staged_rows: NewRows = MappingProxyType({})  # Room that others need at the same time.
+    # The rows that other workers' staged pushes will add in the same round.
+    staged_rows: NewRows = MappingProxyType({})
     budgeted = True  # The memory limit may refuse its new rows.
     unpacked_bytes = 0  # The size of the rows that its bags stand for, which a replay must update.
 
     @property
     def commutes(self) -> bool:
-        """Whether it stays valid after any commuting command of another client, and they after it.
+        """Whether it can share a sync with the commuting commands of other clients.
 
-        Such commands are validated before the earlier ones are applied, and so can share a sync.
+        Those are all validated before any is applied, so none may make another invalid.
         """
         return False
 
@@ -65,7 +72,7 @@ class Command:
 class PushCommand(Command):
     """A command that a worker's numbered push stands for. Its record is the request itself."""
 
-    is_push = True
+    may_go_unlogged = True
 
     def __init__(self, header: bytes, payload: Bytes, push: Push) -> None:
         self.header, self.payload = header, payload
@@ -105,7 +112,10 @@ class AssignRows(PushCommand):
 
 
 class StagePush(PushCommand):
-    """Keeps a worker's gradients until their round is decided. It alone copies its payload."""
+    """Keeps a worker's gradients until their round is decided.
+
+    The gradients outlive the request, so this is the one command that copies its payload.
+    """
 
     def __init__(self, header: bytes, payload: Bytes, push: Push, state: StateView) -> None:
         kept, parameters = aligned_bytes(len(payload)), state.parameters
@@ -128,7 +138,7 @@ class StagePush(PushCommand):
 class ApplyRound(Command):
     """Runs the optimizers on the mean of the gradients that the leader has decided on."""
 
-    is_push = True
+    may_go_unlogged = True
     budgeted = False  # The limit was checked at staging, and a decided round cannot be refused.
 
     def __init__(
@@ -305,8 +315,11 @@ def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
         if push.action == Push.STAGE:
             return StagePush(header, payload, push, state)
         batch = read_push(plan_of(parameters, push.parts), push, payload)
-        kind = ApplyPush if push.action == Push.APPLY else AssignRows
-        return kind(header, payload, push, batch, state)
+        if push.action == Push.APPLY:
+            return ApplyPush(header, payload, push, batch, state)
+        if push.action == Push.ASSIGN:
+            return AssignRows(header, payload, push, batch, state)
+        raise StorageError(f"the log has a push with the unknown action {push.action}")
     if request.HasField("apply"):
         mean = state.staging.merge(parameters.context.backend, request.apply.decision)
         return ApplyRound(header, payload, request.apply, mean, state)
@@ -352,7 +365,7 @@ def _unpack(store: Store, data: Bytes, rows: int) -> tuple[Ints, Floats]:
 
 
 def _kinds_are_settled(plan: BatchPlan) -> bool:
-    """A parameter's first gradient, dense or sparse, may decide which kind it takes from then."""
+    """Returns False if the push could fix a parameter's kind of gradient by being its first."""
     return all(
         store.spec.is_table or store.sparse is not None for store, _ in plan.restricts_gradient_kind
     )

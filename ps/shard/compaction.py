@@ -35,7 +35,8 @@ class Compactor:
     small disk. At the limit, and on a full disk, writes wait for a compaction. If that fails, they
     are refused at the bound, or when the disk has no room for them.
 
-    The writer's lock guards the fields, and all methods but `work` run under it.
+    All methods but `work` run under the writer's lock, which guards the fields. Only the thread
+    in `work` changes `_disk` and the figures of the last snapshot, so it needs no lock for that.
     """
 
     def __init__(

@@ -1,9 +1,12 @@
 """Lets pushes that arrive together share one `fsync`."""
 
+import logging
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 
+from ps.errors import Error, FencedError
 from ps.protocol.messages import Wait
 from ps.protocol.threads import Latch
 from ps.protocol.v1.ps_pb2 import Reply
@@ -13,6 +16,8 @@ from ps.tables.store import Store
 
 _MOST_PUSHES = 64  # A group takes no more, so that its first push is not kept waiting for ever.
 _MOST_BYTES = 64 << 20
+
+_log = logging.getLogger(__name__)
 
 
 class _QueuedPush:
@@ -57,15 +62,18 @@ class GroupCommit:
             push.woken.wait()
         if not push.settled:
             self._lead(push)
-        if push.error:
-            raise push.error
-        return push.reply
+        try:
+            if push.error:
+                raise push.error
+            return push.reply
+        finally:
+            push.error = None  # Its traceback leads back here, and would keep the payload alive.
 
     def _lead(self, first: _QueuedPush) -> None:
         group = [first]
         try:
             with self._writer.lock:
-                self._settle(self._write(group))
+                self._commit(group)
         finally:
             with self._lock:
                 del self._queue[: len(group)]
@@ -74,6 +82,16 @@ class GroupCommit:
                 push.settled = True
             for push in following + group[1:]:
                 push.woken.set()
+
+    def _commit(self, group: list[_QueuedPush]) -> None:
+        try:
+            self._settle(self._write(group))
+        except Exception:
+            _log.exception("a group of pushes failed; the shard will reload itself")
+            self._writer.state.stop()  # The log may have records that have not been applied.
+            for push in group:
+                if push.reply is None:
+                    push.error = FencedError("the shard is reloading after an internal error")
 
     def _write(self, group: list[_QueuedPush]) -> list[tuple[_QueuedPush, Command]]:
         """Adds the queued pushes to `group`, and returns those whose records it has written."""
@@ -86,7 +104,8 @@ class GroupCommit:
                 written[push.client] = push, command
                 unapplied.update(command.new_rows)
                 size += len(command.payload)
-            if len(group) < _MOST_PUSHES and size < _MOST_BYTES:
+            # After a failed write the log takes no more until it is flushed.
+            if not push.error and len(group) < _MOST_PUSHES and size < _MOST_BYTES:
                 with self._lock:
                     group.extend(self._queue[len(group) : len(group) + 1])
         return list(written.values())
@@ -116,8 +135,9 @@ class GroupCommit:
                 self._writer.log.flush()
             for push, command in written:
                 self._writer.apply(command)
-                push.reply = push.answer()
-        except Exception as error:
+                with suppress(Exception):  # Taken alone, it is now answered as a repeat.
+                    push.reply = push.answer()
+        except Error as error:  # Only a failed sync is a refusal; the others are `FencedError`.
             for push, _ in written:
                 if push.reply is None:
                     push.error = error

@@ -263,7 +263,7 @@ class Shard:
         self, request: Request, started: float, header: bytes, payload: Bytes, allocate: Allocate
     ) -> tuple[Reply, Bytes]:
         push, reply = request.push, None
-        if self._group_commit and push.action in (Push.APPLY, Push.STAGE):
+        if self._group_commit and validation.may_commute(push):
             validate = partial(self._validate_grouped, request, header, payload)
             reply = self._group_commit.submit(
                 push.client, validate, partial(self._answer_grouped, push)
@@ -299,10 +299,10 @@ class Shard:
 
     def _answer_push(self, push: Push) -> Reply:
         history, action, lost = self._state.history, push.action, 0
-        if action in (Push.APPLY, Push.ASSIGN):
-            lost = history.lost_before_last(push.client)
-        elif action == Push.AUDIT:
+        if action == Push.AUDIT:
             lost = history.audit(push.client, push.acknowledged)
+        elif action not in (Push.CHECK, Push.STAGE):  # These two leave no receipt.
+            lost = history.lost_before_last(push.client)
         reply = Reply()
         reply.spare_memory = self._parameters.spare_memory()
         reply.spare_log = self._wal.headroom() if self._writer.logs_pushes else _NO_LOG_LIMIT

@@ -55,7 +55,7 @@ class ShardState:
         self.thawed_attempt = -1  # The latest attempt to move that has been given up.
         self.rollbacks = 0  # So many restarts have gone back to before an unlogged push.
         self.epoch = epoch
-        self._rolled_back_epoch = 0
+        self._rolled_back_epoch = 0  # An incarnation's loss counts once, however often it is noted.
 
     def apply(self, command: commands.Command) -> None:
         """Carries out a command whose new rows have been reserved. It cannot refuse.

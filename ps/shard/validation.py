@@ -46,7 +46,7 @@ class MissingSums(NamedTuple):
 
 
 def validate_push(header: bytes, payload: Bytes, push: Push, state: ShardState) -> Command | None:
-    """Validates an APPLY, an ASSIGN or a STAGE."""
+    """Validates a push that writes, which is any but a CHECK or an AUDIT."""
     plan, action = _plan_of_push(push, state), push.action
     if action == Push.STAGE:
         return _validate_stage(header, payload, push, state)
@@ -63,6 +63,11 @@ def validate_push(header: bytes, payload: Bytes, push: Push, state: ShardState) 
         check_weights(batch)
         return commands.AssignRows(header, payload, push, batch, state)
     raise InvalidError(f"there is no push action {action}")
+
+
+def may_commute(push: Push) -> bool:
+    """Returns False where `Command.commutes` is sure to be, which saves validating a push twice."""
+    return push.action in (Push.APPLY, Push.STAGE)
 
 
 def validate_check(header: bytes, payload: Bytes, push: Push, state: ShardState) -> Room | None:

@@ -45,7 +45,7 @@ class Writer:
         if command.new_rows:
             self.make_room(command)
         # The round that a move finishes is always logged, because other shards copy its rows.
-        if self.logs_pushes or not command.is_push or self.state.phase is not Phase.SERVING:
+        if self.logs_pushes or not command.may_go_unlogged or self.state.phase is not Phase.SERVING:
             self.log.append(command.header, command.payload, essential=command.essential)
             self.apply(command)
             return
@@ -65,12 +65,13 @@ class Writer:
 
     def reserve(self, rows: NewRows, budgeted: bool) -> None:
         """Raises `LimitError` or `MemoryError` if there is no room for so many new rows."""
-        if rows:
-            if budgeted:
-                self.state.parameters.check_new_rows(rows)
+        parameters = self.state.parameters
+        if rows and budgeted:
+            parameters.check_new_rows(rows)
+        if not all(store.has_room(new) for store, new in rows.items()):
             self.state_lock.acquire_write()
             try:
-                self.state.parameters.reserve(rows)
+                parameters.reserve(rows)
             finally:
                 self.state_lock.release_write()
 

@@ -63,10 +63,13 @@ class EmbeddingTable(Store):
         cap = eviction.row_cap(self.spec, self.context.buckets)
         return (new if cap is None else min(new, max(cap - len(self), 0))) * self.row_footprint
 
+    def has_room(self, new: int) -> bool:
+        return len(self) + new <= min(self.rows.capacity, self.index.capacity)
+
     def reserve(self, new: int) -> None:
-        needed, capacity = len(self) + new, self.rows.capacity
-        if needed <= capacity and needed <= self.index.capacity:
+        if self.has_room(new):
             return
+        needed, capacity = len(self) + new, self.rows.capacity
         if needed > limits.TABLE_ROWS:
             raise LimitError(
                 f"{self.spec.name!r} would have more than {limits.TABLE_ROWS:,} rows on one shard; "

@@ -81,6 +81,10 @@ class Store(ABC):
     def growth(self, new: int) -> int:
         """Returns the lasting memory that so many new rows would take."""
 
+    def has_room(self, new: int) -> bool:
+        """Returns whether `reserve` has nothing to do."""
+        return True
+
     @abstractmethod
     def reserve(self, new: int) -> None:
         """Makes room for so many new rows, or raises `MemoryError` or `LimitError`."""

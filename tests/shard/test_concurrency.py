@@ -1,17 +1,25 @@
 """Pulls beside pulls and pushes, and pushes that share a sync, with real threads and sockets."""
 
 import contextlib
+import gc
+import itertools
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import ps
+from ps.arrays import NO_BYTES
 from ps.protocol.v1.ps_pb2 import Parts, Push, Reply, Request
 from ps.shard import commands
+from ps.shard.group_commit import GroupCommit
 from ps.shard.locks import ReadWriteLock
+from ps.shard.service import Shard
 from ps.storage.fs.local import LocalFile
+from ps.storage.wal.segments import SegmentWriter
 from ps.tables.parameter_store import ParameterStore
 from tests import training
 from tests.cluster.support import wait_until
@@ -175,6 +183,62 @@ def test_a_failed_sync_refuses_its_whole_group_and_nothing_else(monkeypatch):
         cluster.restart(0)
         assert (clients[0].pull("count", IDS) == 1).all()
         assert clients[0].pull("first", [0]) == 1
+
+
+def fail_call(monkeypatch, owner, method, number, error):
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def failing(*arguments, **options):
+        if next(calls) == number:
+            raise error
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, failing)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "error", "refused"),
+    [
+        (Shard, "_answer_grouped", MemoryError(), 0),
+        (GroupCommit, "_write_one", MemoryError(), 0),
+        (SegmentWriter, "write", ps.StorageError("the disk failed"), 1),
+    ],
+    ids=["reply", "between records", "record"],
+)
+def test_a_failure_in_the_middle_of_a_group_harms_no_other_push(
+    monkeypatch, owner, method, error, refused
+):
+    with LocalCluster(1, durability="fsync") as cluster, clients_of(cluster, 4) as clients:
+        counter(clients[0])
+        counter(clients[0], "first")
+        fail_call(monkeypatch, owner, method, 3, error)  # The first call is for the push ahead.
+        outcomes = as_one_group(cluster, monkeypatch, pushes(clients, [ones(IDS)] * 4))
+        assert [type(outcome) for outcome in outcomes if outcome] == [ps.StorageError] * refused
+        assert (clients[0].pull("count", IDS) == 4 - refused).all()
+        cluster.restart(0)
+        assert (clients[0].pull("count", IDS) == 4 - refused).all()
+
+
+def test_a_refused_group_is_not_left_to_the_garbage_collector(monkeypatch):
+    built, make = weakref.WeakSet(), commands.ApplyPush.__init__
+    monkeypatch.setattr(commands.ApplyPush, "__init__", lambda c, *a: built.add(c) or make(c, *a))
+    with LocalCluster(1, durability="fsync") as cluster, cluster.connect() as client:
+        counter(client)
+        monkeypatch.setattr(SegmentWriter, "write", mock.Mock(side_effect=ps.LimitError))
+        gc.disable()
+        try:
+            with pytest.raises(ps.LimitError):
+                client.push(ones(IDS))
+            assert not built
+        finally:
+            gc.enable()
+
+
+def test_a_record_with_an_unknown_action_is_not_replayed_as_another():
+    with LocalCluster(1) as cluster:
+        header = Request(push=Push(action=77, client="c", number=1)).SerializeToString()
+        with pytest.raises(ps.StorageError, match="unknown action 77"):
+            commands.decode(header, NO_BYTES, shard_of(cluster)._state)
 
 
 def test_a_repeat_in_the_same_group_is_applied_once(monkeypatch):

@@ -189,10 +189,14 @@ def prune(path: str, keep: int, prefix: str, opener: Opener = open_folder) -> No
     doomed = ours[: max(0, len(ours) - keep)]
     staying = [place for place in found if place not in doomed]
     for place in staying:  # The list grows as bases are found.
+        if place not in found:  # A chain may leave the folder and come back to it.
+            if (elsewhere := _open_if_there(place, opener)) is None:
+                continue
+            found[place] = elsewhere
         base = found[place].manifest.base
-        if base and base[0] in doomed:
-            doomed.remove(base[0])
+        if base and base[0] not in staying:
             staying.append(base[0])
+    doomed = [place for place in doomed if place not in staying]
     for place in reversed(doomed):  # An increment goes before its base.
         found[place].folder.remove(MANIFEST)
         found[place].folder.sync()  # A power cut must not bring it back without its chunks.
@@ -207,6 +211,16 @@ def prune(path: str, keep: int, prefix: str, opener: Opener = open_folder) -> No
             )
             if not folder.names():
                 folder.remove_all()
+
+
+def _open_if_there(path: str, opener: Opener) -> Checkpoint | None:
+    """Returns None for a checkpoint that is gone or damaged, since its chain is broken anyway."""
+    try:
+        return Checkpoint(opener(path), None, opener)
+    except NoAnswerError:
+        raise
+    except Error:
+        return None
 
 
 def _check_target(folder: Folder, manifest: Manifest, opener: Opener) -> None:

@@ -356,7 +356,7 @@ class WriteAheadLog:
 
     def _withdraw(self, writer: SegmentWriter, position: int, offset: int, cause: Error) -> None:
         """Makes sure that no replay sees the records from `position`, or raises `FencedError`."""
-        self._segment_failure = cause
+        self._segment_failure = type(cause)(*cause.args)  # Its traceback would keep payloads alive.
         try:
             self._files.seal(position)
         except (LimitError, StorageError) as error:

@@ -211,6 +211,17 @@ def test_a_power_cut_after_an_interrupted_prune_leaves_no_manifest_without_chunk
     assert not disk.folder("/saves/auto-0").exists("manifest.json")
 
 
+def test_pruning_spares_a_base_that_is_reached_through_another_folder(tmp_path):
+    top, other = open_folder(str(tmp_path / "top")), open_folder(str(tmp_path / "other"))
+    first = save(top.child("auto-1"), "a", [ONE], created=1.0)
+    save(top.child("auto-2"), "b", [ONE], created=2.0)
+    elsewhere = save(other, "c", [ONE], created=3.0, base=first, opener=open_folder)
+    save(top.child("auto-3"), "d", [TWO], created=4.0, base=elsewhere, opener=open_folder)
+    prune(top.path, 1, "auto-")
+    assert top.names() == ["auto-1", "auto-3"]
+    Checkpoint.open(f"{top.path}/auto-3").verify()
+
+
 def test_pruning_does_not_follow_links(tmp_path):
     path, _ = save(open_folder(str(tmp_path / "precious")), "a", [ONE])
     shutil.copytree(path, tmp_path / "all/auto-2")
