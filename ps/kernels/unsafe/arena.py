@@ -12,6 +12,7 @@ _HUGE_PAGE = 2 << 20
 # Only an arena of this size uses huge pages. One is resident as a whole, which would bloat many
 # small tables.
 HUGE_FROM = 4 * _HUGE_PAGE
+_MADV_COLLAPSE = 25  # Linux has had it since 6.1, and Python has no name for it.
 
 
 class Arena:
@@ -24,6 +25,7 @@ class Arena:
         self._map: mmap.mmap | None = None
         self.bytes: Bytes = NO_BYTES
         self.address = self._size = 0
+        self._merged = 0  # The pages up to this offset have been merged into huge ones.
         self.resize(size)
 
     def resize(self, size: int) -> None:
@@ -65,6 +67,7 @@ class Arena:
             # A stray view, say in a traceback, pins the mapping; then it has to be copied.
             with contextlib.suppress(BufferError):
                 old.resize(length)
+                self._merge_pages(old, huge)
                 _choose_pages(old, huge)
                 return old
         new = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -73,9 +76,22 @@ class Arena:
             new.write(memoryview(old)[: min(self._size, length)])
         return new
 
+    def _merge_pages(self, mapping: mmap.mmap, huge: bool) -> None:
+        """Merges the small pages that a growing arena has filled into huge ones, which are quicker.
+
+        That copies them. Doing it at each resize, and not all at `HUGE_FROM`, keeps pauses short.
+        """
+        pages = -(-self._size // _HUGE_PAGE) if huge else self._size // _HUGE_PAGE
+        stop = min(pages * _HUGE_PAGE, HUGE_FROM, len(mapping))
+        if self._merged < stop and self._size < min(HUGE_FROM, len(mapping)):
+            _choose_pages(mapping, True)
+            with contextlib.suppress(OSError):  # Linux then merges them in the background.
+                mapping.madvise(_MADV_COLLAPSE, self._merged, stop - self._merged)
+            self._merged = stop
+
 
 def _choose_pages(mapping: mmap.mmap, huge: bool) -> None:
-    """Pages that are already written stay small until Linux merges them in the background."""
+    """Chooses the size of the pages that have yet to be written."""
     if len(mapping) >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # Linux may lack transparent huge pages.
             mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
