@@ -23,6 +23,7 @@ _VACANT = 2.5  # After this much silence, a rank may go to another client.
 _DEAF = 2.0  # After this much silence from all workers, the leader suspects itself.
 _GRACE = 4.0  # It then drops nobody for this long.
 _LEAST_DEAF = 0.75  # These seconds are well above the time after which a waiting request retries.
+_OUTAGE = 2.5  # With no report answered for so many seconds, the coordinator counts as down.
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ class GroupLeader:
         # last heard from any.
         self._since = self._checked = self._listened = clock.monotonic()
         self._grace_until = self._held_until = 0.0
+        # When the coordinator last answered this shard, and since when it has done so regularly.
+        self._reported = self._findable_since = self._since
         # When each client that wants another's rank first and last asked for it.
         self._claims: dict[str, tuple[float, float]] = {}
         self._heard: dict[str, float] = {}  # When each client's last request arrived.
@@ -60,6 +63,13 @@ class GroupLeader:
         """Notes that a request of that client has arrived."""
         if client in self._members.ranks:
             self._heard[client] = self._clock.monotonic()
+
+    def note_report(self) -> None:
+        """Notes that the coordinator has answered a report. This alone needs no lock."""
+        now = self._clock.monotonic()
+        if now - self._reported > _OUTAGE:
+            self._findable_since = now
+        self._reported = now
 
     def attend(self, request: Attend) -> Reply:
         if not 0 <= request.rank < request.workers <= limits.WORKERS:
@@ -126,6 +136,14 @@ class GroupLeader:
 
     def _silence(self, client: str) -> float:
         return self._clock.monotonic() - self._heard.get(client, self._since)
+
+    def _has_timed_out(self, client: str) -> bool:
+        """A worker that has yet to find this incarnation needs the coordinator to do so."""
+        if client not in self._heard:
+            now = self._clock.monotonic()
+            if now - self._reported > _OUTAGE or now - self._findable_since <= self._timeout:
+                return False
+        return self._silence(client) > self._timeout
 
     def _in_grace(self) -> bool:
         return self._clock.monotonic() < self._grace_until
@@ -197,7 +215,7 @@ class GroupLeader:
         if now - self._checked < self._timeout / 100 or self._in_grace():
             return
         self._checked = now
-        if silent := [client for client in members.ranks if self._silence(client) > self._timeout]:
+        if silent := [client for client in members.ranks if self._has_timed_out(client)]:
             ranks, least = [members.ranks[c] for c in silent], min(map(self._silence, silent))
             _log.warning("dropping ranks %s after %.1f s of silence", ranks, least)
             self._remove(silent)

@@ -83,6 +83,7 @@ class Registration:
         elif reply.verdict is Verdict.REGISTER_AGAIN or (self.shard and self.shard.finished):
             self._retire()
         elif self.shard:
+            self.shard.note_report()
             if reply.share:
                 self.shard.accept_share(reply.share)
             return REPORT_SECONDS

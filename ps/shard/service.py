@@ -155,6 +155,10 @@ class Shard:
     def accept_share(self, share: MemoryShare) -> None:
         self._control_handler.budget.accept(share)
 
+    def note_report(self) -> None:
+        """Notes that the coordinator has answered a report, and so can send workers here."""
+        self._leader.note_report()
+
     def summary(self) -> str:
         """Says what the shard holds, for the log of its recovery."""
         with self._writer.lock:

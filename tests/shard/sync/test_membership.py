@@ -81,6 +81,30 @@ def test_a_computing_worker_finds_the_successor_of_a_leader_that_fell_silent():
     story.world.run(tell)
 
 
+@pytest.mark.parametrize("dies", [False, True], ids=["live", "dead"])
+def test_a_worker_has_time_to_find_a_new_leader_once_the_coordinator_is_back(dies):
+    story = Story()
+
+    def tell():
+        story.launch()
+        story.worker("quick", lambda c: c.push(ones([0])), mode="sync", rank=0, workers=2)
+        slow = story.worker("slow", lambda _: story.sleep(999), mode="sync", rank=1, workers=2)
+        story.sleep(3)
+        coordinator = story.cluster.coordinator
+        story.world.network.cuts[coordinator, slow] = story.scheduler.now + 16
+        story.lose_host(0)
+        story.sleep(15)  # Only the quick worker has found the new leader by now.
+        coordinator.paused_until = story.scheduler.now + 60
+        if dies:
+            story.scheduler.kill(slow)
+        story.sleep(80)
+        assert story.drops() == []
+        story.sleep(20)
+        assert len(story.drops()) == dies
+
+    story.world.run(tell)
+
+
 def test_two_lost_heartbeats_do_not_silence_a_worker():
     story = Story()
 
