@@ -72,6 +72,7 @@ def test_four_workers_sum_exactly_through_kills(kills):
         assert_restarted(client, victims)
 
 
+@pytest.mark.long
 def test_scaling_two_to_four_to_three_is_bit_identical():
     def resize(client):
         for shards in (4, 3):

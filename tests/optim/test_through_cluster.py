@@ -100,6 +100,7 @@ def test_trajectory_in_a_table(client_of, name):
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_every_trajectory_on_ray():
     with ps.launch(shards=3) as cluster, ps.connect(cluster.address) as client:
         for name in CASES:
