@@ -27,8 +27,21 @@ from ps.errors import (
     NotFoundError,
     StorageError,
     UnavailableError,
+    WarmStartWarning,
 )
-from ps.optim import Adagrad, Adam, DecayAdagrad, Ema, Ftrl, Lars, Optimizer, Sgd, Storm, schedules
+from ps.optim import (
+    Adagrad,
+    Adam,
+    AdamW,
+    DecayAdagrad,
+    Ema,
+    Ftrl,
+    Lars,
+    Optimizer,
+    Sgd,
+    Storm,
+    schedules,
+)
 from ps.optim.initializers import Constant, Normal, Uniform, Zeros
 from ps.slices import GradientSlice
 from ps.tls import Tls
@@ -42,6 +55,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Adagrad",
     "Adam",
+    "AdamW",
     "AuthError",
     "BagGradient",
     "Bags",
@@ -71,6 +85,7 @@ __all__ = [
     "Tls",
     "UnavailableError",
     "Uniform",
+    "WarmStartWarning",
     "Zeros",
     "connect",
     "launch",

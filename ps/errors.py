@@ -66,3 +66,7 @@ class LostPushWarning(RuntimeWarning):
 
 class NonFiniteWarning(RuntimeWarning):
     """Updates have driven some weights to NaN or infinity."""
+
+
+class WarmStartWarning(RuntimeWarning):
+    """The optimizer rebuilds weights from its own state, so it will discard the given ones."""

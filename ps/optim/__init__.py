@@ -2,7 +2,7 @@
 
 from ps.optim import schedules
 from ps.optim.adagrad import Adagrad, DecayAdagrad
-from ps.optim.adam import Adam
+from ps.optim.adam import Adam, AdamW
 from ps.optim.base import Optimizer
 from ps.optim.ema import Ema
 from ps.optim.ftrl import Ftrl
@@ -13,6 +13,7 @@ from ps.optim.storm import Storm
 __all__ = [
     "Adagrad",
     "Adam",
+    "AdamW",
     "DecayAdagrad",
     "Ema",
     "Ftrl",

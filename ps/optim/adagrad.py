@@ -22,7 +22,7 @@ class Adagrad(Optimizer):
 
     `rowwise` keeps one h for each row, fed with the row's mean of g², and takes only slices.
     `decay` below 1 takes only dense gradients. With `decay_vectors=False` a 1-D parameter gets no
-    weight decay, as in Caffe2.
+    weight decay, as in Caffe2. h starts at `initial_accumulator`.
 
     >>> optimizer = Adagrad(0.05, rowwise=True)
     """
@@ -35,12 +35,20 @@ class Adagrad(Optimizer):
     rowwise: Flag = False
     schedule: ScheduleOption = None
     lars: LarsOption = None
+    initial_accumulator: NonNegative = 0.0
+
+    _added = ("initial_accumulator",)
 
     def _check(self) -> None:
         if self.rowwise and self.decay != 1:
             raise self._invalid(
                 "rowwise takes only slices and decay only dense gradients; drop one of the two"
             )
+
+    @property
+    def initial_state(self) -> dict[str, float]:
+        start = self._rounded.initial_accumulator
+        return {"h": start} if start and self.enabled else {}
 
     def refusal(self, sparse: bool) -> str | None:
         if sparse and self.decay != 1:

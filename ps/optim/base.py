@@ -113,10 +113,34 @@ class Optimizer(Hyperparameters):
         return None
 
     def state(self, width: int, table: bool) -> dict[str, int]:
-        """Returns the width of each state column. All columns start at 0."""
+        """Returns the width of each state column. See `initial_state` for their start."""
         rules = [self._rule(sparse) for sparse in ([True] if table else [False, True])]
         columns = {name: 1 if name in r.per_row else width for r in rules for name in r.state}
         return columns if self.enabled else {}
+
+    @property
+    def initial_state(self) -> dict[str, float]:
+        """The start value of each state column that does not start at 0."""
+        return {}
+
+    def continues(self, earlier: Optimizer) -> bool:
+        """Says whether this optimizer can go on from the state that `earlier` has built up.
+
+        That takes the same columns and running sum, with the same meaning. Both optimizers must be
+        enabled, and moving averages are not considered.
+        """
+        # A width of 2 tells a column with one number for each row from a full one.
+        same_columns = self.state(2, table=False) == earlier.state(2, table=False)
+        return same_columns and self._state_meaning() == earlier._state_meaning()
+
+    def _state_meaning(self) -> object:
+        """Returns a value that two optimizers share if their like-named state means the same."""
+        return type(self)
+
+    @property
+    def rebuilds_weights(self) -> bool:
+        """Whether an update computes the weights from the state, discarding any that were given."""
+        return False
 
     def symbols(self, sparse: bool) -> dict[str, str]:
         """Returns the state column behind each symbol of the documented formula."""

@@ -1,6 +1,7 @@
 """Optimizers as JSON data: `{"type": "Adagrad", "lr": 0.05, ...}`, nested where they nest.
 
 This form is stored and sent, so a class or field never changes its name, nor a field its default.
+The first release refuses fields that it does not know, so those are written only when they are set.
 """
 
 import dataclasses
@@ -8,8 +9,10 @@ import reprlib
 from typing import Any
 
 from ps.errors import InvalidError
+from ps.optim.adam import Adam, AdamW
 from ps.optim.base import Optimizer
 from ps.optim.fields import Hyperparameters
+from ps.optim.lars import Lars
 
 # The deepest nesting is an optimizer, its composite schedule, that schedule's list, a part in the
 # list, and that part's fields.
@@ -17,8 +20,29 @@ _DEEPEST = 5
 
 
 def to_json(settings: Hyperparameters) -> dict[str, Any]:
-    fields = {name: _encode(value) for name, value in settings.__getstate__().items()}
+    omitted = settings._added_defaults()
+    fields = {
+        name: _encode(value)
+        for name, value in settings.__getstate__().items()
+        if name not in omitted or value != omitted[name]
+    }
     return {"type": type(settings).__name__, **fields}
+
+
+def as_first_released(optimizer: Optimizer) -> Optimizer:
+    """Returns the nearest optimizer that a client of the first release can parse.
+
+    That client merges and checks gradients under the result as it should under `optimizer`. The
+    result describes a parameter to such a client, and must never be used for updates.
+    """
+    nearest = Adam(**optimizer.__getstate__()) if isinstance(optimizer, AdamW) else optimizer
+    nearest = dataclasses.replace(nearest, **nearest._added_defaults())
+    if nearest.slice_dedup != optimizer.slice_dedup:
+        # Without its weight decay this Sgd is linear, so the client would merge duplicates that
+        # must stay apart. A LARS factor that is always 1 prevents that, and adds no state.
+        unit_lars: dict[str, Any] = {"lars": Lars(lr_min=1, lr_max=1)}
+        return dataclasses.replace(nearest, **unit_lars)
+    return nearest
 
 
 def optimizer_from_json(data: Any) -> Optimizer:
@@ -61,7 +85,7 @@ def _decode(data: Any, depth: int) -> Any:
         return data
     kinds, name = Hyperparameters._kinds, data.get("type")
     if not isinstance(name, str) or name not in kinds:
-        known = sorted(kind.__name__ for kind in Optimizer.__subclasses__())
+        known = sorted(title for title, kind in kinds.items() if Optimizer in kind.__mro__[1:])
         raise InvalidError(
             f"{reprlib.repr(name)} is not the type of an optimizer or of a part of one; "
             f"the optimizers are {', '.join(known)}"

@@ -118,6 +118,8 @@ class Hyperparameters:
     """
 
     _kinds: ClassVar[dict[str, type["Hyperparameters"]]] = {}
+    # These are the fields that the first release lacks. JSON omits each while it has its default.
+    _added: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         cls._kinds.setdefault(cls.__name__, cls)
@@ -143,6 +145,9 @@ class Hyperparameters:
     def __getstate__(self) -> dict[str, Any]:
         """Returns the fields, without the cached properties that are stored beside them."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def _added_defaults(self) -> dict[str, Any]:
+        return {f.name: f.default for f in dataclasses.fields(self) if f.name in self._added}
 
     @functools.cached_property
     def _rounded(self) -> Self:
