@@ -21,6 +21,7 @@ from tests.kernels.backends import (
     ints,
     normal,
 )
+from tests.optim.added import ADDED
 
 ROWS = 6
 seeds = st.integers(0, 2**32)
@@ -42,16 +43,28 @@ def sparse_step(optimizer, t=1):
     scale=st.sampled_from([1, 1e-3, 1e-21]),  # the last has squares below the normal range
 )
 def test_backends_agree(device, width, name, seed, pushes, dtype, scale):
+    check_against_numpy(device, width, OPTIMIZERS[name], seed, pushes, dtype, scale)
+
+
+@pytest.mark.parametrize("device", COMPILED)
+@pytest.mark.parametrize("name", ADDED)
+def test_backends_agree_on_added_settings(device, name):
+    pushes = [[5, 0, -1, 3, 3], [2, 1, 0, 4]]
+    for dtype, scale in [("float32", 1), ("float32", 1e-21), ("bfloat16", 1)]:
+        check_against_numpy(device, 37, ADDED[name], 0, pushes, dtype, scale)
+
+
+def check_against_numpy(device, width, optimizer, seed, pushes, dtype, scale):
     def run(backend):
         rng = np.random.default_rng(seed)
         weights = normal(rng, ROWS, width)
         weights[0] = 0
-        rows = filled(backend, OPTIMIZERS[name], weights, dtype)
+        rows = filled(backend, optimizer, weights, dtype)
         for t, listed in enumerate([[0, 3, 1], *pushes], 1):
             values = normal(rng, len(listed), width) * np.float32(scale)
             values[2::4] = 0
             noise = rng.integers(-(2**63), 2**63 - 1, len(listed))
-            update = Update(rows, sparse_step(OPTIMIZERS[name], t))
+            update = Update(rows, sparse_step(optimizer, t))
             distinct = len(set(listed)) == len(listed)
             counts, slots = ints(len(listed)), ints(*listed)
             backend.update([update], counts, slots, values.ravel(), noise, distinct)
@@ -131,6 +144,7 @@ def test_dedup_adds_in_order(device, width, seed, mean, ids):
         Adam(beta2=0),
         Adam(rowwise=True),
         Ftrl(beta=0),
+        Ftrl(beta=0, warm_start=True),
         Sgd(lars=0),
     ],
     ids=repr,

@@ -12,6 +12,8 @@ class Parameter:
     def __init__(self, device, optimizer, value):
         self.backend, self.optimizer, self.shape = backend_for(device), optimizer, value.shape
         self.rows = filled(self.backend, optimizer, value.reshape(len(value), -1), table=False)
+        for column, start in optimizer.initial_state.items():
+            self.rows.write(column, slice(0, len(value)), start)
         self.t, self.total = 0, optimizer.initial_sum
 
     def push(self, indices, values, lr=None):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import json
 import pickle
 
@@ -11,10 +12,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ps.errors import InvalidError
-from ps.optim import Adagrad, Adam, DecayAdagrad, Ema, Ftrl, Lars, Optimizer, Sgd, Storm, schedules
-from ps.optim.data import optimizer_from_json, to_json
+from ps.optim import (
+    Adagrad,
+    Adam,
+    AdamW,
+    DecayAdagrad,
+    Ema,
+    Ftrl,
+    Lars,
+    Optimizer,
+    Sgd,
+    Storm,
+    schedules,
+)
+from ps.optim.data import as_first_released, optimizer_from_json, to_json
 from ps.optim.fields import FLOAT_MAX
 from tests.kernels.backends import OPTIMIZERS
+from tests.optim.added import ADDED
 from tests.optim.golden import CASES, FOLDER, IGNORED_BETA2, Trajectory
 
 KINDS = [Sgd, Adagrad, Ftrl, Adam, Storm, DecayAdagrad]
@@ -24,7 +38,8 @@ COMPOSITE = schedules.Composite(schedules=[schedules.Exp(gamma=0.5)], num_iters=
 @pytest.mark.filterwarnings(IGNORED_BETA2)
 def test_settings_survive_json_pickle_and_copying():
     averaged = Adam(ema=Ema(0.5, teacher=0.9, end=7), schedule=COMPOSITE)
-    for optimizer in [averaged, *OPTIMIZERS.values(), *(Trajectory(n).optimizer for n in CASES)]:
+    golden = [Trajectory(name).optimizer for name in CASES]
+    for optimizer in [averaged, AdamW(weight_decay=0), *(OPTIMIZERS | ADDED).values(), *golden]:
         step = optimizer.step(3, sparse=True, ndim=2, total=1.0)  # This fills its caches.
         sent = optimizer_from_json(json.loads(json.dumps(to_json(optimizer))))
         for twin in (sent, pickle.loads(pickle.dumps(optimizer)), copy.deepcopy(optimizer)):
@@ -50,7 +65,7 @@ def test_equal_settings_are_equal_however_they_are_written():
         Sgd().lr = 1
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, AdamW])
 @pytest.mark.parametrize("bad", [-1, np.nan, np.inf, 1e39, 10**400, "0.1", [0.1], 1j])
 def test_every_field_is_checked(kind, bad):
     for field in dataclasses.fields(kind):
@@ -76,6 +91,7 @@ def test_every_field_is_checked(kind, bad):
         (lambda: Ema(0.5, step=0), "step"),
         (lambda: Ema(0.5, start=5, end=4), "at least start"),
         (lambda: Lars(trust=0), "trust"),
+        (lambda: optimizer_from_json({"type": "Adamw"}), "are Adagrad, Adam, AdamW, Decay"),
         (lambda: Optimizer(), "base class"),
         (lambda: schedules.Schedule(), "base class"),
         (lambda: schedules.Step(stepsize=1.5, gamma=1), "whole number"),
@@ -148,6 +164,7 @@ def test_only_plain_sgd_may_merge_what_it_was_told_not_to():
     assert Sgd(dedup=None).slice_dedup == "sum"
     assert Sgd(dedup=None, momentum=0.5).slice_dedup is None
     assert Sgd(dedup=None, lars=0.5).slice_dedup is None
+    assert Sgd(dedup=None, weight_decay=0.1).slice_dedup is None
 
 
 def test_schedules_where_caffe2_is_undefined():
@@ -157,3 +174,50 @@ def test_schedules_where_caffe2_is_undefined():
     warm = schedules.Cosine(min_lr=0, max_lr=1, period=1, t_mult=3, lr_shrink=1)
     # These are the steps at which it restarts.
     assert [warm.rate(1, (3**k - 1) // 2) for k in range(12)] == [1] * 12
+
+
+def test_the_first_releases_settings_are_stored_as_they_were():
+    for data in json.loads((FOLDER.parent / "optim" / "stored.json").read_text()):
+        optimizer = optimizer_from_json(data)
+        assert json.dumps(to_json(optimizer)) == json.dumps(data)
+        assert as_first_released(optimizer) == optimizer
+
+
+@pytest.mark.parametrize("dedup", ["sum", "mean", None])
+@pytest.mark.parametrize("name", ADDED)
+def test_the_first_release_is_told_of_an_optimizer_that_takes_the_same_gradients(name, dedup):
+    stored = json.loads((FOLDER.parent / "optim" / "stored.json").read_text())
+    known = {data["type"]: list(data) for data in stored}
+    optimizer = dataclasses.replace(ADDED[name], dedup=dedup)
+    nearest = as_first_released(optimizer)
+    assert list(to_json(nearest)) == known[type(nearest).__name__]
+    assert nearest.slice_dedup == optimizer.slice_dedup
+    for sparse in (False, True):
+        assert nearest.symbols(sparse) == optimizer.symbols(sparse)
+        assert bool(nearest.refusal(sparse)) == bool(optimizer.refusal(sparse))
+
+
+def test_an_optimizer_continues_only_state_that_means_the_same():
+    families = [
+        [Sgd(), Sgd(1, weight_decay=0.1, fold_rate=True, lars=0.5, nesterov=True)],
+        [Sgd(momentum=0.9), Sgd(1, momentum=0.5, nesterov=True, weight_decay=0.1)],
+        [Sgd(momentum=0.9, lars=0.5), Sgd(momentum=0.9, lars=0.1)],
+        [Sgd(momentum=0.9, lars=Lars(sparse=False))],
+        [Sgd(momentum=0.9, fold_rate=True), Sgd(momentum=0.9, fold_rate=True, lars=0.5)],
+        [Adagrad(), Adagrad(1, initial_accumulator=1, lars=0.5, schedule=COMPOSITE, dedup=None)],
+        [Adagrad(rowwise=True)],
+        [Adam(), Adam(1, beta1=0.5, epsilon=0.1, weight_decay=0.1), AdamW(ema=Ema(0.5))],
+        [Adam(rowwise=True), AdamW(rowwise=True)],
+        [Ftrl(), Ftrl(1, l1=1, warm_start=True)],
+        [Storm(), Storm(1, momentum=1, grad_sq_init=1)],
+        [DecayAdagrad(), DecayAdagrad(beta1=0.9)],
+    ]
+    for family, other in itertools.product(families, repeat=2):
+        for later, earlier in itertools.product(family, other):
+            assert later.continues(earlier) == (family is other), (later, earlier)
+
+
+def test_only_a_set_accumulator_starts_above_zero():
+    assert Adagrad(rowwise=True, initial_accumulator=0.5).initial_state == {"h": 0.5}
+    assert Adagrad(0, initial_accumulator=0.5).initial_state == {}
+    assert all(kind().initial_state == {} for kind in KINDS)

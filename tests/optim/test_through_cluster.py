@@ -116,7 +116,7 @@ def test_those_parameters_really_are_split(client_of):
     assert sorted(held() - before) == [6 * 12, 6 * 12, 7 * 12]  # The three are w, m and v.
 
 
-@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("name", [name for name in PAIRS if "accumulator" not in name])
 def test_agrees_with_torch(client_of, name):
     def create(optimizer, first):
         return Remote(client_of(3), optimizer, first, table=PAIRS[name][-1])
@@ -264,3 +264,18 @@ def test_a_full_gpu_refuses_the_push_and_loses_nothing():
         card.capacity = 1 << 30
         push(many)
         assert client.pull("t", many)[:, 0].tolist() == [-4.25] * 10 + [-1] * 49_990
+
+
+@pytest.mark.parametrize("penalties", [{}, {"l1": 0.1, "l2": 0.1}], ids=str)
+@pytest.mark.parametrize("kind", ["parameter", "float32", "bfloat16"])
+def test_a_warm_ftrl_keeps_given_and_assigned_weights(client_of, kind, penalties):
+    client, ids, ones = client_of(3), np.arange(2), np.ones((2, 7), np.float32)
+    options = {} if kind == "parameter" else {"table": True, "dtype": kind}
+    remote = Remote(client, ps.Ftrl(warm_start=True, **penalties), ones / 2, **options)
+    # Stochastic rounding may take a bfloat16 weight to its neighbour.
+    rtol = 2**-7 if kind == "bfloat16" else 1e-3
+    np.testing.assert_allclose(remote.push(ids, ones * 1e-6), 0.5, rtol=rtol)
+    assert (remote.push(ids, ones) < 0.495).all()
+    assigned = ones * np.float32([[5], [0]])
+    client.assign(remote.name, remote.ids, assigned)
+    np.testing.assert_allclose(remote.push(ids, ones * 1e-6), assigned, rtol=rtol, atol=1e-7)

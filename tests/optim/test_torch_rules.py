@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ps.optim import Adagrad, Adam, Sgd
+from ps.optim import Adagrad, Adam, AdamW, Sgd
 from tests.kernels.backends import DEVICES, normal
 from tests.optim.parameter import Parameter
 
@@ -30,6 +30,33 @@ PAIRS = {
     "adam-epsilon": (Adam(0.1, epsilon=0.1), optim.Adam, {"lr": 0.1, "eps": 0.1}, False),
     "sparse-adam": (Adam(), optim.SparseAdam, {}, True),
     "sparse-epsilon": (Adam(0.1, epsilon=0.1), optim.SparseAdam, {"lr": 0.1, "eps": 0.1}, True),
+    "sgd-decay": (Sgd(0.1, weight_decay=0.3), optim.SGD, {"lr": 0.1, "weight_decay": 0.3}, False),
+    "momentum-decay": (
+        Sgd(0.1, momentum=0.9, weight_decay=0.3),
+        optim.SGD,
+        {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.3},
+        False,
+    ),
+    "adam-decay": (Adam(weight_decay=0.3), optim.Adam, {"weight_decay": 0.3}, False),
+    "adamw": (AdamW(), optim.AdamW, {}, False),
+    "adamw-decay": (
+        AdamW(0.1, weight_decay=0.3),
+        optim.AdamW,
+        {"lr": 0.1, "weight_decay": 0.3},
+        False,
+    ),
+    "accumulator": (
+        Adagrad(initial_accumulator=2),
+        optim.Adagrad,
+        {"initial_accumulator_value": 2},
+        False,
+    ),
+    "accumulator-sparse": (
+        Adagrad(initial_accumulator=2),
+        optim.Adagrad,
+        {"initial_accumulator_value": 2},
+        True,
+    ),
 }
 
 
