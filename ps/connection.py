@@ -5,6 +5,7 @@ import numbers
 import os
 import secrets
 import threading
+from dataclasses import replace
 
 from ps import limits
 from ps.client.client import Client
@@ -12,6 +13,7 @@ from ps.client.session import ClientOptions, Session
 from ps.errors import AuthError, InvalidError
 from ps.kernels.wire import ENCODINGS
 from ps.protocol.clock import SYSTEM_CLOCK
+from ps.protocol.namespaces import DEFAULT, as_namespace
 from ps.slices import as_choice, as_integer
 from ps.tls import Tls
 from ps.transport.addresses import join_address, split_address
@@ -31,6 +33,7 @@ def connect(
     timeout: float = 60.0,
     wire: str = "float32",
     tls: Tls | None = None,
+    namespace: str | None = None,
 ) -> Client:
     """Connect to the cluster at `address` (default: `SHARDWELL_ADDRESS`).
 
@@ -44,12 +47,17 @@ def connect(
     timeout: the seconds that a call may go without progress, waiting for other workers included.
     wire: "bfloat16" or "float16" halves the bytes of gradients and pulled rows, by rounding them.
     tls: default: from the `SHARDWELL_TLS_*` variables.
+    namespace: each has its own names, group of workers and checkpoints, so that jobs can share a
+        cluster. It is no barrier between users. Default: `SHARDWELL_NAMESPACE`, else "default".
     """
     address = address or os.environ.get("SHARDWELL_ADDRESS")
     if not address:
         raise InvalidError("no address: pass cluster.address, or set SHARDWELL_ADDRESS")
     address = join_address(*split_address(address))
     options = _options(mode, rank, workers, max_staleness, timeout, wire)
+    if namespace is None:
+        namespace = os.environ.get("SHARDWELL_NAMESPACE", "").strip() or DEFAULT
+    options = replace(options, namespace=as_namespace(namespace))
     if token is None:
         token = os.environ.get("SHARDWELL_TOKEN", "").strip() or find_token(address)
     network = Network(token, transport=transport, tls=tls or Tls.from_environment())

@@ -17,6 +17,7 @@ from ps.arrays import Ints
 BUCKET_BITS = 12
 BUCKETS = 1 << BUCKET_BITS
 BUCKET_SHIFT = np.uint64(64 - BUCKET_BITS)
+BUCKET_HASHES = 1 << (64 - BUCKET_BITS)  # A bucket has so many consecutive hashes.
 SPREAD = -1  # The home of a table or parameter of which every shard holds a part.
 
 _Runs = TypeVar("_Runs", int, Ints)

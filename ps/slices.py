@@ -77,6 +77,12 @@ def as_integer(value: Any, what: str, low: int, high: int) -> int:
     return int(value)
 
 
+def as_flag(value: Any, what: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidError(f"{what} must be True or False, not {value!r:.80}")
+    return bool(value)
+
+
 def as_choice(value: Any, what: str, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InvalidError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")

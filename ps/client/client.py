@@ -1,31 +1,35 @@
 """The public client, which checks each call's arguments and runs the calls in order."""
 
-import contextlib
 import os
 import secrets
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from types import EllipsisType
 from typing import Any, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from ps import limits
 from ps.arrays import NO_INTS, Floats
 from ps.bags import BagGradient, Bags, Features
-from ps.client import arguments, creating
+from ps.client import arguments
 from ps.client.call_queue import CallQueue
+from ps.client.declarations import CatalogClient, Declaration, may_still, warn_if_wiped
 from ps.client.session import Session
-from ps.errors import InvalidError, UnavailableError
-from ps.kernels import wire
+from ps.errors import InvalidError
 from ps.kernels.backend import WEIGHTS
 from ps.optim import Optimizer
 from ps.optim.initializers import Initializer
-from ps.protocol.messages import Answer, Message
-from ps.protocol.spec import DEFAULT_COUNTERS, DEFAULT_INIT, SOURCES, Spec
-from ps.protocol.v1.ps_pb2 import Inspect, Request, Save, Scale
-from ps.slices import GradientSlice, as_choice, as_ids, as_integer, as_values
+from ps.protocol.catalog import Entry
+from ps.protocol.deadline import Deadline
+from ps.protocol.messages import Answer
+from ps.protocol.namespaces import DEFAULT
+from ps.protocol.scans import ScanBatch, ScanPlan
+from ps.protocol.spec import DEFAULT_COUNTERS, DEFAULT_INIT, SOURCES
+from ps.protocol.v1.ps_pb2 import Erase, Inspect, Request, Restore, Save, Scale
+from ps.slices import GradientSlice, as_choice, as_flag, as_ids, as_integer
 from ps.storage.fs.paths import absolute, as_path
 
 Gradients: TypeAlias = Mapping[str, ArrayLike | GradientSlice | BagGradient]
@@ -45,6 +49,7 @@ class Client:
     def __init__(self, session: Session) -> None:
         self._session, self._directory = session, session.directory
         self._calls = CallQueue()
+        self._catalog = CatalogClient(session, self._calls)
         # A script that ends without closing must not keep its group waiting.
         self._close = weakref.finalize(self, self._calls.close, session.close)
 
@@ -59,6 +64,10 @@ class Client:
     @property
     def workers(self) -> int:
         return self._session.options.workers
+
+    @property
+    def namespace(self) -> str:
+        return self._directory.namespace or DEFAULT
 
     def create_table(
         self,
@@ -88,10 +97,10 @@ class Client:
         max_rows, evict: beyond so many rows, evict the least recently ("lru") or least often
             ("lfu") updated.
         """
-        spec = Spec(
-            name=name,
-            is_table=True,
-            shape=(dim,),
+        declaration = Declaration.of_table(
+            name,
+            dim,
+            rows,
             optimizer=optimizer,
             init=init,
             seed=seed,
@@ -102,19 +111,47 @@ class Client:
             evict=evict,
             counters=counters,
         )
-        if rows is None:
-            self._create(spec, None, None)
-        elif isinstance(rows, tuple | list) and len(rows) == 2:
-            part = arguments.rows(spec, *rows)
-            self._create(spec, part.values, part.ids)
-        else:
-            raise InvalidError(f"rows of {name!r} must be a pair (ids, values)")
+        self._catalog.create(declaration)
 
     def create_parameter(self, name: str, value: ArrayLike, *, optimizer: Optimizer | None) -> None:
         """Make a parameter with the shape of `value`, unless it exists: the first value wins."""
-        first = as_values(value, name)
-        spec = Spec(name=name, is_table=False, shape=first.shape, optimizer=optimizer)
-        self._create(spec, first.reshape(-1), None)
+        self._catalog.create(Declaration.of_parameter(name, value, optimizer))
+
+    def alter(
+        self,
+        name: str,
+        *,
+        optimizer: Optimizer | EllipsisType | None = ...,
+        min_count: int | EllipsisType = ...,
+        max_age: int | EllipsisType | None = ...,
+        max_rows: int | EllipsisType | None = ...,
+        evict: str | EllipsisType = ...,
+        counters: int | EllipsisType = ...,
+        reset_state: bool = False,
+    ) -> None:
+        """Change the given settings of a table or parameter, at one step on all shards.
+
+        The weights stay, and so does state that means the same to the new optimizer. One that needs
+        other state takes `reset_state=True`, which starts it as if it were new. `optimizer=None`
+        freezes the name, and keeps its state for a later optimizer.
+        """
+        given = {
+            "optimizer": optimizer,
+            "min_count": min_count,
+            "max_age": max_age,
+            "max_rows": max_rows,
+            "evict": evict,
+            "counters": counters,
+        }
+        settings = {key: value for key, value in given.items() if value is not ...}
+        self._catalog.alter(name, settings, as_flag(reset_state, "reset_state"))
+
+    def drop(self, name: str, *names: str) -> None:
+        """Remove tables or parameters, all or none, and free their memory and their names.
+
+        Other clients that have used such a name get an error until they declare it again.
+        """
+        self._catalog.drop(arguments.as_names([name, *names]))
 
     def pull(
         self, name: str, ids: ArrayLike | Bags | None = None, *, source: str = "weights"
@@ -137,7 +174,8 @@ class Client:
                 return self._session.pull(checked, deadline)
             as_choice(source, "source", SOURCES)  # It is checked even if no name is wanted.
             for name in checked:
-                self._directory.entry(name, deadline).spec.column_of(source)
+                if source not in self._directory.entry(name, deadline).spec.averages:
+                    self._latest(name, deadline).spec.column_of(source)
             return {n: self._session.pull_column(n, ids, source)[0] for n, ids in checked.items()}
 
     def push(self, gradients: Gradients, *, lr: Rates = None) -> None:
@@ -175,12 +213,65 @@ class Client:
         """`push_pull` in the background, of a copy."""
         return self._submit(gradients, wanted, lr)
 
-    def assign(self, name: str, ids: ArrayLike | None, values: ArrayLike) -> None:
-        """Overwrite rows, or with `ids=None` a whole parameter. Optimizer state stays as it is."""
+    def assign(
+        self, name: str, ids: ArrayLike | None, values: ArrayLike, *, reset_state: bool = False
+    ) -> None:
+        """Overwrite rows, or with `ids=None` a whole parameter.
+
+        Their optimizer state and averages stay as they are, or with `reset_state` start afresh.
+        """
         with self._calls:
             deadline = self._session.deadline()
-            spec = arguments.spec_of(self._directory, name, deadline)
-            self._session.push(arguments.assignment(spec, ids, values), None, deadline)
+            push = arguments.assignment(self._directory, name, ids, values, reset_state, deadline)
+            spec, assigned = push.entries[name].spec, push.parts[0].values
+            self._session.push(push, None, deadline)
+        warn_if_wiped(spec, assigned, "the assigned values", stacklevel=3)
+
+    def delete(self, name: str, ids: ArrayLike) -> None:
+        """Remove a table's rows with their state and averages, so that they read as initial rows.
+
+        Ids that have no row are passed over. The files hold the rows until `erase`.
+        """
+        with self._calls:
+            deadline = self._session.deadline()
+            self._session.push(
+                arguments.deletion(self._directory, name, ids, deadline), None, deadline
+            )
+
+    def contains(self, name: str, ids: ArrayLike) -> NDArray[np.bool_]:
+        """Whether each id has a stored row in a table, in the shape of `ids`."""
+        with self._calls:
+            entry = arguments.entry_of(self._directory, name, self._session.deadline())
+            entry.spec.check_table("contains")
+            return self._session.rows.contains(entry, as_ids(ids, name))
+
+    def scan(
+        self,
+        name: str,
+        *,
+        state: bool = False,
+        source: str = "weights",
+        batch_rows: int | None = None,
+    ) -> Iterator[ScanBatch]:
+        """Stream a table's stored rows in batches of `(ids, rows)`, in no particular order.
+
+        With `state`, a batch is `(ids, rows, state)`, with the symbols of `Client.state` as keys.
+        A batch has about 4 MB, or at most `batch_rows` rows. Training and scaling may go on: a row
+        that exists throughout comes exactly once, as it is when its batch is read.
+        """
+        with self._calls:
+            entry = self._latest(name, self._session.deadline())
+        batches = self._session.rows.scan(entry, ScanPlan(entry.spec, state, source, batch_rows))
+
+        def in_turn() -> Iterator[ScanBatch]:
+            while True:
+                with self._calls:
+                    batch = next(batches, None)
+                if batch is None:
+                    return
+                yield batch
+
+        return in_turn()
 
     def state(self, name: str, ids: ArrayLike | None = None) -> dict[str, Any]:
         """The step count as "step", and the optimizer's state under the symbols of its formula.
@@ -189,45 +280,85 @@ class Client:
         """
         with self._calls:
             deadline, pull = self._session.deadline(), self._session.pull_column
-            spec = arguments.spec_of(self._directory, name, deadline)
+            arguments.entry_of(self._directory, name, deadline)
             rows = None if ids is None else as_ids(ids, name)
             _, progress = pull(name, NO_INTS, WEIGHTS)
+            spec = self._directory.entry(name, deadline).spec  # The pull has noticed any `alter`.
             state: dict[str, Any] = {"step": progress.step}
-            if spec.optimizer and (rows is not None or not spec.is_table):
-                sparse = spec.is_table or progress.sparse or bool(spec.optimizer.refusal(False))
-                for symbol, column in spec.optimizer.symbols(sparse).items():
+            if (optimizer := spec.state_optimizer) and (rows is not None or not spec.is_table):
+                sparse = spec.is_table or progress.sparse or bool(optimizer.refusal(False))
+                for symbol, column in optimizer.symbols(sparse).items():
                     state[symbol] = pull(name, rows, column)[0]
             if progress.HasField("sum"):
                 state["S"] = progress.sum
             return state
 
     def parameters(self) -> dict[str, dict[str, Any]]:
-        """How each table and parameter was declared, as JSON data."""
+        """How each table and parameter of the namespace is declared, as JSON data."""
         self._calls.check()
         self._directory.load(self._session.deadline())
-        return {name: entry.spec.to_json() for name, entry in self._directory.view.entries.items()}
+        return {
+            name: entry.spec.declaration() for name, entry in self._directory.view.entries.items()
+        }
 
-    def save(self, path: Path, *, base: Path | None = None) -> dict[str, Any]:
+    def save(
+        self, path: Path, *, base: Path | None = None, names: Iterable[str] | None = None
+    ) -> dict[str, Any]:
         """Write a checkpoint to a folder or an fsspec URL. Other workers can go on training.
 
-        With `base`, an earlier checkpoint, only what has changed since is written. Returns the
-        checkpoint's "path", and the "bytes" and table "rows" that were written.
+        It has all of the namespace, or only these `names`. With `base`, an earlier checkpoint, only
+        what has changed since is written. Returns the checkpoint's "path", and the "bytes" and
+        table "rows" that were written.
         """
         with self._calls:
             self._session.settle(self._session.deadline())
         save = Save(id=secrets.token_hex(8), path=self._path(path))
         if base is not None:
             save.base = self._path(base)
-        with _may_still(f"The checkpoint may still be written to {save.path}, with later pushes"):
+        if names is not None:
+            save.names.extend(arguments.as_names(names))
+        with may_still(f"The checkpoint may still be written to {save.path}, with later pushes"):
             saved = dict(self._ask(Request(save=save)).json())
         with self._calls:
             self._session.audit(self._session.deadline())
         return saved
 
+    def restore(
+        self,
+        path: Path,
+        *,
+        names: Iterable[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+    ) -> list[str]:
+        """Bring back a checkpoint's tables and parameters, with their settings, state and steps.
+
+        It takes all of them, or only these `names`, and leaves the cluster's others as they are.
+        `rename` gives some another name. Training goes on while they load, and then all are put in
+        place at one step; after an error, none is. Returns their names in the cluster.
+        """
+        restore = Restore(path=self._path(path))
+        if names is not None:
+            restore.names.extend(arguments.as_names(names))
+        if rename is not None:
+            restore.rename.update(arguments.renaming(rename))
+        return self._catalog.restore(restore)
+
+    def erase(self) -> dict[str, Any]:
+        """Rewrite the state folder, so that no file holds what has been deleted or dropped.
+
+        It covers all namespaces, and replaces the periodic checkpoints in that folder by new ones.
+        Other checkpoints keep what they have; "checkpoints" lists those that are in the folder.
+        """
+        with self._calls:
+            self._session.settle(self._session.deadline())
+            self._session.audit(self._session.deadline())
+        with may_still("Deleted rows may still be in the files; repeating the call is safe"):
+            return dict(self._ask(Request(erase=Erase(id=secrets.token_hex(8)))).json())
+
     def scale(self, shards: int) -> None:
         """Change the number of shards. Workers pause meanwhile, and notice nothing else."""
         count = as_integer(shards, "shards", 1, limits.SHARDS)
-        with _may_still(f"The cluster may still be scaled to {count} shards; status() will tell"):
+        with may_still(f"The cluster may still be scaled to {count} shards; status() will tell"):
             self._ask(Request(scale=Scale(id=secrets.token_hex(8), shards=count)))
         self._directory.refresh(self._session.deadline())
 
@@ -248,19 +379,14 @@ class Client:
     def __reduce__(self) -> Any:
         raise InvalidError("a client cannot be copied or pickled; call ps.connect() where needed")
 
-    def _create(self, spec: Spec, values: Floats | None, ids: Any) -> None:
-        self._calls.check()
-        if values is not None and wire.exceeds(values, wire.LARGEST[wire.FLOAT32]):
-            raise InvalidError(
-                f"the first value of {spec.name!r} has NaN or infinity (or too much for float32)"
-            )
-        if spec.name not in self._directory.view.entries and values is not None:
-            self._directory.load(self._session.deadline())  # This may save sending the value.
-        if spec.name not in self._directory.view.entries:
-            with _may_still(f"{spec.name!r} may still be created; repeating the call is safe"):
-                deadline = self._session.deadline()
-                creating.create(self._directory.coordinator, spec, values, ids, deadline)
-        self._directory.entry(spec.name, self._session.deadline()).spec.check_same(spec)
+    def _latest(self, name: str, deadline: Deadline) -> Entry:
+        """Returns a name's entry for a call that depends on its optimizer, which others may alter.
+
+        It asks a shard, which sends the client to the coordinator only if there has been an edit.
+        """
+        arguments.entry_of(self._directory, name, deadline)
+        self._session.pull_column(name, NO_INTS, WEIGHTS)
+        return self._directory.entry(name, deadline)
 
     def _submit(self, gradients: Gradients | None, wanted: Wanted | None, lr: Rates) -> Future[Any]:
         """Checks and copies the arguments now, and queues the push, the pull or both."""
@@ -286,22 +412,10 @@ class Client:
     def _ask(self, request: Request) -> Answer:
         """Sends a request to the coordinator, without waiting for the client's other calls."""
         self._calls.check()
-        message = Message(request.SerializeToString())
+        message = self._directory.message(request)
         return self._directory.coordinator.call(message, self._session.deadline())
 
     def _path(self, path: Path) -> str:
         """Makes a path absolute, unless the cluster has a checkpoint root to resolve it against."""
         text = as_path(path)
         return as_path(absolute(text)) if self._directory.any_path else text
-
-
-@contextlib.contextmanager
-def _may_still(outcome: str) -> Iterator[None]:
-    """Adds `outcome` to a timeout's message.
-
-    The coordinator goes on with its work when the client that asked for it has given up.
-    """
-    try:
-        yield
-    except UnavailableError as error:
-        raise UnavailableError(f"{error}. {outcome}") from None

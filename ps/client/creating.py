@@ -8,35 +8,35 @@ import numpy as np
 
 from ps import limits
 from ps.arrays import NO_BYTES, NO_INTS, Bytes, Floats, Ints
+from ps.client.directory import Directory
 from ps.client.routing import check_size
 from ps.errors import InvalidError
 from ps.protocol.deadline import Deadline
-from ps.protocol.messages import Message
 from ps.protocol.payloads import pack_rows
-from ps.protocol.peer import Peer
 from ps.protocol.spec import Spec
 from ps.protocol.v1.ps_pb2 import Create, Reply, Request
 
 
 def create(
-    coordinator: Peer, spec: Spec, values: Floats | None, ids: Ints | None, deadline: Deadline
-) -> None:
-    """Creates what `spec` declares. `values` is flat, and for a table has a row for each id."""
-    request = Create(spec=json.dumps(spec.to_json()), split_bytes=_split_bytes())
+    directory: Directory, spec: Spec, values: Floats | None, ids: Ints | None, deadline: Deadline
+) -> bool:
+    """Creates what `spec` declares, and returns False if it existed.
+
+    `values` is flat, and for a table has a row for each id.
+    """
+    request = Create(spec=json.dumps(spec.declaration()), split_bytes=_split_bytes())
 
     def ask(payload: Bytes) -> Reply:
-        message = Message(Request(create=request).SerializeToString(), payload)
-        return coordinator.call(message, deadline).reply
+        message = directory.message(Request(create=request), payload)
+        return directory.coordinator.call(message, deadline).reply
 
     if values is None:
-        ask(NO_BYTES)
-        return
+        return ask(NO_BYTES).created
     keys = NO_INTS if ids is None else ids.reshape(-1)
     request.rows = len(keys)
     check_size(None, values.nbytes + keys.nbytes)
     if values.nbytes + keys.nbytes <= limits.PIECE_BYTES:
-        ask(_packed(values, keys))
-        return
+        return ask(_packed(values, keys)).created
     request.id, rows = secrets.token_hex(8), values.reshape(-1, spec.width)
     count, furthest = spec.rows_in_a_piece, 0
     reply = ask(NO_BYTES)
@@ -45,6 +45,7 @@ def create(
         # After a restart the coordinator asks for the first piece again, which is no progress.
         deadline.note(create, furthest := max(first, furthest))
         reply = ask(_packed(rows[first : first + count], keys[first : first + count]))
+    return reply.created
 
 
 def _packed(values: Floats, ids: Ints) -> Bytes:

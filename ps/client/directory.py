@@ -1,14 +1,14 @@
 """Keeps a client's view of the cluster up to date by asking the coordinator."""
 
 import contextlib
-import difflib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
-from ps.errors import ConflictError, Error, NotFoundError, UnavailableError
+from ps.arrays import NO_BYTES, Bytes
+from ps.errors import ConflictError, Error, InvalidError, NotFoundError, UnavailableError
 from ps.layout import Layout
-from ps.protocol.catalog import Entry
+from ps.protocol.catalog import Entry, replaced_name, unknown_name
 from ps.protocol.deadline import Deadline
 from ps.protocol.messages import Answer, Message, error_from
 from ps.protocol.peer import Peer
@@ -16,9 +16,16 @@ from ps.protocol.spec import Spec
 from ps.protocol.transport import Endpoint
 from ps.protocol.v1 import ps_pb2
 from ps.protocol.v1.ps_pb2 import Describe, Reply, Request
-from ps.protocol.view import ShardInfo, View
+from ps.protocol.view import REVISION, ShardInfo, View
 
 _ATTEMPT_SECONDS = 2.0
+
+
+class _Entries(dict[str, Entry]):
+    """A view's catalog. A call may look up a name that an earlier view had."""
+
+    def __missing__(self, name: str) -> Entry:
+        raise NotFoundError(f"{name!r} has been dropped; create it again before you use it")
 
 
 class Directory:
@@ -27,9 +34,11 @@ class Directory:
     It is safe for several threads, because `view` is immutable and is replaced whole.
     """
 
-    def __init__(self, coordinator: Peer) -> None:
-        self.coordinator = coordinator
-        self.view = View("", Layout(0, 0, ()), (), {})
+    def __init__(self, coordinator: Peer, namespace: str = "") -> None:
+        self.coordinator, self.namespace = coordinator, namespace
+        self.view = View("", Layout(0, 0, ()), (), _Entries(), namespace)
+        # The `Entry.created` of each name that this client has declared or used.
+        self.declared: dict[str, int] = {}
         # These are as in the coordinator's latest `View`, which ps.proto describes.
         self.ready = self.any_path = self.unlogged = False
 
@@ -51,20 +60,41 @@ class Directory:
         return True
 
     def entry(self, name: str, deadline: Deadline) -> Entry:
-        """Returns the catalog's entry for a name, or raises `NotFoundError`."""
+        """Returns the entry of a name that a call is about to use, and holds the client to it.
+
+        It raises if there is none, or if the client has used an earlier one of that name.
+        """
+        if (entry := self.view.entries.get(name)) is None:
+            entry = self.look_up(name, deadline)
+        if self.declared.setdefault(name, entry.created) != entry.created:
+            raise replaced_name(name)
+        return entry
+
+    def look_up(self, name: str, deadline: Deadline) -> Entry:
+        """Returns whatever has that name now, or raises `NotFoundError`."""
         if name not in self.view.entries:
             self.load(deadline)  # Another worker may have created it.
         entries = self.view.entries
-        if name not in entries:
-            close = difflib.get_close_matches(str(name), entries, 1)
-            advice = f"did you mean {close[0]!r}?" if close else "create it first"
-            raise NotFoundError(f"there is no table or parameter {name!r}; {advice}")
+        if name not in entries and name not in self.declared:
+            raise unknown_name(name, entries, self.namespace)
         return entries[name]
+
+    def check(self, view: View, names: Iterable[str]) -> None:
+        """Raises unless the view still has what the client means by each of these names."""
+        for name in names:
+            created = view.entries[name].created
+            if self.declared.get(name, created) != created:
+                raise replaced_name(name)
+
+    def message(self, request: Request, payload: Bytes = NO_BYTES) -> Message:
+        """Addresses a request to the coordinator."""
+        request.namespace, request.revision = self.namespace, REVISION
+        return Message(request.SerializeToString(), payload)
 
     def applied_by(self, version: int, client: str, number: int, deadline: Deadline) -> set[int]:
         """Returns the shards that had applied a push when that version of the map was replaced."""
         describe = Describe(known_version=version, client=client, number=number)
-        message = Message(Request(describe=describe).SerializeToString())
+        message = self.message(Request(describe=describe))
         return set(self.coordinator.call(message, deadline).reply.view.applied)
 
     def lost_by(
@@ -72,7 +102,7 @@ class Directory:
     ) -> list[int] | None:
         """Returns how many of a client's pushes each shard of that map lost, or None if unknown."""
         describe = Describe(known_version=version, client=client, acknowledged=acknowledged)
-        message = Message(Request(describe=describe).SerializeToString())
+        message = self.message(Request(describe=describe))
         return list(self._attempt_twice(deadline, message).reply.view.lost) or None
 
     def _attempt(self, deadline: Deadline, message: Message) -> Answer:
@@ -93,9 +123,11 @@ class Directory:
         view = self.view
         while True:
             known = Describe(known_version=view.layout.version, known_parameters=len(view.entries))
-            reply = ask(Message(Request(describe=known).SerializeToString())).reply
+            reply = ask(self.message(Request(describe=known))).reply
             if view.cluster not in ("", reply.view.cluster):
-                raise ConflictError("another cluster has taken this address; connect again")
+                raise ConflictError("another cluster has taken this address; call ps.connect again")
+            if reply.view.namespace != self.namespace:
+                raise InvalidError("this cluster's release has no namespaces; upgrade its servers")
             view = _merged(view, reply.view)
             if len(view.entries) >= reply.view.parameter_count:
                 break
@@ -113,12 +145,12 @@ def _merged(old: View, news: ps_pb2.View) -> View:
     layout = old.layout
     if not same_map:
         layout = Layout(news.map_version, len(news.shards), tuple(news.owners))
-    entries = dict(old.entries) if same_map else {}
+    entries = _Entries(old.entries if same_map else {})
     for parameter in news.parameters:
         spec = Spec.from_json(json.loads(parameter.spec))
-        entries[spec.name] = Entry(spec, parameter.home)
+        entries[spec.name] = Entry(spec, parameter.home, parameter.created, parameter.restored)
     shards = tuple(
         ShardInfo(Endpoint(s.address, s.tcp, s.local), s.epoch, s.failure, s.message)
         for s in news.shards
     )
-    return View(news.cluster, layout, shards, entries)
+    return View(news.cluster, layout, shards, entries, old.namespace)

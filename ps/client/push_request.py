@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ps import limits
-from ps.arrays import NO_BYTES, Bytes, Floats, Ints
+from ps.arrays import NO_BYTES, NO_INTS, Bytes, Floats, Ints
 from ps.bags import Bags
 from ps.client.bag_sharding import add_bags
 from ps.client.pull_request import PullRequest, Scratch
-from ps.client.routing import Purpose, Router, check_size, merge_rule
+from ps.client.routing import Purpose, Router, check_size, divide, merge_rule
 from ps.errors import InvalidError
 from ps.kernels import copying, wire
 from ps.kernels.routing.bags import safe_magnitude
@@ -211,6 +211,30 @@ class PushRequest:
         )
 
 
+class DeleteRequest:
+    """The ids of one deletion, divided among the shards of one version of the map."""
+
+    def __init__(self, view: View, parts: Sequence[PushPart]) -> None:
+        self._names = [part.name for part in parts]
+        # For each shard that has any of the ids, they are listed for each part in turn.
+        self._ids: dict[int, list[Ints]] = {}
+        for place, part in enumerate(parts):
+            assert part.ids is not None
+            for shard, own in divide(view.layout, part.ids).items():
+                self._ids.setdefault(shard, [NO_INTS] * len(parts))[place] = part.ids[own]
+        self.sizes = {shard: 8 * sum(map(len, ids)) for shard, ids in self._ids.items()}
+        for shard, size in self.sizes.items():
+            check_size(shard, size)
+
+    def pack(self, template: Push) -> dict[int, tuple[Request, Bytes]]:
+        packed = {}
+        for shard, ids in self._ids.items():
+            request = Request(push=template)
+            request.push.parts.CopyFrom(Parts(names=self._names, counts=map(len, ids)))
+            packed[shard] = request, np.concatenate(ids).view(np.uint8)
+        return packed
+
+
 def _shard_bags(router: Router, view: View, part: PushPart, purpose: Purpose) -> ShardedBags | None:
     """Returns a part's partial bags, if the shards can be left to merge their gradients."""
     spec, bags = view.entries[part.name].spec, part.bags
@@ -224,30 +248,3 @@ def _shard_bags(router: Router, view: View, part: PushPart, purpose: Purpose) ->
     # A sum that overflows has to be found here, before any shard has applied its part.
     safe = safe_magnitude(spec.optimizer.gradient_limit, len(bags.ids), bags.largest_weight)
     return None if sharded is None or wire.exceeds(part.values, safe) else sharded
-
-
-def remainder(parts: Sequence[PushPart], view: View, applied: set[int]) -> list[PushPart]:
-    """Returns what is left of a push that those shards of an earlier map have applied."""
-    layout, rest = view.layout, []
-    for part in parts:
-        entry = view.entries[part.name]
-        holders = set(entry.holders(layout))
-        if not holders & applied:
-            rest.append(part)
-        elif holders - applied:
-            spec = entry.spec
-            ids = np.arange(spec.rows) if part.ids is None else part.ids.reshape(-1)
-            owners = (
-                layout.owners_of(ids)
-                if spec.is_table
-                else layout.owners_of_rows(spec.rows, entry.home, ids)
-            )
-            left = ~np.isin(owners, list(applied))
-            if part.bags is not None:
-                bags = part.bags.keeping(left)
-                rest.append(PushPart(part.name, bags.ids, part.values, True, bags=bags))
-                continue
-            values = part.values.reshape(-1, spec.width)[left].reshape(-1)
-            dense = part.dense or part.ids is None
-            rest.append(PushPart(part.name, ids[left], values, True, dense))
-    return rest

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -74,7 +74,7 @@ class RoutingPlan:
         self.bag_widths = [spec.width for spec in bag_specs]
         rules = [
             PartRule(_width(spec, column), spec.rows, home, merge_rule(spec, purpose))
-            for spec, home in map(entries.__getitem__, names)
+            for spec, home, *_ in map(entries.__getitem__, names)
         ]
         self.rules = RoutingRules(owners, rules)
         # Plans with the same key route the same ids alike.
@@ -109,7 +109,9 @@ class RoutingPlan:
 class Router:
     """Makes plans, routes and sharded bags, and keeps the latest. For one thread at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, check: Callable[[View, Names], None] = lambda view, names: None) -> None:
+        """`check` may refuse the names of a plan that is about to be made."""
+        self._check = check
         self._owners: BucketOwners | None = None
         self._plans: dict[tuple[object, ...], RoutingPlan] = {}
         # Each route is kept under its ids' bytes, its plan's `route_key` and its counts of ids.
@@ -131,6 +133,7 @@ class Router:
         key = view.layout.version, names, whole, purpose, bagged, column
         if plan := self._plans.get(key):
             return plan
+        self._check(view, names + whole + bagged)
         if len(self._plans) >= _KEPT_PLANS:
             self._plans.clear()
         owners = self._owners_in(view.layout)
@@ -188,6 +191,18 @@ def check_size(shard: int | None, size: int) -> None:
             f"this call would move {size:,} bytes to or from {peer}, and the limit is "
             f"{limits.MESSAGE_BYTES:,}; split it"
         )
+
+
+def divide(layout: Layout, ids: Ints) -> dict[int, Ints | slice]:
+    """Returns the places in `ids` of each shard's own, for the shards that have any."""
+    if layout.shards == 1 or not len(ids):
+        return {0: slice(None)} if len(ids) else {}
+    owners = layout.owners_of(ids).astype(np.int16)  # Sixteen bits are sorted in linear time.
+    counts = np.bincount(owners)
+    if counts[-1] == len(ids):
+        return {len(counts) - 1: slice(None)}
+    places = np.split(np.argsort(owners, kind="stable"), np.cumsum(counts[:-1]))
+    return {shard: own for shard, own in enumerate(places) if len(own)}
 
 
 def merge_rule(spec: Spec, purpose: Purpose) -> int:

@@ -2,15 +2,16 @@
 
 import contextlib
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
+from ps.arrays import Bytes
 from ps.client.directory import Directory
 from ps.client.membership import Membership
+from ps.client.pending import PendingPush, remainder
 from ps.client.pull_request import PullRequest
-from ps.client.push_request import PushPart, PushRequest, remainder
+from ps.client.push_request import DeleteRequest, PushRequest
 from ps.client.receipts import Receipts
-from ps.client.routing import Purpose, Router
+from ps.client.routing import Purpose, Router, RoutingPlan
 from ps.errors import Error, InvalidError, LimitError, NonFiniteWarning
 from ps.protocol.caller import Caller, MapChanged, Outcome
 from ps.protocol.clock import Clock
@@ -20,28 +21,10 @@ from ps.protocol.rounds import finish_round
 from ps.protocol.v1.ps_pb2 import Apply, Attend, Push, Request
 from ps.protocol.view import LEADER, View
 
+_APPLY = Push.APPLY
 _SPARE_SECONDS = 1.0  # What a shard says it has to spare is believed for this long.
 _SPARE_MARGIN = 16  # Other workers count on the same spare memory, so a push leaves this factor.
 _HEADER_BYTES = 512  # An estimate of a log record's size allows this much for each name.
-
-
-@dataclass(slots=True)
-class PendingPush:
-    """A push whose arguments are checked, and how far it has got."""
-
-    parts: Sequence[PushPart]
-    lr: Mapping[str, float]
-    assigning: bool = False
-    number: int = 0  # A client numbers its pushes, so that a shard can recognise a repeat.
-    view: View | None = None  # The view under which `outcome` came about.
-    outcome: Outcome = field(default_factory=Outcome)
-    committed: bool = False  # It may have had an effect that `outcome` does not show.
-    staged: Collection[int] = ()  # The shards of `view` on which a synchronous push was staged.
-
-    @property
-    def begun(self) -> bool:
-        """Whether any shard may have applied it."""
-        return bool(self.committed or self.outcome.answers or self.outcome.unsure)
 
 
 class PushSender:
@@ -85,7 +68,7 @@ class PushSender:
                     f"this push was not sent, because the one before is unfinished: {error}"
                 ) from None
             pull = None  # The map may have changed.
-        if self._membership and not push.assigning:
+        if self._membership and push.action == _APPLY:
             self._membership.claim_rank(self._caller, deadline)
         if self._membership and not self._membership.synchronous:
             pull = None  # The pull has to come after the wait for slower workers.
@@ -121,7 +104,7 @@ class PushSender:
         self, push: PendingPush, deadline: Deadline, pull: PullRequest | None
     ) -> dict[int, Answer]:
         """Sends a push under each new map until it is done, and keeps it if it fails halfway."""
-        membership = None if push.assigning else self._membership
+        membership = self._membership if push.action == _APPLY else None
         step = self._run_round if membership and membership.synchronous else self._deliver
         try:
             while True:
@@ -178,35 +161,70 @@ class PushSender:
     def _deliver(
         self, push: PendingPush, view: View, deadline: Deadline, pull: PullRequest | None
     ) -> dict[int, Answer]:
-        """Has each shard apply its part of an asynchronous push or an assignment."""
+        """Has each shard apply its part of an asynchronous push, assignment or deletion."""
         version = view.layout.version
         if push.view and push.view.layout.version != version:
             self._rebase(push, push.view, deadline)
+        if push.version != version:
+            push.adapt(view)
         self._follow(version)
         push.view = push.view or view  # Earlier answers may be from incarnations that have died.
-        encoding = 0 if push.assigning else self._encoding
-        purpose: Purpose = "assign" if push.assigning else "push"
-        push_request = PushRequest(self._router, view, push.parts, purpose, encoding)
-        template = self._template(push, Push.ASSIGN if push.assigning else Push.APPLY, encoding)
-        if push.committed:
-            template.resumed.extend(part.name for part in push.parts if part.resumed)
-            template.dense_rows.extend(part.name for part in push.parts if part.dense)
-        if len(push_request.plan.shards) > 1 or push.committed:
-            if not push.begun and self._is_risky(push_request):
-                self._caller.exchange(version, push_request.checks(template, pull), deadline)
-            template.checked = True
-        messages, packed = {}, push_request.pack(self._caller.scratch, template, pull)
+        plan = None
+        if push.action == Push.DELETE:
+            packed = self._pack_deletion(push, view, deadline)
+        else:
+            plan, packed = self._pack(push, view, deadline, pull)
+        messages = {}
         for shard, (request, payload) in packed.items():
             request.push.acknowledged = self.receipts.count(shard)
             into = pull.reply_buffer(shard) if pull and shard in pull.shards else None
             messages[shard] = Message(request.SerializeToString(), payload, into)
         answers = self._caller.exchange(version, messages, deadline, push.outcome)
         self._acknowledge(push)
-        push_request.plan.accepted = True
+        if plan:
+            plan.accepted = True
         until = self._clock.monotonic() + _SPARE_SECONDS
         for shard, (reply, _) in answers.items():
             self._spare[shard] = until, reply.spare_memory, reply.spare_log
         return answers
+
+    def _pack(
+        self, push: PendingPush, view: View, deadline: Deadline, pull: PullRequest | None
+    ) -> tuple[RoutingPlan, dict[int, tuple[Request, Bytes]]]:
+        """Returns each shard's request, once all have said that they have room, if in doubt."""
+        applies = push.action == _APPLY
+        encoding = self._encoding if applies else 0
+        purpose: Purpose = "push" if applies else "assign"
+        push_request = PushRequest(self._router, view, push.parts, purpose, encoding)
+        template = self._template(push, push.action, encoding)
+        if push.reset_state:
+            template.reset_state = True
+        if push.committed:
+            template.resumed.extend(part.name for part in push.parts if part.resumed)
+            template.dense_rows.extend(part.name for part in push.parts if part.dense)
+        if len(push_request.plan.shards) > 1 or push.committed:
+            if not push.begun and self._is_risky(push_request):
+                checks = push_request.checks(template, pull)
+                self._caller.exchange(view.layout.version, checks, deadline)
+            template.checked = True
+        return push_request.plan, push_request.pack(self._caller.scratch, template, pull)
+
+    def _pack_deletion(
+        self, push: PendingPush, view: View, deadline: Deadline
+    ) -> dict[int, tuple[Request, Bytes]]:
+        deletion, now = DeleteRequest(view, push.parts), self._clock.monotonic()
+        spare = {shard: self._spare.get(shard, (0.0, 0, 0)) for shard in deletion.sizes}
+        risky = any(
+            now > until or 2 * (deletion.sizes[shard] + _HEADER_BYTES) > log
+            for shard, (until, _, log) in spare.items()
+        )
+        if risky and len(spare) > 1 and not push.begun:
+            template = self._template(push, Push.CHECK, 0)
+            template.deleting = True
+            checks = deletion.pack(template).items()
+            messages = {s: Message(check.SerializeToString(), ids) for s, (check, ids) in checks}
+            self._caller.exchange(view.layout.version, messages, deadline)
+        return deletion.pack(self._template(push, Push.DELETE, 0))
 
     def _is_risky(self, push_request: PushRequest) -> bool:
         """Whether one shard might refuse what another takes, so that all must be asked first."""
@@ -252,11 +270,13 @@ class PushSender:
         if (old := push.view) and old.layout.version != version:
             asked = old.layout.version, self._client, push.number, deadline
             if push.committed and self._directory.applied_by(*asked):
-                # The scaling that replaced the map has finished the round.
+                # The move that replaced the map has finished the round.
                 self.receipts.add(old, push.number, push.staged)
                 self._round = round_
                 return {}
-            push.view = None
+            push.view, push.committed = None, False
+        if push.version != version:
+            push.adapt(view)
         self._follow(version)
         push_request = PushRequest(self._router, view, push.parts, "stage", self._encoding)
         template = self._template(push, Push.STAGE, self._encoding)

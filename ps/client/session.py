@@ -10,10 +10,12 @@ from ps.arrays import Floats, Ints
 from ps.bags import Features
 from ps.client.directory import Directory
 from ps.client.membership import Membership
+from ps.client.pending import PendingPush
 from ps.client.pieces import pull_in_pieces
 from ps.client.pull_request import PullRequest, Selection
 from ps.client.routing import Router
-from ps.client.sender import PendingPush, PushSender
+from ps.client.scanning import RowReader
+from ps.client.sender import PushSender
 from ps.errors import Error, LostPushWarning, OutOfMemoryError
 from ps.kernels import wire
 from ps.protocol.caller import Caller, MapChanged
@@ -38,6 +40,7 @@ class ClientOptions:
     max_staleness: int | None = None
     timeout: float = 60.0
     wire: str = "float32"
+    namespace: str = ""
 
 
 class Session:
@@ -50,9 +53,11 @@ class Session:
         self, address: str, client: str, options: ClientOptions, transport: Transport, clock: Clock
     ) -> None:
         self.options, self._clock = options, clock
-        self.directory = Directory(Peer(transport, Endpoint(address), "the coordinator"))
+        coordinator = Peer(transport, Endpoint(address), "the coordinator")
+        self.directory = Directory(coordinator, options.namespace)
         self._caller = Caller(transport, self.directory)
-        self._router = Router()
+        self._router = Router(self.directory.check)
+        self.rows = RowReader(self._caller, self.directory, self.deadline)
         self._encoding = wire.ENCODINGS.index(options.wire)
         self.membership: Membership | None = None
         if options.mode == "sync" or options.max_staleness is not None:

@@ -3,11 +3,11 @@
 import hashlib
 from dataclasses import replace
 
-from ps.coordinator.placement import SPLIT_BYTES, Placer
+from ps.coordinator.placement import Placer
 from ps.coordinator.state import ClusterState, RestoredCheckpoint
 from ps.coordinator.state_file import FILE, read_state
 from ps.errors import ConflictError, Error, StorageError
-from ps.layout import SPREAD, Layout
+from ps.layout import Layout
 from ps.protocol.catalog import Entry
 from ps.settings import Settings
 from ps.storage.checkpoint.manifest import Checkpoint
@@ -44,7 +44,8 @@ def starting_state(settings: Settings, shards: int, folder: Folder, opener: Open
             )
         raise ConflictError(
             f"{folder.path} already holds a cluster, which restoring {settings.restore} would "
-            "overwrite; leave out restore to resume it, or choose an empty state_dir"
+            "overwrite; leave out restore to resume it, and call client.restore(path) to roll it "
+            "back, or choose an empty state_dir"
         )
     records = tuple(replace(record, endpoint=None, starts=0) for record in state.shard_records)
     return replace(
@@ -78,8 +79,7 @@ def _new_cluster(settings: Settings, shards: int, opener: Opener) -> ClusterStat
     if saved.shards == shards:
         state = replace(state, layout=replace(saved.layout, version=1))
     for name, record in saved.parameters.items():
-        split_bytes = 0 if record.home == SPREAD else SPLIT_BYTES
-        entries[name] = placer.add(placer.place(record.spec, split_bytes))
+        entries[name] = placer.place_restored(record.spec, record.home)
     restored = RestoredCheckpoint(checkpoint.path, manifest.id)
     return replace(
         state, entries=entries, checkpoint_generation=saved.checkpoint_generation, restored=restored

@@ -20,7 +20,7 @@ from ps.protocol.catalog import Entry
 from ps.protocol.control import CreateStore, DropStore, FillStore
 from ps.protocol.messages import Retry
 from ps.protocol.payloads import pack_rows, unpack_rows
-from ps.protocol.spec import Spec
+from ps.protocol.spec import HISTORY, Spec
 from ps.protocol.v1.ps_pb2 import Create
 
 
@@ -32,11 +32,30 @@ class _Rows(NamedTuple):
     ids: Ints
 
 
-def read_spec(request: Create) -> Spec:
+def read_spec(namespace: str, request: Create) -> Spec:
     try:
-        return Spec.from_json(json.loads(request.spec))
+        data = json.loads(request.spec)
+        spec = Spec.from_json(data)
     except (json.JSONDecodeError, RecursionError) as error:
         raise InvalidError(f"the spec is not JSON: {error}") from None
+    if ours := [key for key in HISTORY if key in data]:
+        raise InvalidError(f"a {data['kind']} has no option {ours[0]!r}")
+    return spec.moved(namespace)
+
+
+def check_room(state: ClusterState, specs: Iterable[Spec]) -> None:
+    """Raises unless the catalog can take those of the specs that it does not have."""
+    count = len(state.entries)
+    for spec in specs:
+        if (entry := state.entries.get(spec.qualified_name)) is None:
+            count += 1
+        elif entry.spec.namespace != spec.namespace:
+            raise InvalidError(f"the name {spec.name!r} is reserved; choose another")
+    if count > limits.PARAMETERS:
+        raise LimitError(
+            f"a cluster holds at most {limits.PARAMETERS:,} tables and parameters; "
+            "client.drop makes room"
+        )
 
 
 class Catalog:
@@ -51,19 +70,21 @@ class Catalog:
 
     def has(self, spec: Spec) -> bool:
         """Returns whether it exists, and raises if its name exists with another spec."""
-        if entry := self._state_file.state.entries.get(spec.name):
-            entry.spec.check_same(spec)
-        return entry is not None
+        entry = self._state_file.state.entries.get(spec.qualified_name)
+        if entry is None or entry.spec.namespace != spec.namespace:
+            return False
+        entry.spec.check_same(spec)
+        return True
 
-    def create(self, spec: Spec, request: Create, value: Bytes | Upload) -> None:
+    def create(self, spec: Spec, request: Create, value: Bytes | Upload) -> bool:
         """Makes it on the shards that will hold it, and only then enters it in the catalog.
 
-        Nobody learns of it before that, so a failed attempt can be overwritten.
+        Nobody learns of it before that, so a failed attempt can be overwritten. Returns False if it
+        exists already.
         """
         if self.has(spec):
-            return
-        if len(self._state_file.state.entries) >= limits.PARAMETERS:
-            raise LimitError(f"a cluster holds at most {limits.PARAMETERS:,} tables and parameters")
+            return False
+        check_room(self._state_file.state, [spec])
         count = request.rows if spec.is_table else spec.rows
         whole = None
         if isinstance(value, Upload):
@@ -78,6 +99,7 @@ class Catalog:
         placer = self._placer_for(state)
         split_bytes = request.split_bytes if request.HasField("split_bytes") else SPLIT_BYTES
         entry = placer.place(spec, split_bytes)
+        entry = entry._replace(created=serial, rewritten=state.checkpoint_generation)
         try:
             self._create_stores(state, entry, whole)
             self._fill_stores(state, entry, pieces, count)
@@ -85,11 +107,14 @@ class Catalog:
             with contextlib.suppress(Error):
                 self._caller.tell(entry.holders(state.layout), DropStore(serial), seconds=2.0)
             raise
-        self._state_file.update(entries={**state.entries, spec.name: entry}, creating=None)
+        self._state_file.update(
+            entries={**state.entries, spec.qualified_name: entry}, creating=None
+        )
         placer.add(entry)
+        return True
 
     def clean_up(self) -> None:
-        """Frees what the shards hold of a create that the last coordinator left unfinished."""
+        """Frees what the shards hold of a create or restore that was left unfinished."""
         state = self._state_file.state
         if state.creating is not None:
             self._caller.tell(range(state.layout.shards), DropStore(state.creating))
@@ -115,7 +140,7 @@ class Catalog:
         self, state: ClusterState, entry: Entry, pieces: Iterable[_Rows], count: int
     ) -> None:
         """Sends a first value of `count` rows, a piece at a time."""
-        layout, spec = state.layout, entry.spec
+        layout, spec, name = state.layout, entry.spec, entry.spec.qualified_name
         for number, piece in enumerate(pieces, 1):
             last, messages = piece.first + len(piece.values) == count, {}
             for shard in entry.holders(layout):
@@ -123,7 +148,7 @@ class Catalog:
                 # The last piece makes a table evict, so every shard gets it even if it is empty.
                 if rows or (last and spec.is_table):
                     messages[shard] = FillStore(
-                        layout.version, state.serial, spec.name, number, last, first, rows, data
+                        layout.version, state.serial, name, number, last, first, rows, data
                     )
             self._caller.tell_each(messages)
             self._caller.advance()

@@ -1,4 +1,4 @@
-"""Takes a checkpoint of the whole cluster, on request or periodically.
+"""Takes a checkpoint of a namespace, on request or periodically.
 
 The leader holds back synchronous rounds while every shard marks the instant that it will save. The
 shards then write their chunks while training goes on, and the coordinator writes the manifest last.
@@ -9,9 +9,9 @@ import hashlib
 import logging
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from ps.coordinator.shard_caller import ShardCaller
 from ps.coordinator.state import ClusterState, LastCheckpoint
@@ -37,7 +37,8 @@ from ps.storage.fs.folder import Folder, Opener
 _ATTEMPTS = 8  # A shard that restarts spoils one attempt.
 _HOLD_SECONDS = 15.0  # Rounds go on by themselves after this long, should the coordinator die.
 _DISCARD_SECONDS = 2.0
-_PERIODIC = "periodic-"  # The name of every periodic checkpoint starts with this.
+PERIODIC = "periodic-"  # The name of every periodic checkpoint starts with this.
+NAMESPACE_FOLDER = "namespace-"  # Those of any namespace but the default are in such a folder.
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +49,16 @@ class SaveResult(TypedDict):
     path: str
     bytes: int
     rows: int
+
+
+class _Save(NamedTuple):
+    """What is to be saved. The keys of `entries` are plain names."""
+
+    namespace: str
+    entries: dict[str, Entry]
+    path: str
+    base: Checkpoint | None
+    based: list[str]  # These names build on the base. There is none unless some do.
 
 
 class Checkpointer:
@@ -66,11 +77,14 @@ class Checkpointer:
         self._periodic_at = clock.monotonic()  # When the last periodic save ended.
         self.periodic_error: str | None = None  # Why it failed. Any thread may read this.
 
-    def save(self, path: str, base_path: str | None = None) -> SaveResult:
-        """Saves everything or, with a base, what has changed since that checkpoint."""
+    def save(
+        self, namespace: str, path: str, base_path: str | None = None, names: Sequence[str] = ()
+    ) -> SaveResult:
+        """Saves these names, or all. With a base, it saves what has changed since that."""
         started = self._clock.monotonic()
         try:
-            saved = self._save(path, base_path)
+            save = self._plan(namespace, path, base_path, names)
+            saved = self._save(save)
         except Error as error:
             seconds = self._clock.monotonic() - started
             _log.warning("the save to %s failed after %.2f s: %s", path, seconds, error)
@@ -78,7 +92,7 @@ class Checkpointer:
         _log.info(
             "saved %s%s: %s bytes in %.2f s",
             saved["path"],
-            f" as an increment on {base_path}" if base_path else "",
+            f" as an increment on {base_path}" if save.base else "",
             f"{saved['bytes']:,}",
             self._clock.monotonic() - started,
         )
@@ -92,43 +106,68 @@ class Checkpointer:
             return False
         if self._clock.monotonic() - self._periodic_at < every:
             return False
-        now = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-        try:
-            self.save(f"{folder}/{_PERIODIC}{now}-{state.checkpoint_generation + 1}")
-            prune(folder, self._settings.checkpoint_keep, _PERIODIC, self._opener)
-            self.periodic_error = None
-        except Error as error:
-            _log.warning("the periodic checkpoint failed: %s", error)
-            self.periodic_error = str(error)
-        self._periodic_at = self._clock.monotonic()
+        failure = None
+        for namespace in state.namespaces:
+            try:
+                self.save_periodic(folder, namespace, self._settings.checkpoint_keep)
+            except Error as error:
+                _log.warning("the periodic checkpoint failed: %s", error)
+                failure = str(error)
+        self.periodic_error, self._periodic_at = failure, self._clock.monotonic()
         return True
 
-    def _save(self, path: str, base_path: str | None) -> SaveResult:
-        base = Checkpoint.open(base_path, opener=self._opener) if base_path else None
-        if base:
-            _check_base(self._state_file.state, base, path)
-        folder = self._opener(path)
+    def save_periodic(self, top: str, namespace: str, keep: int) -> None:
+        """Takes a namespace's periodic checkpoint, and prunes all but the newest `keep`."""
+        folder = f"{top}/{NAMESPACE_FOLDER}{namespace}" if namespace else top
+        now = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+        generation = self._state_file.state.checkpoint_generation + 1
+        self.save(namespace, f"{folder}/{PERIODIC}{now}-{generation}")
+        prune(folder, keep, PERIODIC, self._opener)
+
+    def _plan(
+        self, namespace: str, path: str, base_path: str | None, names: Sequence[str]
+    ) -> _Save:
+        state = self._state_file.state
+        entries = {name: state.entry(namespace, name) for name in names}
+        entries = entries or state.namespaces.get(namespace, {})
+        if not base_path:
+            return _Save(namespace, entries, path, None, [])
+        base = Checkpoint.open(base_path, opener=self._opener)
+        _check_base(state, namespace, base, path)
+        saved = base.manifest.state
+        based = [
+            name
+            for name, entry in entries.items()
+            if name in saved.parameters
+            and saved.checkpoint_generation > max(entry.rewritten, state.erased)
+        ]
+        return _Save(namespace, entries, path, base if based else None, based)
+
+    def _save(self, save: _Save) -> SaveResult:
+        folder, file = self._opener(save.path), self._state_file
         for _ in range(_ATTEMPTS):
-            if manifest := self._attempt(folder, path, base):
+            if manifest := self._attempt(folder, save):
+                last = LastCheckpoint(folder.path, manifest.created)
                 with contextlib.suppress(Error):  # Only the status needs this.
-                    self._state_file.update(
-                        checkpoint=LastCheckpoint(folder.path, manifest.created)
-                    )
+                    if save.namespace:
+                        file.update(checkpoints={**file.state.checkpoints, save.namespace: last})
+                    else:
+                        file.update(checkpoint=last)
                 return SaveResult(
                     path=folder.path,
                     bytes=sum(chunk.bytes for chunk in manifest.chunks),
                     rows=sum(chunk.rows for chunk in manifest.chunks if chunk.kind == "rows"),
                 )
-        raise UnavailableError(f"could not save {path}: shards kept restarting")
+        raise UnavailableError(f"could not save {save.path}: shards kept restarting")
 
-    def _attempt(self, folder: Folder, path: str, base: Checkpoint | None) -> Manifest | None:
+    def _attempt(self, folder: Folder, save: _Save) -> Manifest | None:
         """Returns the committed manifest, or None if a restart spoiled the attempt."""
         generation = self._state_file.state.checkpoint_generation + 1
         state = self._state_file.update(checkpoint_generation=generation)
         id_ = hashlib.sha256(f"{state.cluster} {state.run} {generation}".encode()).hexdigest()[:16]
         manifest = None
         try:
-            if manifest := self._write_chunks(state, id_, path, base):
+            if manifest := self._write_chunks(state, id_, save):
                 commit_checkpoint(folder, manifest, self._opener)
         except NoAnswerError:
             raise  # The manifest may still arrive, and would need its chunks.
@@ -142,23 +181,31 @@ class Checkpointer:
                 _discard(folder, id_)
         return manifest
 
-    def _write_chunks(
-        self, state: ClusterState, id_: str, path: str, base: Checkpoint | None
-    ) -> Manifest | None:
+    def _write_chunks(self, state: ClusterState, id_: str, save: _Save) -> Manifest | None:
         """Has the shards write. Returns the manifest for their chunks, unless one restarted."""
         caller, shards = self._caller, range(state.layout.shards)
-        begin = BeginSave(id_, state.checkpoint_generation, path, names=list(state.entries))
+        namespace, entries, path, base, based = save
+        names = [entries[name].spec.qualified_name for name in dict.fromkeys([*based, *entries])]
+        begin = BeginSave(
+            id_,
+            state.checkpoint_generation,
+            path,
+            names=names,
+            based=len(based),
+            namespace=namespace,
+        )
         if base:
             saved = base.manifest.state
             generation = None if saved.ahead_of_state else saved.checkpoint_generation
             begin = replace(begin, base=base.path, base_generation=generation)
         try:
             try:
-                caller.finish_round(caller.tell([LEADER], HoldRounds(_HOLD_SECONDS))[LEADER])
+                decision = caller.tell([LEADER], HoldRounds(_HOLD_SECONDS, namespace))[LEADER]
+                caller.finish_round(namespace, decision)
                 begun = caller.tell(shards, begin).values()
             finally:
                 with contextlib.suppress(Error):
-                    caller.tell([LEADER], HoldRounds(0.0), seconds=5.0)
+                    caller.tell([LEADER], HoldRounds(0.0, namespace), seconds=5.0)
             if len({reply.round for reply in begun}) > 1:
                 return None
             written = caller.tell(shards, PollSave(id_)).values()
@@ -169,8 +216,10 @@ class Checkpointer:
             state.checkpoint_generation,
             state.layout.shards,
             state.layout,
-            {name: _merge_parts(entry, begun) for name, entry in state.entries.items()},
+            {name: _merge_parts(entry, begun) for name, entry in entries.items()},
             any(reply.ahead_of_state for reply in written),
+            namespace,
+            frozenset(base.manifest.state.parameters if base else ()) & (entries.keys() - based),
         )
         chunks = [chunk for reply in written for chunk in reply.chunks]
         link = (base.path, base.manifest.id) if base else None
@@ -179,11 +228,11 @@ class Checkpointer:
 
 def _merge_parts(entry: Entry, begun: Collection[SaveBegun]) -> StoreRecord:
     """Describes a whole table or parameter, from what the shards said of their parts."""
-    name = entry.spec.name
+    name = entry.spec.qualified_name
     parts = [reply.stores[name] for reply in begun if name in reply.stores]
     # Asynchronous pushes may have reached some shards and not yet others.
     latest, rows = max(parts, key=lambda part: part.step), sum(part.rows for part in parts)
-    return StoreRecord(entry.spec, entry.home, rows, latest.step, latest.sum, latest.sparse)
+    return StoreRecord.of(Entry(entry.spec.moved(""), entry.home), rows, latest.progress)
 
 
 def _discard(folder: Folder, id_: str) -> None:
@@ -201,17 +250,22 @@ def _discard(folder: Folder, id_: str) -> None:
     ended.wait(_DISCARD_SECONDS)
 
 
-def _check_base(state: ClusterState, base: Checkpoint, path: str) -> None:
+def _check_base(state: ClusterState, namespace: str, base: Checkpoint, path: str) -> None:
     """Refuses a base against which the rows' tags cannot tell what has changed."""
     saved = base.manifest.state
     age = state.checkpoint_generation - saved.checkpoint_generation
     restored = state.restored is not None and state.restored.id == base.manifest.id
+    advice = "save a full checkpoint, with client.save(path) and no base"
     if not (restored or (saved.cluster == state.cluster and age >= 0)):
         raise ConflictError(
             f"{base.path} cannot be the base: this cluster neither saved it nor started from it; "
-            "save a full checkpoint"
+            + advice
+        )
+    if namespace != ("" if restored else saved.namespace):
+        raise ConflictError(
+            f"{base.path} is of another namespace, and cannot be the base; {advice}"
         )
     if age >= GENERATION_MASK - _ATTEMPTS:
-        raise ConflictError(f"{base.path} is too many saves ago; save a full checkpoint")
+        raise ConflictError(f"{base.path} is too many saves ago; {advice}")
     if any(link.path == path for link in base.chain):
         raise ConflictError(f"an increment cannot replace its own base {path}; use another path")

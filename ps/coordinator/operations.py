@@ -1,4 +1,4 @@
-"""The coordinator's queue of slow operations: creating, saving and scaling, one at a time."""
+"""The coordinator's queue of slow operations, such as saves, which run one at a time."""
 
 import logging
 import threading
@@ -21,7 +21,8 @@ _log = logging.getLogger(__name__)
 class Operation:
     """One piece of slow work that a client has asked for, and then its outcome."""
 
-    run: Callable[[], object] | None  # It returns JSON data, and is None once it has finished.
+    # It returns a `Reply` or JSON data, and is None once it has finished.
+    run: Callable[[], object] | None
     upload: Upload | None = None  # A create has one if its first value comes in pieces.
     result: object = None
     error: Exception | None = None
@@ -73,7 +74,8 @@ class OperationQueue:
                 del self._operations[key]
         if operation.error:
             raise operation.error
-        return Answer.of_json(operation.result)
+        result = operation.result
+        return Answer(result) if isinstance(result, Reply) else Answer.of_json(result)
 
     def run_next(self) -> bool:
         """Runs the oldest unfinished operation, and returns whether there was one."""

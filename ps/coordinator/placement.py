@@ -36,3 +36,13 @@ class Placer:
         if spec.is_table or (large and spec.may_split and self.fits(spread)):
             return spread
         return Entry(spec, self._bytes.index(min(self._bytes)))
+
+    def keep_or_place(self, spec: Spec, home: int) -> Entry:
+        """Leaves it at that home, unless its optimizer needs it whole on one shard."""
+        if home == SPREAD and not (spec.is_table or spec.may_split):
+            return self.add(self.place(spec))
+        return Entry(spec, home)
+
+    def place_restored(self, spec: Spec, saved_home: int) -> Entry:
+        """What was spread when it was saved is spread again, if there are rows for all shards."""
+        return self.add(self.place(spec, 0 if saved_home == SPREAD else SPLIT_BYTES))

@@ -12,7 +12,11 @@ from typing import Any, NamedTuple, Self
 from ps.errors import UnavailableError
 from ps.protocol.push_history import Receipt, missing
 
-KEPT_VERSIONS = 16  # A client that sleeps through more moves cannot learn its push's fate.
+# A client that sleeps through more moves than are kept cannot learn its push's fate. At least the
+# first number of them are. Edits of the catalog can come in quick runs, during which few clients
+# push, so more are kept while they and their summaries are fewer than the second.
+KEPT_VERSIONS = 16
+KEPT_SUMMARIES = 1024
 
 
 class PushCount(NamedTuple):
@@ -58,15 +62,19 @@ def with_version(
     summaries: PushSummaries, version: int, pushes: dict[str, PushSummary]
 ) -> PushSummaries:
     """Returns the summaries with one more version's, and without the oldest if there are many."""
-    return dict([*summaries.items(), (version, pushes)][-KEPT_VERSIONS:])
+    kept = [*summaries.items(), (version, pushes)]
+    size = sum(1 + len(clients) for _, clients in kept)
+    while len(kept) > KEPT_VERSIONS and size > KEPT_SUMMARIES:
+        size -= 1 + len(kept.pop(0)[1])
+    return dict(kept)
 
 
 def applied_by(summaries: PushSummaries, version: int, client: str, number: int) -> Sequence[int]:
     """Returns the shards that had applied a client's push when that version of the map ended."""
     if version not in summaries:
         raise UnavailableError(
-            f"the cluster was scaled more than {KEPT_VERSIONS} times during one push, whose fate "
-            "is unknown"
+            f"the cluster was scaled or changed more than {len(summaries)} times during one push, "
+            "whose fate is unknown"
         )
     summary = summaries[version].get(client, _NO_PUSHES)
     return summary.applied_by if summary.number == number else ()

@@ -1,4 +1,4 @@
-"""Changes the number of shards, in the phases that `MovePhase` lists.
+"""Changes the number of shards or edits the catalog, in the phases that `MovePhase` lists.
 
 The phase is on disk, so a restarted coordinator carries on. If copying fails, the old map is
 committed under a new version. Either way the old version ends, and clients learn the fate of their
@@ -7,35 +7,36 @@ pushes from `ps.coordinator.push_summary`.
 
 import contextlib
 import logging
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
+from ps.coordinator.freezing import freeze
 from ps.coordinator.memory import share_of
-from ps.coordinator.move import FreezePoint, Move, MovePhase
+from ps.coordinator.move import CatalogEdit, Move, MovePhase
 from ps.coordinator.placement import Placer
-from ps.coordinator.push_summary import PushSummary, with_version
+from ps.coordinator.push_summary import with_version
 from ps.coordinator.registry import ShardRegistry
 from ps.coordinator.shard_caller import ShardCaller
-from ps.coordinator.state import ClusterState
+from ps.coordinator.state import ClusterState, EditOutcome
 from ps.coordinator.state_file import StateFile
 from ps.errors import Error, LimitError, StorageError, UnavailableError
 from ps.layout import Layout
 from ps.protocol.catalog import Entry
 from ps.protocol.clock import Clock
 from ps.protocol.control import (
+    AwaitSnapshots,
     CommitMove,
+    DropStore,
     FetchChunk,
-    Freeze,
-    Frozen,
     GetStatus,
     MoveCursor,
+    PrepareEdits,
     PrepareMove,
     RemoveShard,
     SetMemoryShare,
     Thaw,
 )
-from ps.protocol.view import LEADER
+from ps.protocol.dropped import with_names
 
 _log = logging.getLogger(__name__)
 
@@ -67,12 +68,22 @@ class Resharder:
         move = Move(MovePhase.START, state.layout.resized(shards), homes, state.serial + 1)
         self._state_file.update(move=move, serial=move.attempt)
 
+    def plan_edit(self, edit: CatalogEdit) -> None:
+        """Records a move for `resume` that edits the catalog and leaves the buckets in place."""
+        state = self._state_file.state
+        homes = {name: entry.home for name, entry in edit.applied_to(state.entries).items()}
+        target = replace(state.layout, version=state.layout.version + 1)
+        move = Move(MovePhase.START, target, homes, state.serial + 1, edit=edit)
+        self._state_file.update(move=move, serial=move.attempt)
+
     def resume(self) -> None:
         """Finishes or abandons the move. After an error the move may remain, for another call."""
         state, started = self._state_file.state, self._clock.monotonic()
         if state.move is None:
             return
         what = f"scaling from {state.layout.shards} to {state.move.target.shards} shards"
+        if edit := state.move.edit:
+            what = _describe(edit)
         try:
             self._run_phases()
         except Error as error:
@@ -90,13 +101,15 @@ class Resharder:
                     move = replace(move, phase=MovePhase.FREEZE)
                 case MovePhase.FREEZE:
                     try:
-                        point = self._freeze(state, move)
+                        point = freeze(state, move.attempt, self._caller)
                         move = replace(move, phase=MovePhase.COPY, freeze_point=point)
                     except (LimitError, StorageError) as error:
                         failure, move = error, replace(move, phase=MovePhase.THAW)
                 case MovePhase.THAW:
                     thaw = Thaw(state.layout.version, move.attempt)
                     self._caller.tell(range(state.layout.shards), thaw)
+                    if move.edit and move.edit.staged:
+                        self._caller.tell(range(state.layout.shards), DropStore(move.edit.serial))
                     self._give_up(state)
                     break
                 case MovePhase.COPY:
@@ -113,11 +126,11 @@ class Resharder:
             raise failure
 
     def _start(self, state: ClusterState) -> None:
-        """Starts the new shards, and waits until every shard answers."""
+        """Starts the new shards, and waits until every shard is ready to stop writes."""
         try:
             for index in range(state.layout.shards, state.running_shards):
                 self._start_shard(index)
-            self._caller.tell(range(state.running_shards), GetStatus())
+            self._caller.tell(range(state.running_shards), AwaitSnapshots())
         except Error:
             self._give_up(state)
             raise
@@ -127,19 +140,15 @@ class Resharder:
         added = [*range(state.layout.shards, state.running_shards)]
         self._state_file.update(move=None, retired=added)
 
-    def _freeze(self, state: ClusterState, move: Move) -> FreezePoint:
-        shards, freeze = range(state.layout.shards), Freeze(state.layout.version, move.attempt)
-        decision = self._caller.tell(shards, freeze)[LEADER].decision
-        self._caller.finish_round(decision)
-        # Finishing the round may have changed where the shards stand, so they are asked again.
-        return _freeze_point(state, self._caller.tell(shards, freeze), decision.round)
-
     def _copy(self, state: ClusterState, move: Move) -> None:
-        entries = _moved_entries(state, move)
+        entries = move.carried(state.entries)
         self._send_shares(state, state.running_shards)
         prepare = PrepareMove(state.layout.version, move.target, list(entries.values()))
         self._caller.tell(range(state.running_shards), prepare)
         self._fetch_all(state.layout.version, _sources(state, move.target, entries))
+        if move.edit and move.edit.stores:
+            edits = PrepareEdits(state.layout.version, move.edit.stores)
+            self._caller.tell(range(state.layout.shards), edits)
 
     def _fetch_all(self, version: int, sources: dict[int, list[int]]) -> None:
         """Has every taker fetch from each of its sources in turn, a chunk at a time."""
@@ -174,10 +183,14 @@ class Resharder:
     def _commit(self, state: ClusterState, move: Move) -> None:
         version, point = state.layout.version, move.freeze_point
         assert point
+        layout, progress = move.target, point.progress
         if move.abandoned:
-            layout, entries = replace(state.layout, version=version + 1), state.entries
+            layout = replace(state.layout, version=version + 1)
+        elif edit := move.edit:
+            state = _edited(state, edit)
+            progress = progress | {one.spec.qualified_name: one.progress for one in edit.staged}
         else:
-            layout, entries = move.target, _moved_entries(state, move)
+            state = replace(state, entries=move.carried(state.entries))
         self._send_shares(state, layout.shards)
         commit = CommitMove(
             version,
@@ -186,7 +199,9 @@ class Resharder:
             state.checkpoint_generation,
             point.round,
             rollbacks=sum(point.rollbacks[layout.shards :]),
-            progress=point.progress,
+            rounds=point.rounds,
+            dropped=state.dropped,
+            progress=progress,
         )
         self._caller.tell(range(layout.shards), commit)
         retired = [*range(layout.shards, state.running_shards)]
@@ -194,7 +209,14 @@ class Resharder:
             self._caller.tell(retired, RemoveShard(version), seconds=2.0)
         summaries = with_version(state.push_summaries, version, point.pushes)
         self._state_file.update(
-            layout=layout, entries=entries, push_summaries=summaries, move=None, retired=retired
+            layout=layout,
+            entries=state.entries,
+            dropped=state.dropped,
+            outcomes=state.outcomes,
+            creating=None,
+            push_summaries=summaries,
+            move=None,
+            retired=retired,
         )
 
     def _send_shares(self, state: ClusterState, shards: int) -> None:
@@ -208,32 +230,11 @@ class Resharder:
         self._caller.tell_each({i: SetMemoryShare(share) for i, share in shares.items() if share})
 
 
-def _freeze_point(state: ClusterState, frozen: Mapping[int, Frozen], round: int) -> FreezePoint:
-    """Merges the shards' replies, which differ where a push had reached only some of them."""
-    histories = {shard: reply.history.receipts() for shard, reply in frozen.items()}
-    pushes = {}
-    behind = Counter[tuple[str, int]]()  # The steps that a shard has yet to take, by name.
-    for client in sorted({client for history in histories.values() for client in history}):
-        receipts = {s: history[client] for s, history in histories.items() if client in history}
-        pushes[client] = summary = PushSummary.of(receipts)
-        if unreached := frozen.keys() - summary.applied_by:
-            stepped = {name for shard in summary.applied_by for name in receipts[shard].stepped}
-            behind.update((name, shard) for name in stepped for shard in unreached)
-    # A half-applied push counts as a step from now on. Its rest will come marked as `resumed`.
-    progress = {}
-    for name, entry in state.entries.items():
-        parts = {shard: frozen[shard].progress[name] for shard in entry.holders(state.layout)}
-        step = max(part.step + behind[name, shard] for shard, part in parts.items())
-        progress[name] = replace(max(parts.values(), key=lambda part: part.step), step=step)
-    return FreezePoint(pushes, progress, round, tuple(one.rollbacks for one in frozen.values()))
-
-
 def _sources(state: ClusterState, target: Layout, moved: dict[str, Entry]) -> dict[int, list[int]]:
     """Returns, for each shard that gains anything, the shards that it gains from."""
     pairs = set(zip(target.owners, state.layout.owners, strict=True))
     for name, new in moved.items():
-        old = state.entries[name]
-        if not new.spec.is_table:
+        if (old := state.entries.get(name)) and not new.spec.is_table:
             spans = {shard: old.span(state.layout, shard) for shard in old.holders(state.layout)}
             for taker in new.holders(target):
                 start, stop = new.span(target, taker)
@@ -246,5 +247,19 @@ def _sources(state: ClusterState, target: Layout, moved: dict[str, Entry]) -> di
     return sources
 
 
-def _moved_entries(state: ClusterState, move: Move) -> dict[str, Entry]:
-    return {name: entry._replace(home=move.homes[name]) for name, entry in state.entries.items()}
+def _edited(state: ClusterState, edit: CatalogEdit) -> ClusterState:
+    specs = (state.entries[name].spec for name in edit.dropped)
+    names = [spec.name for spec in specs if not spec.namespace]
+    return replace(
+        state,
+        entries=edit.applied_to(state.entries),
+        dropped=with_names(state.dropped, names, state.layout.version + 1),
+        outcomes=state.outcomes_with(edit.id, EditOutcome(serial=edit.serial)),
+    )
+
+
+def _describe(edit: CatalogEdit) -> str:
+    verb = "dropping" if edit.dropped else "restoring" if edit.staged else "altering"
+    names = edit.dropped or [entry.spec.qualified_name for entry in edit.entries]
+    shown = ", ".join(repr(name.lstrip("\0").replace("\0", "/")) for name in names[:3])
+    return f"{verb} {shown}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")

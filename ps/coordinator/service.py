@@ -1,10 +1,8 @@
 """Keeps the catalog and the map, and directs what involves all shards. It is off the data path."""
 
-import json
 import logging
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -14,18 +12,24 @@ from ps.arrays import Bytes
 from ps.coordinator.bootstrap import starting_state
 from ps.coordinator.catalog import Catalog, read_spec
 from ps.coordinator.checkpoints import Checkpointer
+from ps.coordinator.describing import describe
+from ps.coordinator.edits import Editor
+from ps.coordinator.erasing import erase
 from ps.coordinator.operations import Operation, OperationQueue
 from ps.coordinator.provisioner import Provisioner
 from ps.coordinator.push_summary import PushSummaries, applied_by, lost_by
 from ps.coordinator.registry import ShardRegistry
 from ps.coordinator.resharding import Resharder
+from ps.coordinator.restoring import CheckpointLoader
 from ps.coordinator.shard_caller import ShardCaller
 from ps.coordinator.state_file import StateFile
 from ps.coordinator.status import PROBE_SECONDS, cluster_status
 from ps.errors import Error, InvalidError, LimitError
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
 from ps.protocol.control import Register, Report, authenticate, decode
+from ps.protocol.dropped import plain_version
 from ps.protocol.messages import Answer, Retry, Wait, hold_seconds, reply_to
+from ps.protocol.namespaces import check_namespace
 from ps.protocol.transport import Allocate, Transport
 from ps.protocol.v1 import ps_pb2
 from ps.protocol.v1.ps_pb2 import Control, Describe, Reply, Request
@@ -35,8 +39,6 @@ from ps.slices import as_integer
 from ps.storage.fs.folder import Opener
 from ps.storage.fs.opener import open_folder
 from ps.storage.fs.paths import resolve, shard_folder
-
-_PAGE = 1000  # The most parameters in one `View`, so that it fits in a frame.
 
 _log = logging.getLogger(__name__)
 
@@ -72,6 +74,9 @@ class Coordinator:
         self._catalog = Catalog(file, caller)
         self._checkpointer = Checkpointer(settings, file, caller, clock, opener)
         self._resharder = Resharder(file, self._registry, caller, clock, self._start_shard)
+        loader = CheckpointLoader(file, caller, settings.checkpoint_root, opener)
+        self._editor = Editor(file, caller, self._resharder, loader)
+        self._erase = partial(erase, settings, file, caller, self._checkpointer, opener)
         self._address = ""
         self._started_shards = self._cleaned_catalog = False
         self._launch_error: Error | None = None  # Why scaling to the launch's shards failed.
@@ -107,11 +112,11 @@ class Coordinator:
             answer = Answer(reply_to(error))
         return answer.reply.SerializeToString(), answer.payload
 
-    def status(self, seconds: float = PROBE_SECONDS) -> dict[str, Any]:
+    def status(self, seconds: float = PROBE_SECONDS, namespace: str = "") -> dict[str, Any]:
         """Returns what `Client.status` does. Shards have at most `seconds` to answer."""
         state, view = self._state_file.state, self._registry.view
         replies = self._caller.probe(view, min(seconds, PROBE_SECONDS))
-        data = cluster_status(self._settings, state, view, self._registry, replies)
+        data = cluster_status(self._settings, state, view, self._registry, replies, namespace)
         data["checkpoint"]["error"] = self._checkpointer.periodic_error
         shards = data["shards"]
         for lost in list(self._lost_pushes.values()):
@@ -149,14 +154,14 @@ class Coordinator:
         self._operations.wake()
 
     def _dispatch(self, request: Request, payload: Bytes) -> Answer:
-        kind = request.WhichOneof("body")
+        kind, namespace = request.WhichOneof("body"), check_namespace(request.namespace)
         if kind == "describe":
             # A move is the only work here that a call to a shard may have to wait for.
             progress = self._caller.progress if self._state_file.state.move else 0
-            return Answer(Reply(view=self._describe(request.describe), progress=progress))
+            return Answer(Reply(view=self._describe(request), progress=progress))
         if kind == "inspect":
             # A client asks to be held for at most a third of its timeout.
-            return Answer.of_json(self.status(2 * hold_seconds(request)))
+            return Answer.of_json(self.status(2 * hold_seconds(request), namespace))
         if kind == "control":
             return self._control(request.control, payload)
         if kind == "create":
@@ -164,13 +169,30 @@ class Coordinator:
         if kind == "save":
             root, save = self._settings.checkpoint_root, request.save
             path, base = resolve(save.path, root), resolve(save.base, root) if save.base else None
-            run = partial(self._checkpointer.save, path, base)
-            return self._await(request, f"save {save.id} {path}", run, keep=bool(save.id))
+            run: Callable[[], object] = partial(
+                self._checkpointer.save, namespace, path, base, save.names[:]
+            )
+            return self._await(
+                request, f"save {save.id} {namespace} {path}", run, keep=bool(save.id)
+            )
         if kind == "scale":
             scale = request.scale
             shards = as_integer(scale.shards, "shards", 1, limits.SHARDS)
             key = f"scale {scale.id} {shards}"
             return self._await(request, key, partial(self._scale, shards), keep=bool(scale.id))
+        if kind == "drop":
+            run = partial(self._editor.drop, namespace, request.drop)
+            return self._await(request, f"drop {request.drop.id}", run, keep=True)
+        if kind == "alter":
+            run = partial(self._editor.alter, namespace, request.alter, payload.copy())
+            return self._await(request, f"alter {request.alter.id}", run, keep=True)
+        if kind == "restore":
+            request.restore.path = resolve(request.restore.path, self._settings.checkpoint_root)
+            run = partial(self._editor.restore, namespace, request.restore)
+            return self._await(request, f"restore {request.restore.id}", run, keep=True)
+        if kind == "erase":
+            id_ = request.erase.id
+            return self._await(request, f"erase {id_}", self._erase, keep=bool(id_))
         raise InvalidError(f"the coordinator does not take {kind!r}; send it to a shard")
 
     def _control(self, control: Control, payload: Bytes) -> Answer:
@@ -188,38 +210,23 @@ class Coordinator:
         self._operations.wake()  # The launch's scaling may have been waiting for this shard.
         return message.answer(reply)
 
-    def _describe(self, request: Describe) -> ps_pb2.View:
+    def _describe(self, request: Request) -> ps_pb2.View:
         state, known = self._registry.state_and_view()
         if self._launch_error:
             raise self._launch_error
-        layout = state.layout
-        current = request.known_version == layout.version
-        first = min(request.known_parameters, len(state.entries)) if current else 0
-        view = ps_pb2.View(
-            cluster=state.cluster,
-            map_version=layout.version,
-            owners=layout.owners,
-            any_path=self._settings.checkpoint_root is None,
-            unlogged=self._settings.durability == "checkpoint",
-            first_parameter=first,
-            parameter_count=len(state.entries),
-            ready=not (state.move or state.requested_shards) and _all_serve(known),
-        )
-        for (address, tcp, local), epoch, failure, message in known.shards[: layout.shards]:
-            view.shards.add(
-                address=address, tcp=tcp, local=local, epoch=epoch, failure=failure, message=message
-            )
-        for spec, home in islice(state.entries.values(), first, first + _PAGE):
-            view.parameters.add(spec=json.dumps(spec.to_json()), home=home)
-        if request.client and not current:
-            self._describe_pushes(state.push_summaries, request, view)
+        view, asked = describe(state, known, request), request.describe
+        view.any_path = self._settings.checkpoint_root is None
+        view.unlogged = self._settings.durability == "checkpoint"
+        view.ready = not (state.move or state.requested_shards) and _all_serve(known)
+        if asked.client and plain_version(asked.known_version) != state.layout.version:
+            self._describe_pushes(state.push_summaries, asked, view)
         return view
 
     def _describe_pushes(
         self, summaries: PushSummaries, request: Describe, view: ps_pb2.View
     ) -> None:
         """Adds to `view` what became of the client's pushes under the map that it knew."""
-        version, client = request.known_version, request.client
+        version, client = plain_version(request.known_version), request.client
         if request.number:
             view.applied.extend(applied_by(summaries, version, client, request.number))
         if request.acknowledged:
@@ -229,20 +236,22 @@ class Coordinator:
                 self._lost_pushes[version, client] = lost
 
     def _create(self, request: Request, payload: Bytes) -> Answer:
-        create, spec = request.create, read_spec(request.create)
+        create, spec = request.create, read_spec(request.namespace, request.create)
         if self._catalog.has(spec):
             return Answer(Reply())
 
         def make() -> Operation:
             upload = self._operations.new_upload() if create.id else None
             value = upload or payload.copy()
-            return Operation(partial(self._catalog.create, spec, create, value), upload)
+            return Operation(
+                lambda: Reply(created=self._catalog.create(spec, create, value)), upload
+            )
 
-        key = f"create {create.id} {create.spec}"
+        key = f"create {create.id} {request.namespace} {create.spec}"
         operation = self._operations.add(key, make)
         if operation.upload:
             operation.upload.offer(create.first_row, payload, hold_seconds(request))
-        return Answer(self._operations.outcome(key, operation, hold_seconds(request)).reply)
+        return self._operations.outcome(key, operation, hold_seconds(request))
 
     def _await(self, request: Request, key: str, run: Callable[[], object], keep: bool) -> Answer:
         operation = self._operations.add(key, partial(Operation, run))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping, Set
+from functools import partial
 from typing import TypeVar
 
 from ps.errors import Error
@@ -76,14 +77,15 @@ class ShardCaller:
             caller.attempt(view, messages, seconds, deadline, outcome)
         return {index: message.read(answer) for index, answer in outcome.answers.items()}
 
-    def finish_round(self, decision: Decision) -> None:
+    def finish_round(self, namespace: str, decision: Decision) -> None:
         """Has every shard apply a decided round, whose workers may be too slow for it, or dead."""
         if decision.round:
             layout = self._views.view.layout
-            finish_round(self._caller, layout, decision, self.deadline(), _as_coordinator)
+            extend = partial(_as_coordinator, namespace)
+            finish_round(self._caller, layout, decision, self.deadline(), extend)
 
     def deadline(self, seconds: float | None = None) -> Deadline:
-        return Deadline(self._clock, seconds or TIMEOUT, self.advance)
+        return Deadline(self._clock, TIMEOUT if seconds is None else seconds, self.advance)
 
     def advance(self) -> None:
         """Tells waiting clients that slow work is getting on."""
@@ -113,7 +115,7 @@ class ShardCaller:
         return self._caller.exchange(version, messages, self.deadline(seconds))
 
 
-def _as_coordinator(_: int, apply: Apply) -> Message:
+def _as_coordinator(namespace: str, _: int, apply: Apply) -> Message:
     """Names the sender, since a shard counts the losses of an unnamed `Apply` as a worker's."""
     apply.client = COORDINATOR
-    return Message(Request(apply=apply).SerializeToString())
+    return Message(Request(namespace=namespace, apply=apply).SerializeToString())

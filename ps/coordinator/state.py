@@ -1,14 +1,15 @@
 """Everything that the coordinator must remember across a restart."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
+from functools import cached_property
+from typing import Annotated, NamedTuple
 
 from cattrs import override
 
 from ps.coordinator.move import Move
 from ps.coordinator.push_summary import PushSummaries
 from ps.layout import Layout
-from ps.protocol.catalog import Entry
+from ps.protocol.catalog import Entry, unknown_name
 from ps.protocol.codec import CheckpointGeneration
 from ps.protocol.transport import Endpoint
 
@@ -41,6 +42,17 @@ class LastCheckpoint:
     created: float  # In seconds since 1970.
 
 
+class EditOutcome(NamedTuple):
+    """How a request to drop, alter or restore has ended."""
+
+    status: int = 0  # It is a `Reply.Status`.
+    message: str = ""
+    serial: int = 0  # That of a restore.
+
+
+_KEPT_OUTCOMES = 128
+
+
 @dataclass(frozen=True)
 class ClusterState:
     """The contents of cluster.json. Its fields, under their stored names, are a stored format."""
@@ -52,18 +64,45 @@ class ClusterState:
     restarts: int = 0  # How often the coordinator has restarted since the launch.
     # The number of shards that the launch asked for, until the cluster has been scaled to it.
     requested_shards: Annotated[int | None, override(rename="asked_for")] = None
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, Entry] = field(default_factory=dict)  # The keys are qualified names.
     # Removed shards keep their records, because an epoch may never repeat.
     shard_records: Annotated[tuple[ShardRecord, ...], override(rename="seats")] = ()
-    serial: int = 0  # The number of the last attempt to create something or to scale.
-    creating: int | None = None  # The serial of a create that is unfinished, or has failed.
+    serial: int = 0  # The number of the last attempt to create, restore, erase or move.
+    creating: int | None = None  # The serial of a create or restore that is unfinished or failed.
     checkpoint_generation: CheckpointGeneration = 0
     restored: RestoredCheckpoint | None = None
-    checkpoint: LastCheckpoint | None = None
+    checkpoint: LastCheckpoint | None = None  # `checkpoints` has those of the other namespaces.
+    checkpoints: dict[str, LastCheckpoint] = field(default_factory=dict)
     move: Move | None = None
     # How far each client's pushes had got when each recent version of the map ended.
     push_summaries: Annotated[PushSummaries, override(rename="cuts")] = field(default_factory=dict)
     retired: list[int] = field(default_factory=list)  # Removed shards that have yet to be stopped.
+    # The latest requests to edit the catalog, by their ids, so that none is carried out twice.
+    outcomes: dict[str, EditOutcome] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)  # See `ps.protocol.dropped`.
+    # Checkpoints up to this generation may hold erased rows, so no increment builds on them.
+    erased: int = -1
+
+    @cached_property
+    def namespaces(self) -> dict[str, dict[str, Entry]]:
+        """The entries of each namespace that has any, by their plain names."""
+        namespaces: dict[str, dict[str, Entry]] = {}
+        for entry in self.entries.values():
+            namespaces.setdefault(entry.spec.namespace, {})[entry.spec.name] = entry
+        return namespaces
+
+    def entry(self, namespace: str, name: str) -> Entry:
+        """Raises `NotFoundError` if the namespace has no such name."""
+        entries = self.namespaces.get(namespace, {})
+        if name not in entries:
+            raise unknown_name(name, entries, namespace)
+        return entries[name]
+
+    def last_checkpoint(self, namespace: str) -> LastCheckpoint | None:
+        return self.checkpoints.get(namespace) if namespace else self.checkpoint
+
+    def outcomes_with(self, id_: str, outcome: EditOutcome) -> dict[str, EditOutcome]:
+        return dict([*self.outcomes.items(), (id_, outcome)][-_KEPT_OUTCOMES:])
 
     @property
     def running_shards(self) -> int:

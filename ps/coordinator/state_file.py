@@ -28,7 +28,7 @@ def read_state(folder: Folder) -> ClusterState | None:
         paged = read_pages(folder, data.get("pages", []))  # Format version 1 has no pages.
         entries = [*paged, *map(Entry.from_json, data["entries"])]
         state = from_data(data | {"entries": {}}, ClusterState)
-        return replace(state, entries={entry.spec.name: entry for entry in entries})
+        return replace(state, entries={entry.spec.qualified_name: entry for entry in entries})
 
 
 class StateFile:

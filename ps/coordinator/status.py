@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ps.coordinator.registry import ShardRegistry
-from ps.coordinator.state import ClusterState
+from ps.coordinator.state import ClusterState, LastCheckpoint
 from ps.protocol.codec import to_data
 from ps.protocol.control import ShardStatus, StoreStatus
+from ps.protocol.namespaces import DEFAULT
 from ps.protocol.view import LEADER, View
 from ps.settings import Settings
 
@@ -20,37 +21,50 @@ def cluster_status(
     view: View,
     registry: ShardRegistry,
     replies: Mapping[int, ShardStatus],
+    namespace: str,
 ) -> dict[str, Any]:
     """`replies` has the shards that answered. Figures that lack another's part are "partial"."""
     silent = set(range(state.layout.shards)) - replies.keys()
     counts = [reply.figures["rows"] for reply in replies.values()]
-    saved = state.checkpoint
+    groups = replies[LEADER].groups if LEADER in replies else {}
+    namespaces: dict[str, dict[str, Any]] = {
+        name or DEFAULT: {
+            "checkpoint": _checkpoint(state.last_checkpoint(name)),
+            "group": groups.get(name),
+            "parameters": _parameters(state, name, replies, silent),
+        }
+        for name in sorted({"", namespace, *state.namespaces, *groups})
+    }
+    own = namespaces[namespace or DEFAULT]
     return {
         "cluster": state.cluster,
         "state_dir": settings.state_dir,
         "durability": settings.durability,
         "map_version": state.layout.version,
-        "scaling": state.move is not None,
+        "scaling": state.move is not None and state.move.edit is None,
         "restarts": state.restarts,
-        "checkpoint": {
-            "path": saved and saved.path,
-            "age_seconds": saved and time.time() - saved.created,
-        },
+        "namespace": namespace or DEFAULT,
+        "checkpoint": dict(own["checkpoint"]),
         "partial": bool(silent),
         "skew": max(counts) * len(counts) / sum(counts) if sum(counts) else 1.0,
-        "group": replies[LEADER].group if LEADER in replies else None,
-        "parameters": _parameters(state, replies, silent),
+        "group": own["group"],
+        "parameters": own["parameters"],
+        "namespaces": namespaces,
         "shards": _shards(state, view, registry, replies),
     }
 
 
+def _checkpoint(saved: LastCheckpoint | None) -> dict[str, Any]:
+    return {"path": saved and saved.path, "age_seconds": saved and time.time() - saved.created}
+
+
 def _parameters(
-    state: ClusterState, replies: Mapping[int, ShardStatus], silent: set[int]
+    state: ClusterState, namespace: str, replies: Mapping[int, ShardStatus], silent: set[int]
 ) -> dict[str, dict[str, Any]]:
     parameters = {}
-    for name, entry in state.entries.items():
-        spec = entry.spec
-        parts = [reply.stores[name] for reply in replies.values() if name in reply.stores]
+    for name, entry in state.namespaces.get(namespace, {}).items():
+        spec, key = entry.spec, entry.spec.qualified_name
+        parts = [reply.stores[key] for reply in replies.values() if key in reply.stores]
         steps, rows, sizes, nonfinite = zip(*parts or [StoreStatus()], strict=True)
         parameters[name] = {
             "kind": "table" if spec.is_table else "parameter",

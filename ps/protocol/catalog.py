@@ -1,8 +1,11 @@
 """What the cluster's processes tell one another, and store, about a table or parameter."""
 
+import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ps.errors import ConflictError, NotFoundError
 from ps.layout import Layout
 from ps.protocol.spec import Spec
 
@@ -12,6 +15,12 @@ class Entry(NamedTuple):
 
     spec: Spec
     home: int  # The shard that holds all of it, or SPREAD if every shard holds a part.
+    # The serials of the operations that created it, and that last restored it. The first tells it
+    # from an earlier one of the same name.
+    created: int = 0
+    restored: int = 0
+    # No checkpoint up to this generation has rows that an increment of it could build on.
+    rewritten: int = -1
 
     def holders(self, layout: Layout) -> range:
         """Returns the shards that hold a part of it."""
@@ -22,11 +31,14 @@ class Entry(NamedTuple):
         return layout.span(self.spec.rows, self.home, shard)
 
     def to_json(self) -> dict[str, Any]:
-        return {"spec": self.spec.to_json(), "home": self.home}
+        defaults = self._field_defaults.items()
+        rest = {key: getattr(self, key) for key, value in defaults if getattr(self, key) != value}
+        return {"spec": self.spec.to_json(), "home": self.home, **rest}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Entry":
-        return cls(Spec.from_json(data["spec"]), data["home"])
+        rest = {key: data[key] for key in cls._field_defaults if key in data}
+        return cls(Spec.from_json(data["spec"]), data["home"], **rest)
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,9 @@ class Progress:
     step: int
     sum: float | None  # STORM's running sum of squared gradients.
     sparse: bool | None  # Whether the last gradient was sparse, or None before the first.
+    started: int = 0  # The optimizer's state was begun afresh after this step.
+    averaged: int = 0  # Every row's averages include the steps up to this one, whatever its tag.
+    shrunk: int = -1  # The last checkpoint generation in which it may have lost rows.
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,13 @@ class StoreRecord:
     sum: float | None
     sparse: bool | None
     serial: int = 0  # The number of the attempt that created it. A checkpoint has no use for it.
+    started: int = 0
+    averaged: int = 0
+    shrunk: int = -1
+
+    @classmethod
+    def of(cls, entry: Entry, rows: int, progress: Progress, serial: int = 0) -> "StoreRecord":
+        return cls(entry.spec, entry.home, rows, serial=serial, **vars(progress))
 
     @property
     def entry(self) -> Entry:
@@ -56,7 +78,7 @@ class StoreRecord:
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.step, self.sum, self.sparse)
+        return Progress(self.step, self.sum, self.sparse, self.started, self.averaged, self.shrunk)
 
 
 @dataclass(frozen=True)
@@ -73,3 +95,18 @@ class ChunkEntry:
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))
+
+
+def unknown_name(name: str, known: Iterable[str], namespace: str) -> NotFoundError:
+    close = difflib.get_close_matches(str(name), known, 1)
+    advice = f"did you mean {close[0]!r}?" if close else "create it first"
+    place = f" in the namespace {namespace!r}" if namespace else ""
+    return NotFoundError(f"there is no table or parameter {name!r}{place}; {advice}")
+
+
+def replaced_name(name: str) -> ConflictError:
+    return ConflictError(
+        f"{name!r} has been dropped and created anew since this client began to use it; to use "
+        "the new one, declare it with client.create_table or client.create_parameter, or connect "
+        "again"
+    )

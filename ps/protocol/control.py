@@ -209,8 +209,26 @@ class FillStore(MapStep[None], action="fill"):
 
 
 @dataclass(frozen=True)
+class LoadChunk(MapStep[None], action="load"):
+    """Makes a shard read a checkpoint's chunk into a store that a restore has made for it."""
+
+    serial: int
+    name: str  # The store's qualified name.
+    piece: int  # The chunks of one restore are numbered from 1.
+    path: str
+    entry: ChunkEntry
+
+
+@dataclass(frozen=True)
+class EraseFiles(ControlMessage[None], action="erase"):
+    """Replaces all of the shard's files by ones that hold only what it has now."""
+
+    serial: int
+
+
+@dataclass(frozen=True)
 class DropStore(ControlMessage[None], action="undo"):
-    """Frees what an attempt to create has made, after another shard refused it."""
+    """Frees what a failed attempt to create or restore has made, and what earlier restores left."""
 
     serial: int
 
@@ -220,6 +238,7 @@ class HoldRounds(ControlMessage[Decision], action="hold"):
     """Makes the leader decide no round for so long. The reply is its latest decision."""
 
     seconds: float
+    namespace: str = ""
 
 
 @dataclass(frozen=True)
@@ -240,7 +259,9 @@ class BeginSave(ControlMessage[SaveBegun], action="save"):
     base: str | None = None
     # The base's generation, or None if any row may differ from the base's whatever its tag says.
     base_generation: Annotated[int | None, override(rename="base_era")] = None
-    names: Bulk[list[str]] = field(default_factory=list)
+    names: Bulk[list[str]] = field(default_factory=list)  # They are qualified.
+    based: int = 0  # The first so many names build on the base. The others are saved whole.
+    namespace: str = ""
 
 
 @dataclass(frozen=True)
@@ -271,15 +292,28 @@ class CancelSave(ControlMessage[None], action="cancel"):
 class Frozen:
     """Where a shard stood when it stopped taking writes."""
 
-    decision: Decision
+    decisions: dict[str, Decision]  # The latest of each namespace, if this is the leader.
     history: Annotated[PushHistory, override(rename="ledger")]
     rollbacks: int
     progress: dict[str, Progress]
 
 
 @dataclass(frozen=True)
+class AwaitSnapshots(ControlMessage[None], action="await"):
+    """Is answered once the shard is writing no snapshot, which would prolong a move's pause."""
+
+
+@dataclass(frozen=True)
+class Drain(MapStep[Frozen], action="drain"):
+    """Stops writes for a move, except for some pushes that other shards have applied already."""
+
+    attempt: int
+    pushes: Bulk[dict[str, int]] = field(default_factory=dict)  # Their numbers, by client.
+
+
+@dataclass(frozen=True)
 class Freeze(MapStep[Frozen], action="freeze"):
-    """Stops writes for a move."""
+    """Stops all writes for a move."""
 
     attempt: int = 0
 
@@ -297,6 +331,22 @@ class PrepareMove(MapStep[None], action="prepare"):
 
     target: Layout
     entries: Bulk[list[Entry]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class StoreEdit:
+    """Gives a store another spec, which may have another name."""
+
+    name: str  # The qualified name that it has until then.
+    spec: Spec
+    reset_state: bool = False
+
+
+@dataclass(frozen=True)
+class PrepareEdits(MapStep[None], action="edit"):
+    """Makes room for the edits that the move will carry out when it is committed."""
+
+    edits: Bulk[list[StoreEdit]] = field(default_factory=list)
 
 
 class MoveCursor(NamedTuple):
@@ -339,8 +389,10 @@ class CommitMove(MapStep[None], action="commit"):
     layout: Layout
     abandoned: bool
     checkpoint_generation: CheckpointGeneration
-    round: int
+    round: int  # That of the default namespace; `rounds` has the others'.
     rollbacks: int = 0  # Those of the shards that are removed, which the leader takes over.
+    rounds: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)  # See `ps.protocol.dropped`.
     progress: Bulk[dict[str, Progress]] = field(default_factory=dict)
 
 
@@ -367,12 +419,12 @@ class StoreStatus(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardStatus:
-    """A shard's part of the cluster's status. The two plain dicts go to users as they are."""
+    """A shard's part of the cluster's status. The plain dicts go to users as they are."""
 
     facts: ProcessFacts
     stores: dict[str, StoreStatus]
     figures: dict[str, Any]
-    group: dict[str, Any] | None
+    groups: dict[str, dict[str, Any]]  # The keys are the namespaces that have one.
 
 
 @dataclass(frozen=True)

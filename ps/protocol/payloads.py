@@ -4,8 +4,8 @@
     keys     the listed ids (int64), then the bags' ids (int64), the bags' sizes (uint32) and the
              weights of those that have any (float32), then zeros up to a multiple of 8 bytes
 
-A pull or a check carries keys, and a pull's reply carries values. A push carries values, zeros up
-to a multiple of 8 bytes, keys, and then the keys of the pull that follows it, if one does.
+A pull, a check or a deletion carries keys, and a pull's reply carries values. A push carries
+values, zeros up to a multiple of 8 bytes, keys, and then the keys of any pull that follows it.
 """
 
 from collections.abc import Iterable
@@ -144,6 +144,16 @@ def unpack_rows(payload: Bytes, values: int, ids: int) -> tuple[Floats, Ints]:
     """Undoes `pack_rows`, given the numbers of values and ids."""
     encoded, keys, _ = Shape(ids, values).cut_push(payload)
     return encoded.view(np.float32), keys.view(np.int64)
+
+
+def stored_rows_bytes(ids: int, values: int) -> int:
+    """Returns the size of a reply to `ReadRows`."""
+    return _padded(ids) + 4 * values
+
+
+def cut_stored_rows(payload: Bytes, ids: int) -> tuple[NDArray[np.bool_], Floats]:
+    """Returns the parts of a reply to `ReadRows`: which ids have rows, and their flat columns."""
+    return payload[:ids].view(np.bool_), payload[_padded(ids) :].view(np.float32)
 
 
 def _padded(size: int) -> int:

@@ -1,19 +1,23 @@
 """What a table or parameter is, as declared when it was created."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import xxhash
 
 from ps import limits
+from ps.arrays import Floats, Ints
 from ps.errors import ConflictError, InvalidError
 from ps.kernels.backend import WEIGHTS
 from ps.optim import Optimizer
 from ps.optim.data import optimizer_from_json, to_json
-from ps.optim.fields import FLOAT_MAX
+from ps.optim.fields import FLOAT_MAX, Hyperparameters
 from ps.optim.initializers import Initializer, Normal, initializer_from_json
+from ps.optim.schedules import Schedule
+from ps.protocol.namespaces import qualify
 from ps.slices import as_choice, as_integer
 
 DEFAULT_INIT = Normal(std=0.01)
@@ -23,16 +27,22 @@ SOURCES = ("weights", "ema", "teacher")
 # could reach `min_count`.
 _COUNTERS_PER_COUNT = 1 << 15
 _TABLE_OPTIONS = ("seed", "dtype", "min_count", "max_age", "max_rows", "evict", "counters")
+ALTERABLE = ("optimizer", "min_count", "max_age", "max_rows", "evict", "counters")
+HISTORY = ("namespace", "origin", "dormant")  # The cluster sets these; no user declares them.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """The declaration of a table or parameter. It is checked when it is made, and never changes."""
+    """The declaration of a table or parameter. It is checked when it is made, and is immutable."""
 
     name: str
     is_table: bool
     shape: tuple[int, ...]  # For a table, this is the shape of one row.
     optimizer: Optimizer | None
+    namespace: str = ""
+    origin: str = ""  # The name that it was created with, if a restore has given it another.
+    # The last optimizer that was enabled, if `optimizer` is not. Its state is kept for a thaw.
+    dormant: Optimizer | None = None
     # The remaining fields are for tables alone, and `Client.create_table` documents them.
     init: Initializer = DEFAULT_INIT
     seed: int = 0
@@ -44,7 +54,7 @@ class Spec:
     counters: int = DEFAULT_COUNTERS
 
     def __post_init__(self) -> None:
-        _check_name(self.name)
+        check_name(self.name)
         if not (self.optimizer is None or isinstance(self.optimizer, Optimizer)):
             raise InvalidError(
                 f"the optimizer of {self.name!r} must be one such as ps.Adagrad(lr=0.05), "
@@ -89,6 +99,15 @@ class Spec:
             raise InvalidError(f"table {self.name!r} takes only sparse gradients, but {reason}")
 
     @cached_property
+    def qualified_name(self) -> str:
+        return qualify(self.namespace, self.name)
+
+    @cached_property
+    def state_optimizer(self) -> Optimizer | None:
+        """The optimizer whose state and averages are stored, if any is."""
+        return self.optimizer if self.optimizer and self.optimizer.enabled else self.dormant
+
+    @cached_property
     def row_shape(self) -> tuple[int, ...]:
         return self.shape if self.is_table else self.shape[1:]
 
@@ -108,27 +127,53 @@ class Spec:
     @cached_property
     def key(self) -> int:
         """The seed of the initial rows and of stochastic rounding, which depends on the name."""
-        digest = xxhash.xxh3_64_digest(self.name.encode(), seed=self.seed % 2**64)
+        name = self.origin or self.name
+        digest = xxhash.xxh3_64_digest(name.encode(), seed=self.seed % 2**64)
         return int.from_bytes(digest, signed=True)
 
     @cached_property
     def averages(self) -> tuple[str, ...]:
         """The columns that hold moving averages of the weights."""
-        if self.optimizer is None:
+        if (optimizer := self.state_optimizer) is None:
             return ()
-        dense = () if self.is_table else self.optimizer.averages(False)
-        return tuple(dict.fromkeys(dense + self.optimizer.averages(True)))
+        dense = () if self.is_table else optimizer.averages(False)
+        return tuple(dict.fromkeys(dense + optimizer.averages(True)))
+
+    def keep(self, column: str, first: Ints | int, last: int, started: int) -> Floats | float:
+        """`Optimizer.keep`, for an optimizer whose state was begun after step `started`."""
+        assert self.state_optimizer
+        return self.state_optimizer.keep(column, first - started, last - started)
+
+    def averages_otherwise_than(self, other: "Spec") -> bool:
+        """Returns whether the two differ in the averages that they keep, or in how."""
+        mine, theirs = self.state_optimizer, other.state_optimizer
+        if self.averages != other.averages or not (self.averages and mine and theirs):
+            return self.averages != other.averages
+        return (mine.ema, mine.first_step) != (theirs.ema, theirs.first_step)
 
     @cached_property
     def columns(self) -> dict[str, int]:
         """The width of everything that is stored per row."""
-        state = self.optimizer.state(self.width, self.is_table) if self.optimizer else {}
+        optimizer = self.state_optimizer
+        state = optimizer.state(self.width, self.is_table) if optimizer else {}
         return {WEIGHTS: self.width, **state, **dict.fromkeys(self.averages, self.width)}
+
+    @cached_property
+    def initial_state(self) -> dict[str, float]:
+        """The value at which each column of the optimizer's state starts."""
+        given = self.state_optimizer.initial_state if self.state_optimizer else {}
+        state = (column for column in self.columns if column not in (WEIGHTS, *self.averages))
+        return {column: given.get(column, 0.0) for column in state}
+
+    @cached_property
+    def symbols(self) -> dict[str, str]:
+        """The column behind each symbol in the formula of a table's optimizer."""
+        return self.state_optimizer.symbols(True) if self.state_optimizer else {}
 
     @cached_property
     def per_row(self) -> tuple[str, ...]:
         """The columns that have a single number for a row of any width."""
-        state = self.optimizer.state(2, self.is_table) if self.optimizer else {}
+        state = self.state_optimizer.state(2, self.is_table) if self.state_optimizer else {}
         return tuple(column for column, width in state.items() if width == 1)
 
     @cached_property
@@ -159,7 +204,10 @@ class Spec:
     def check_gradient(self, sparse: bool) -> Optimizer:
         """Returns the optimizer, or raises unless it takes this kind of gradient."""
         if self.optimizer is None:
-            raise InvalidError(f"{self.name!r} has no optimizer, so it takes no gradients")
+            raise InvalidError(
+                f"{self.name!r} has no optimizer, so it takes no gradients; "
+                f"client.alter({self.name!r}, optimizer=...) thaws it"
+            )
         if self.is_table and not sparse:
             raise InvalidError(f"{self.name!r} is a table: push a ps.GradientSlice(ids, values)")
         if reason := self.optimizer.refusal(sparse):
@@ -179,19 +227,74 @@ class Spec:
             )
         return source
 
+    def check_table(self, call: str) -> None:
+        if not self.is_table:
+            raise InvalidError(
+                f"{call} is for tables, and {self.name!r} is a parameter, whose rows always exist"
+            )
+
+    def moved(self, namespace: str, name: str | None = None) -> "Spec":
+        """Returns the same declaration in another place. Its initial rows stay as they are."""
+        name, origin = self.name if name is None else name, self.origin or self.name
+        keeps_origin = self.is_table and origin != name
+        return replace(self, namespace=namespace, name=name, origin=origin * keeps_origin)
+
+    def altered(self, settings: Mapping[str, Any], reset_state: bool) -> "Spec":
+        """Returns the spec with other settings, or raises if its state would not fit them."""
+        allowed = ALTERABLE if self.is_table else ALTERABLE[:1]
+        if fixed := [setting for setting in settings if setting not in allowed]:
+            raise InvalidError(
+                f"{fixed[0]!r} of {self.name!r} cannot be altered, only {', '.join(allowed)}"
+            )
+        spec = replace(self, **settings, dormant=None)
+        if reset_state:
+            return spec
+        if not spec._continues(self):
+            assert self.state_optimizer and spec.optimizer
+            raise ConflictError(
+                f"{self.name!r} has the state of {_source(self.state_optimizer)}, which means "
+                f"something else to {_source(spec.optimizer)}. To keep the weights and start the "
+                f"state afresh, call {self._alter_call(spec)}"
+            )
+        return spec if spec.state_optimizer else replace(spec, dormant=self.state_optimizer)
+
+    def differences(self, other: "Spec") -> list[str]:
+        """Returns the keys of `declaration` in which the two differ."""
+        if self.is_table != other.is_table:
+            return ["kind"]
+        mine, theirs = self.declaration(), other.declaration()
+        return [key for key in mine if mine[key] != theirs[key]]
+
     def check_same(self, other: "Spec") -> None:
         """Raises `ConflictError`, naming the differences, unless `other` declares the same."""
-        if self == other:
+        if not (keys := self.differences(other)):
             return
-        mine, theirs = self.to_json(), other.to_json()
-        keys = ["kind"] if self.is_table != other.is_table else mine
-        differences = (f"{k} {mine[k]}, not {theirs[k]}" for k in keys if mine[k] != theirs[k])
+        mine, theirs = self.declaration(), other.declaration()
+        if set(keys) <= set(ALTERABLE):
+            advice = f"change it with {self._alter_call(other)}"
+        else:
+            advice = f"discard it with client.drop({self.name!r}) and create it again"
+        differences = "; ".join(f"{key} {mine[key]}, not {theirs[key]}" for key in keys)
         raise ConflictError(
-            f"{self.name!r} already exists with {'; '.join(differences)}. "
-            "Declare it the same way everywhere, or choose another name"
+            f"{self.name!r} already exists with {differences}. Declare it the same way "
+            f"everywhere, choose another name or namespace, or {advice}"
         )
 
-    def to_json(self) -> dict[str, Any]:
+    def _continues(self, earlier: "Spec") -> bool:
+        """Returns whether all the state of `earlier` means the same under this spec."""
+        old, new = earlier.state_optimizer, self.state_optimizer
+        if old is None or new is None:
+            return True
+        return new.continues(old) and set(earlier.averages) <= set(self.averages)
+
+    def _alter_call(self, other: "Spec") -> str:
+        """Returns the call that turns this spec into `other`."""
+        settings = [f"{key}={_source(getattr(other, key))}" for key in self.differences(other)]
+        settings += ["reset_state=True"] * (not other._continues(self))
+        return f"client.alter({self.name!r}, {', '.join(settings)})"
+
+    def declaration(self) -> dict[str, Any]:
+        """Returns what users declare of it, as JSON data."""
         data = {
             "name": self.name,
             "kind": "table" if self.is_table else "parameter",
@@ -203,26 +306,43 @@ class Spec:
             data.update({option: getattr(self, option) for option in _TABLE_OPTIONS})
         return data
 
+    def to_json(self) -> dict[str, Any]:
+        values = self.namespace, self.origin, self.dormant and to_json(self.dormant)
+        return self.declaration() | {k: v for k, v in zip(HISTORY, values, strict=True) if v}
+
     @classmethod
     def from_json(cls, data: Any) -> "Spec":
         if not isinstance(data, dict) or not isinstance(data.get("shape"), list):
             raise InvalidError('a spec must be an object with "name", "kind" and a list "shape"')
         is_table = as_choice(data.get("kind"), "kind", ("table", "parameter")) == "table"
-        known = {"name", "kind", "shape", "optimizer"}
+        known = {"name", "kind", "shape", "optimizer", *HISTORY}
         if unknown := data.keys() - known - ({"init", *_TABLE_OPTIONS} if is_table else set()):
             raise InvalidError(f"a {data['kind']} has no option {sorted(unknown)[0]!r}")
-        optimizer = data.get("optimizer")
+        optimizer, dormant = data.get("optimizer"), data.get("dormant")
         return cls(
             name=data.get("name", ""),
             is_table=is_table,
             shape=tuple(data["shape"]),
             optimizer=None if optimizer is None else optimizer_from_json(optimizer),
+            namespace=str(data.get("namespace", "")),
+            origin=str(data.get("origin", "")),
+            dormant=None if dormant is None else optimizer_from_json(dormant),
             init=initializer_from_json(data["init"]) if "init" in data else DEFAULT_INIT,
             **{option: data[option] for option in _TABLE_OPTIONS if option in data},
         )
 
 
-def _check_name(name: Any) -> None:
+def _source(value: Any) -> str:
+    """Returns a setting as a user would write it, without the arguments that are defaults."""
+    if not isinstance(value, Hyperparameters):
+        return repr(value)
+    given = (f for f in fields(value) if f.name == "lr" or getattr(value, f.name) != f.default)
+    arguments = ", ".join(f"{f.name}={_source(getattr(value, f.name))}" for f in given)
+    package = "ps.schedules" if isinstance(value, Schedule) else "ps"
+    return f"{package}.{type(value).__name__}({arguments})"
+
+
+def check_name(name: Any) -> None:
     if not isinstance(name, str) or not name:
         raise InvalidError(f"a name must be a string that is not empty, not {name!r}")
     try:

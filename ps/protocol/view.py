@@ -11,6 +11,7 @@ from ps.protocol.transport import Endpoint
 from ps.protocol.v1.ps_pb2 import Reply, Request
 
 LEADER = 0  # This shard leads the workers' group. Scaling never removes it.
+REVISION = 1  # See `Request.revision` in ps.proto.
 
 
 class ShardInfo(NamedTuple):
@@ -30,6 +31,7 @@ class View:
     layout: Layout
     shards: tuple[ShardInfo, ...]
     entries: Mapping[str, Entry]
+    namespace: str = ""  # A client's view has only the names of its own namespace.
 
     @cached_property
     def headers(self) -> list[bytes]:
@@ -39,7 +41,12 @@ class View:
         """
         return [
             Request(
-                cluster=self.cluster, shard=i, epoch=info.epoch, map_version=self.layout.version
+                cluster=self.cluster,
+                shard=i,
+                epoch=info.epoch,
+                map_version=self.layout.version,
+                namespace=self.namespace,
+                revision=REVISION,
             ).SerializeToString()
             for i, info in enumerate(self.shards)
         ]

@@ -13,20 +13,21 @@ To add a kind of write:
    there, or its repeat would be applied again.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
-from ps.arrays import NO_BYTES, Bytes, Floats, Ints, aligned_bytes
+from ps.arrays import NO_BYTES, NO_FLOATS, Bytes, Floats, Ints, aligned_bytes
 from ps.errors import StorageError
 from ps.protocol import control
 from ps.protocol.catalog import Entry
 from ps.protocol.codec import from_data, to_data
 from ps.protocol.control import ControlMessage, RawRows
+from ps.protocol.namespaces import STAGING
 from ps.protocol.payloads import unpack_rows
-from ps.protocol.v1.ps_pb2 import Apply, Decision, Push, Request
+from ps.protocol.v1.ps_pb2 import Decision, Push, Request
 from ps.shard.move import Move, unpack_chunk
-from ps.shard.requests import plan_of, read_push
+from ps.shard.requests import plan_of, read_deletion, read_push
 from ps.shard.sync.group import Membership
 from ps.shard.sync.staging import Staged, Staging
 from ps.tables.batch import Batch, BatchPlan
@@ -39,7 +40,7 @@ class StateView(Protocol):
     """The parts of a shard's state that building a command reads."""
 
     parameters: ParameterStore
-    staging: Staging
+    stagings: dict[str, Staging]
     move: Move | None
 
 
@@ -89,9 +90,10 @@ class ApplyPush(PushCommand):
         super().__init__(header, payload, push)
         self.work, self.new_rows = prepare(state.parameters, batch)
         self._plan = batch.plan.of_all
-        self.stepped = self._plan.names  # It advances the step counts of these names.
+        self.stepped = self._plan.qualified_names  # It advances the step counts of these.
         if batch.resumed:
-            self.stepped = tuple(name for name in self.stepped if name not in batch.resumed)
+            specs = (store.spec for store in self._plan.stores)
+            self.stepped = tuple(s.qualified_name for s in specs if s.name not in batch.resumed)
         if batch.bags:
             self.unpacked_bytes = unpacked_bytes(self.work)
 
@@ -109,6 +111,17 @@ class AssignRows(PushCommand):
         super().__init__(header, payload, push)
         self.batch, self.found = batch, state.parameters.find(batch)
         self.new_rows = state.parameters.new_rows(batch, self.found)
+        self.reset_state = push.reset_state
+
+
+class DeleteRows(PushCommand):
+    """Removes rows, with their state and averages."""
+
+    def __init__(
+        self, header: bytes, payload: Bytes, push: Push, batch: Batch, state: StateView
+    ) -> None:
+        super().__init__(header, payload, push)
+        self.batch, self.found = batch, state.parameters.find(batch)
 
 
 class StagePush(PushCommand):
@@ -117,16 +130,17 @@ class StagePush(PushCommand):
     The gradients outlive the request, so this is the one command that copies its payload.
     """
 
-    def __init__(self, header: bytes, payload: Bytes, push: Push, state: StateView) -> None:
+    def __init__(self, header: bytes, payload: Bytes, request: Request, state: StateView) -> None:
+        push, self.namespace = request.push, request.namespace
         kept, parameters = aligned_bytes(len(payload)), state.parameters
         kept[:] = payload
         super().__init__(header, kept, push)
-        batch = read_push(plan_of(parameters, push.parts), push, kept)
+        batch = read_push(plan_of(parameters, self.namespace, push.parts), push, kept)
         if batch.bags:
             batch = without_bags(parameters, batch)
             self.unpacked_bytes = batch.values.nbytes
         self.new_rows = parameters.new_rows(batch, parameters.find(batch))
-        self.staged_rows = state.staging.new_rows_of_others(push.client)
+        self.staged_rows = state.stagings[self.namespace].new_rows_of_others(push.client)
         self.client, self.budgeted = push.client, True
         self.staged = Staged(push.number, push.round, batch, self.new_rows, header, kept)
 
@@ -142,11 +156,11 @@ class ApplyRound(Command):
     budgeted = False  # The limit was checked at staging, and a decided round cannot be refused.
 
     def __init__(
-        self, header: bytes, payload: Bytes, request: Apply, mean: Batch, state: StateView
+        self, header: bytes, payload: Bytes, request: Request, mean: Batch, state: StateView
     ) -> None:
         self.header, self.payload, self.essential = header, payload, not len(payload)
-        self.decision = request.decision
-        mean.square_sums = self.square_sums = dict(request.square_sums)
+        self.namespace, self.decision = request.namespace, request.apply.decision
+        mean.square_sums = self.square_sums = dict(request.apply.square_sums)
         self.work, self.new_rows = prepare(state.parameters, mean)
 
 
@@ -183,14 +197,40 @@ class FillRows(ControlCommand):
         self.new_rows = parameters.new_rows(batch, parameters.find(batch))
 
 
+@dataclass(frozen=True)
+class RestoredRecord(ControlMessage[None], action="restored"):
+    """The record of a `RestoreChunk`. It has the rows, so a replay needs no checkpoint."""
+
+    serial: int
+    piece: int
+    data: RawRows = field(default_factory=lambda: NO_BYTES)
+
+
+class RestoreChunk(ControlCommand):
+    """Stores this shard's share of a checkpoint's chunk, where no worker sees it yet."""
+
+    def __init__(self, record: RestoredRecord, state: StateView) -> None:
+        super().__init__(record)
+        self.chunk, self.number = unpack_chunk(record.data)[0], piece_number(record)
+        self.store = state.parameters.stores[self.chunk.name]
+        if self.chunk.kind == "rows":
+            ids = self.chunk.tensors["ids"]
+            batch = Batch.of([(self.store, ids, NO_FLOATS)], [])
+            self.new_rows = state.parameters.new_rows(batch, state.parameters.find(batch))
+
+
 class DropStores(ControlCommand):
-    """Frees what a failed attempt to create has left."""
+    """Frees what failed attempts to create or restore have left."""
 
     essential = True
 
     def __init__(self, message: control.DropStore) -> None:
         super().__init__(message)
-        self.serial = message.serial
+        self._serial = message.serial
+
+    def drops(self, store: Store) -> bool:
+        staged = store.spec.namespace == STAGING
+        return store.serial <= self._serial if staged else store.serial == self._serial
 
 
 @dataclass(frozen=True)
@@ -199,6 +239,7 @@ class _GroupRecord(ControlMessage[None], action="group"):
 
     event: Literal["roll", "decision"]
     data: dict[str, Any]
+    namespace: str = ""
 
 
 class SetMembership(ControlCommand):
@@ -206,9 +247,9 @@ class SetMembership(ControlCommand):
 
     essential = True
 
-    def __init__(self, membership: Membership) -> None:
-        super().__init__(_GroupRecord("roll", to_data(membership)))
-        self.membership = membership
+    def __init__(self, namespace: str, membership: Membership) -> None:
+        super().__init__(_GroupRecord("roll", to_data(membership), namespace))
+        self.namespace, self.membership = namespace, membership
 
 
 class DecideRound(ControlCommand):
@@ -216,9 +257,9 @@ class DecideRound(ControlCommand):
 
     essential = True
 
-    def __init__(self, decision: Decision) -> None:
-        super().__init__(_GroupRecord("decision", to_data(decision)))
-        self.decision = decision
+    def __init__(self, namespace: str, decision: Decision) -> None:
+        super().__init__(_GroupRecord("decision", to_data(decision), namespace))
+        self.namespace, self.decision = namespace, decision
 
 
 @dataclass(frozen=True)
@@ -268,6 +309,21 @@ class ThawWrites(ControlCommand):
         self.attempt = message.attempt
 
 
+class StartEdits(ControlCommand):
+    """Gets ready to give stores other specs when the move ends."""
+
+    def __init__(self, message: control.PrepareEdits, state: StateView) -> None:
+        super().__init__(message)
+        assert state.move
+        held = state.move.incoming
+        edits = {
+            edit.name: held[edit.name].prepare_edit(edit.spec, edit.reset_state)
+            for edit in message.edits
+            if edit.name in held
+        }
+        self.move = replace(state.move, edits=edits)
+
+
 class StartMove(ControlCommand):
     """Gets ready to take rows from other shards."""
 
@@ -298,7 +354,7 @@ class TakeChunk(ControlCommand):
 
 
 class FinishMove(ControlCommand):
-    """Takes up the new map, and drops what this shard has lost."""
+    """Takes up the new map and the edited specs, and drops what this shard has lost."""
 
     essential = True
 
@@ -313,16 +369,22 @@ def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
     if request.HasField("push"):
         push = request.push
         if push.action == Push.STAGE:
-            return StagePush(header, payload, push, state)
-        batch = read_push(plan_of(parameters, push.parts), push, payload)
+            return StagePush(header, payload, request, state)
+        plan = plan_of(parameters, request.namespace, push.parts)
+        if push.action == Push.DELETE:
+            return DeleteRows(
+                header, payload, push, read_deletion(plan, push.parts, payload), state
+            )
+        batch = read_push(plan, push, payload)
         if push.action == Push.APPLY:
             return ApplyPush(header, payload, push, batch, state)
         if push.action == Push.ASSIGN:
             return AssignRows(header, payload, push, batch, state)
         raise StorageError(f"the log has a push with the unknown action {push.action}")
     if request.HasField("apply"):
-        mean = state.staging.merge(parameters.context.backend, request.apply.decision)
-        return ApplyRound(header, payload, request.apply, mean, state)
+        staging = state.stagings[request.namespace]
+        mean = staging.merge(parameters.context.backend, request.apply.decision)
+        return ApplyRound(header, payload, request, mean, state)
     match message := control.decode(request.control, payload):
         case control.CreateStore():
             store = parameters.new_store(Entry(message.spec, message.home), message.serial)
@@ -330,12 +392,14 @@ def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
             return AddStore(message, store)
         case control.FillStore():
             return FillRows(message, state)
+        case RestoredRecord():
+            return RestoreChunk(message, state)
         case control.DropStore():
             return DropStores(message)
         case _GroupRecord(event="roll"):
-            return SetMembership(from_data(message.data, Membership))
+            return SetMembership(message.namespace, from_data(message.data, Membership))
         case _GroupRecord():
-            return DecideRound(from_data(message.data, Decision))
+            return DecideRound(message.namespace, from_data(message.data, Decision))
         case _UnloggedRecord():
             return NoteUnlogged(message.epoch)
         case control.BeginSave():
@@ -346,6 +410,8 @@ def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
             return ThawWrites(message)
         case control.PrepareMove():
             return StartMove(message, state)
+        case control.PrepareEdits():
+            return StartEdits(message, state)
         case _TakeRecord():
             return TakeChunk(message.data, state)
         case control.CommitMove():
@@ -353,8 +419,8 @@ def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
     raise StorageError(f"the log has a record of {message.action!r}, which is not a write")
 
 
-def piece_number(message: control.FillStore) -> int:
-    """Numbers the pieces of all first values in order, so that they can be told from repeats."""
+def piece_number(message: control.FillStore | control.LoadChunk | RestoredRecord) -> int:
+    """Numbers the pieces of all first values and restores in order, to tell them from repeats."""
     return (message.serial << 32) + message.piece
 
 

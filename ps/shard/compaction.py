@@ -63,6 +63,11 @@ class Compactor:
         self._limit = self._log_limit()
         self._wal.on_shortage = self._on_shortage
 
+    @property
+    def idle(self) -> bool:
+        """Whether every snapshot that it began has been committed or removed."""
+        return not self._tasks
+
     def due(self) -> bool:
         """Returns whether `work` has something to start."""
         return not self._tasks and (self._has_outgrown_survey() or self._snapshot_due())
@@ -116,7 +121,8 @@ class Compactor:
             raise
         for earlier in self._tasks:  # The disk need not have room for more than two snapshots.
             earlier.cancel(Error("a later snapshot took its place"))
-        chunks = chain(snapshot.chunks(), self._state.staging.chunks())
+        staged = [staging.chunks() for staging in self._state.stagings.values()]
+        chunks = chain(snapshot.chunks(), *staged)
         task = SnapshotTask(snapshot, chunks, files.write, commit, files.abort)
         self._tasks.append(task)
         self._wake()
@@ -202,7 +208,8 @@ class Compactor:
                 self._surveyed = size
                 self._snapshot_bytes = sum(store.disk_bytes for store in parameters.stores.values())
             # The margin covers the growth at which the next survey is due.
-            wanted = self._snapshot_bytes + self._snapshot_bytes // 8 + self._state.staging.bytes
+            wanted = self._snapshot_bytes + self._snapshot_bytes // 8
+            wanted += sum(staging.bytes for staging in self._state.stagings.values())
             self._survey_bytes = parameters.bytes + parameters.bytes // 16
             self._survey_at = now + _SURVEY_SECONDS
         if log.closed:

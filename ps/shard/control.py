@@ -10,10 +10,12 @@ from ps.protocol.messages import Answer, Retry
 from ps.shard import validation
 from ps.shard.budget import MemoryBudget
 from ps.shard.compaction import Compactor
-from ps.shard.leader import GroupLeader
+from ps.shard.erasing import Eraser
+from ps.shard.leader import Leaders
 from ps.shard.migration import Migration
 from ps.shard.saving import Saver
 from ps.shard.writer import Writer
+from ps.storage.chunks import Chunk
 from ps.storage.fs.folder import Opener
 
 
@@ -27,7 +29,7 @@ class ControlHandler:
         self,
         writer: Writer,
         compactor: Compactor,
-        leader: GroupLeader,
+        leaders: Leaders,
         clock: Clock,
         opener: Opener,
         facts: Callable[[], ProcessFacts],
@@ -35,10 +37,11 @@ class ControlHandler:
     ) -> None:
         """`facts` and `counters` describe the process for the cluster's status."""
         self._writer, self._state, self._compactor = writer, writer.state, compactor
-        self._leader, self._clock, self._facts, self._counters = leader, clock, facts, counters
+        self._leaders, self._clock, self._facts, self._counters = leaders, clock, facts, counters
         self.budget = MemoryBudget(writer.state.parameters)
         self.saver = Saver(writer, compactor, clock, opener)
         self.migration = Migration(writer, compactor)
+        self._eraser = Eraser(writer, compactor)
 
     def handle(self, message: control.ControlMessage[Any]) -> Answer:
         state = self._state
@@ -52,13 +55,19 @@ class ControlHandler:
             case control.SetMemoryShare():
                 self.budget.accept(message.share)
             case control.HoldRounds():
-                result = self._leader.hold(message.seconds)
+                result = self._leaders[message.namespace].hold(message.seconds)
             case control.BeginSave():
                 result = self.saver.begin(message)
             case control.PollSave():
                 result = self.saver.poll(message.id)
             case control.CancelSave():
                 self.saver.cancel(message.id)
+            case control.EraseFiles():
+                self._eraser.erase(message)
+            case control.AwaitSnapshots():
+                validation.wait_for_snapshots(state)
+            case control.Drain():
+                result = self.migration.drain(message)
             case control.Freeze():
                 result = self.migration.freeze(message)
             case control.Thaw():
@@ -73,6 +82,11 @@ class ControlHandler:
             case _:
                 self._writer.commit(validation.validate_control(message, state))
         return message.answer(result)
+
+    def load(self, message: control.LoadChunk, chunk: Chunk) -> None:
+        """Takes the chunk that `message` names, which was read under no lock."""
+        if message.version == self._state.parameters.context.layout.version:
+            self._writer.commit(validation.validate_restored(message, chunk, self._state))
 
     def _status(self) -> ShardStatus:
         """docs/monitoring.md explains the figures."""
@@ -93,7 +107,8 @@ class ControlHandler:
             **self._counters(),
         }
         parts = {
-            store.spec.name: StoreStatus(store.step, len(store), store.bytes, store.nonfinite.count)
-            for store in stores
+            name: StoreStatus(store.step, len(store), store.bytes, store.nonfinite.count)
+            for name, store in parameters.stores.items()
         }
-        return ShardStatus(self._facts(), parts, figures, self._leader.status())
+        groups = {name: one for name, leader in self._leaders.items() if (one := leader.status())}
+        return ShardStatus(self._facts(), parts, figures, groups)

@@ -1,4 +1,4 @@
-"""Leads the group of synchronous or bounded-staleness workers.
+"""Leads each namespace's group of synchronous or bounded-staleness workers.
 
 The leader alone decides whose gradients make up a round, and logs that before anyone hears of it.
 A worker says READY only once every shard has its gradient. So all shards agree, whoever dies when.
@@ -12,6 +12,7 @@ from ps import limits
 from ps.errors import ConflictError, InvalidError
 from ps.protocol.clock import Clock
 from ps.protocol.messages import Wait
+from ps.protocol.namespaces import check_namespace
 from ps.protocol.rounds import heartbeat_seconds
 from ps.protocol.v1.ps_pb2 import Attend, Decision, Reply
 from ps.shard.commands import DecideRound, SetMembership
@@ -35,8 +36,11 @@ class GroupLeader:
     workers repeat what they hold. The writer's lock guards them, and all methods run under it.
     """
 
-    def __init__(self, writer: Writer, clock: Clock, run: str, timeout: float) -> None:
-        self._writer, self._group = writer, writer.state.group
+    def __init__(
+        self, namespace: str, writer: Writer, clock: Clock, run: str, timeout: float
+    ) -> None:
+        self._namespace, self._writer = namespace, writer
+        self._group = writer.state.groups[namespace]
         self._context = writer.state.parameters.context
         self._clock, self._run, self._timeout = clock, run, timeout
         self._beat = heartbeat_seconds(timeout)
@@ -164,7 +168,8 @@ class GroupLeader:
             raise ConflictError(
                 f"the cluster has a group of {theirs}, and this worker asks for "
                 f"{_describe_group(request.workers, staleness)}; give all the same options, "
-                f"or wait until the others have closed or been silent for {self._timeout:g} s"
+                f"wait until the others have closed or been silent for {self._timeout:g} s, or "
+                "run a second job with ps.connect(namespace=...)"
             )
         if not members.ranks and not (members.expected and same_options):
             members = Membership(
@@ -197,8 +202,8 @@ class GroupLeader:
                 del self._claims[client]
                 raise ConflictError(
                     f"another live client is pushing as rank {request.rank} of this cluster's "
-                    "group; give each worker its own rank, close that client, or use another "
-                    "cluster for a second job"
+                    "group; give each worker its own rank, close that client, or run a second job "
+                    "with ps.connect(namespace=...)"
                 )
             if silence < _VACANT * self._beat or self._in_grace():
                 raise self._wait_briefly(
@@ -238,7 +243,7 @@ class GroupLeader:
             self._pushes.pop(client, None)
 
     def _set_members(self, members: Membership) -> None:
-        self._writer.commit(SetMembership(members))
+        self._writer.commit(SetMembership(self._namespace, members))
         self._wake_waiters()
 
     def _take_part(self, request: Attend) -> bool:
@@ -266,7 +271,8 @@ class GroupLeader:
 
     def _decide(self, round_: int, pushes: list[tuple[str, int]]) -> None:
         clients, numbers = [client for client, _ in pushes], [number for _, number in pushes]
-        self._writer.commit(DecideRound(Decision(round=round_, clients=clients, numbers=numbers)))
+        decision = Decision(round=round_, clients=clients, numbers=numbers)
+        self._writer.commit(DecideRound(self._namespace, decision))
         self._ready.clear()
         self._wake_waiters()
 
@@ -284,6 +290,20 @@ class GroupLeader:
             clock = members.offsets[client] + self._pushes.get(client, 0)
             clocks[rank] = max(clocks.get(rank, 0), clock)
         return clocks
+
+
+class Leaders(dict[str, GroupLeader]):
+    """The leader of each namespace, which is made when it is first looked up under the lock."""
+
+    def __init__(self, writer: Writer, clock: Clock, run: str, timeout: float) -> None:
+        self._arguments = writer, clock, run, timeout
+        super().__init__(
+            {name: GroupLeader(name, *self._arguments) for name in writer.state.groups}
+        )
+
+    def __missing__(self, namespace: str) -> GroupLeader:
+        leader = self[namespace] = GroupLeader(check_namespace(namespace), *self._arguments)
+        return leader
 
 
 def _describe_group(workers: int, max_staleness: int | None) -> str:

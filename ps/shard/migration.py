@@ -5,7 +5,16 @@
 
 from ps.arrays import NO_BYTES, Bytes
 from ps.errors import AuthError, UnavailableError
-from ps.protocol.control import ExportChunk, FetchChunk, Fetched, Freeze, Frozen, MoveCursor, Thaw
+from ps.protocol.control import (
+    Drain,
+    ExportChunk,
+    FetchChunk,
+    Fetched,
+    Freeze,
+    Frozen,
+    MoveCursor,
+    Thaw,
+)
 from ps.protocol.messages import Message, Wait
 from ps.protocol.peer import Peer
 from ps.protocol.transport import Endpoint, Transport
@@ -27,15 +36,15 @@ class Migration:
         self._writer, self._state, self._compactor = writer, writer.state, compactor
         self._snapshot: SnapshotTask | None = None  # A freeze is waiting for this.
 
+    def drain(self, message: Drain) -> Frozen:
+        frozen = self._stop_writes(Freeze(message.version, message.attempt))
+        self._state.drain(message.attempt, message.pushes)
+        return frozen
+
     def freeze(self, message: Freeze) -> Frozen:
-        state = self._state
-        command = validation.validate_control(message, state)
-        if self._writer.has_unlogged:
-            self._freeze_with_snapshot(message)
-        else:
-            self._writer.commit(command)
-        progress = {name: store.progress for name, store in state.parameters.stores.items()}
-        return Frozen(state.group.decision, state.history, state.rollbacks, progress)
+        frozen = self._stop_writes(message)
+        self._state.end_drain(message.attempt)
+        return frozen
 
     def thaw(self, message: Thaw) -> None:
         if command := validation.validate_control(message, self._state):
@@ -65,6 +74,17 @@ class Migration:
         command = validation.validate_chunk(data, self._state)
         self._writer.commit(command)
         return Fetched(command.following)
+
+    def _stop_writes(self, message: Freeze) -> Frozen:
+        state = self._state
+        command = validation.validate_control(message, state)
+        if self._writer.has_unlogged:
+            self._freeze_with_snapshot(message)
+        else:
+            self._writer.commit(command)
+        progress = {name: store.progress for name, store in state.parameters.stores.items()}
+        decisions = {name: group.decision for name, group in state.groups.items()}
+        return Frozen(decisions, state.history, state.rollbacks, progress)
 
     def _freeze_with_snapshot(self, message: Freeze) -> None:
         """The move must not be replayed on older rows, since nobody would notice that loss."""

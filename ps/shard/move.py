@@ -10,7 +10,7 @@ from ps.protocol.messages import from_payload, to_payload
 from ps.storage import tensors
 from ps.storage.chunks import Chunk
 from ps.tables.parameter_store import ParameterStore
-from ps.tables.store import Store
+from ps.tables.store import PreparedEdit, Store
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,15 @@ class Move:
     homes: dict[str, int] = field(default_factory=dict)  # Where each name lives under the target.
     # What this shard will hold under the target. It includes the stores that it simply keeps.
     incoming: dict[str, Store] = field(default_factory=dict)
+    edits: dict[str, PreparedEdit] | None = None  # Those of `incoming` take these up at the end.
 
     @classmethod
     def prepare(cls, parameters: ParameterStore, target: Layout, entries: list[Entry]) -> "Move":
         """Makes the stores that the target needs, and copies into them what is here already."""
         incoming, shard = {}, parameters.context.shard
         for entry in entries:
-            name, held = entry.spec.name, parameters.stores.get(entry.spec.name)
+            name = entry.spec.qualified_name
+            held = parameters.stores.get(name)
             if held is not None and keeps(held, entry, target):
                 incoming[name] = held
             elif (store := parameters.new_store(entry, 0, target)) is not None:
@@ -40,7 +42,7 @@ class Move:
                     if chunk is None:
                         break
                     store.load(chunk)
-        return cls(target, {entry.spec.name: entry.home for entry in entries}, incoming)
+        return cls(target, {entry.spec.qualified_name: entry.home for entry in entries}, incoming)
 
 
 def keeps(store: Store, entry: Entry, target: Layout) -> bool:

@@ -1,25 +1,32 @@
 """Answers pulls. Many threads may do so at once, each with the shard's rows locked for reading."""
 
-from dataclasses import asdict
-
 import numpy as np
 
+from ps import limits
 from ps.arrays import Bytes
-from ps.errors import InvalidError
+from ps.errors import InvalidError, LimitError
 from ps.kernels import wire
+from ps.kernels.backend import WEIGHTS
+from ps.protocol.payloads import Shape, cut_stored_rows, stored_rows_bytes
 from ps.protocol.transport import Allocate
-from ps.protocol.v1.ps_pb2 import Pull, Reply, State
+from ps.protocol.v1.ps_pb2 import Pull, ReadRows, Reply, State
 from ps.shard.requests import plan_of, read_keys
 from ps.tables.batch import Batch
 from ps.tables.parameter_store import ParameterStore
+from ps.tables.store import Store
 
 
 def pull(
-    parameters: ParameterStore, request: Pull, payload: Bytes, allocate: Allocate, reply: Reply
+    parameters: ParameterStore,
+    namespace: str,
+    request: Pull,
+    payload: Bytes,
+    allocate: Allocate,
+    reply: Reply,
 ) -> Bytes:
     """Returns the payload of the reply."""
     encoding, parts = request.encoding, request.parts
-    batch, shape = read_keys(plan_of(parameters, parts), parts, payload, encoding)
+    batch, shape = read_keys(plan_of(parameters, namespace, parts), parts, payload, encoding)
     if request.column:
         return _column(parameters, batch, request, allocate, reply)
     out = allocate(shape.value_bytes)
@@ -30,20 +37,58 @@ def pull(
     return wire.encode(values, encoding, out) if encoding else out
 
 
+def read_rows(
+    parameters: ParameterStore, namespace: str, request: ReadRows, keys: Bytes, allocate: Allocate
+) -> Bytes:
+    """Returns the payload of the reply."""
+    plan, columns = parameters.plan(namespace, (request.name,), (), ()), request.columns[:]
+    (table,) = plan.listed
+    table.spec.check_table("ReadRows")
+    for column in columns:
+        _check_column(table, column)
+    ids, _ = Shape(len(keys) // 8, 0).cut_keys(keys)
+    slots = parameters.find(Batch(plan, np.array([len(ids)]), ids, 0)).slots
+    stored = slots >= 0
+    ids, slots = ids[stored], slots[stored]
+    sizes = [len(slots) * table.spec.columns[column] for column in columns]
+    if (size := stored_rows_bytes(len(stored), sum(sizes))) > limits.MESSAGE_BYTES:
+        raise LimitError(
+            f"{size:,} bytes exceed the limit of {limits.MESSAGE_BYTES:,} for one call to one "
+            "shard; split the call"
+        )
+    out = allocate(size)
+    out[: stored_rows_bytes(len(stored), 0)] = 0
+    flags, values = cut_stored_rows(out, len(stored))
+    flags[:] = stored
+    for column, count in zip(columns, sizes, strict=True):
+        own, values = values[:count], values[count:]
+        if column == WEIGHTS:
+            parameters.context.backend.gather(plan.rows, np.array([len(slots)]), slots, own)
+        else:
+            own[:] = table.read(column, ids, slots).reshape(-1)
+    return out
+
+
+def _check_column(store: Store, column: str) -> None:
+    if column not in store.spec.columns:
+        raise InvalidError(
+            f"{store.spec.name!r} has no {column!r}, only {', '.join(store.spec.columns)}"
+        )
+
+
 def _column(
     parameters: ParameterStore, batch: Batch, request: Pull, allocate: Allocate, reply: Reply
 ) -> Bytes:
     if len(batch.plan.stores) != 1 or batch.bags:
         raise InvalidError("a pull of a column takes exactly one name, and no bags")
     store, column = batch.plan.stores[0], request.column
-    if column not in store.spec.columns:
-        raise InvalidError(
-            f"{store.spec.name!r} has no {column!r}, only {', '.join(store.spec.columns)}"
-        )
+    _check_column(store, column)
     if batch.plan.whole:
         values = store.rows.read(column, slice(0, len(store)))
     else:
         values = store.read(column, batch.ids, parameters.find(batch).slots)
-    reply.state.CopyFrom(State(**asdict(store.progress)))
+    reply.state.CopyFrom(State(step=store.step, sum=store.total))
+    if store.sparse is not None:
+        reply.state.sparse = store.sparse
     out = allocate(values.size * wire.ITEM_BYTES[request.encoding])
     return wire.encode(values.reshape(-1), request.encoding, out)

@@ -9,16 +9,16 @@ from ps.arrays import NO_FLOATS, Bytes, Floats, Ints
 from ps.errors import InvalidError, LimitError
 from ps.kernels import wire
 from ps.protocol.payloads import BagKeys, Shape, key_bytes
-from ps.protocol.v1.ps_pb2 import Parts, Push
+from ps.protocol.v1.ps_pb2 import Parts, Push, Request
 from ps.tables.bags import BagPart
 from ps.tables.batch import Batch, BatchPlan
 from ps.tables.parameter_store import ParameterStore
 from ps.tables.store import Store
 
 
-def plan_of(parameters: ParameterStore, parts: Parts) -> BatchPlan:
+def plan_of(parameters: ParameterStore, namespace: str, parts: Parts) -> BatchPlan:
     bagged = tuple([bags.name for bags in parts.bags]) if parts.bags else ()
-    return parameters.plan(tuple(parts.names[:]), tuple(parts.whole[:]), bagged)
+    return parameters.plan(namespace, tuple(parts.names[:]), tuple(parts.whole[:]), bagged)
 
 
 def read_keys(plan: BatchPlan, parts: Parts, payload: Bytes, encoding: int) -> tuple[Batch, Shape]:
@@ -50,6 +50,26 @@ def read_push(plan: BatchPlan, push: Push, payload: Bytes) -> Batch:
     return batch
 
 
+def read_deletion(plan: BatchPlan, parts: Parts, payload: Bytes) -> Batch:
+    """Reads the ids of a deletion, or of its check."""
+    if plan.bagged:
+        raise InvalidError("a deletion takes ids, and no bags")
+    for store in plan.stores:
+        store.spec.check_table("delete")
+    counts = _counts(plan, parts)
+    ids, _ = Shape(sum(counts), 0).cut_keys(payload)
+    return Batch(plan, np.array(counts, np.int64), ids, 0)
+
+
+def names_in(request: Request) -> list[str]:
+    """Returns every name that a worker's request has."""
+    pulls = request.pull, request.push.then_pull, request.apply.then_pull
+    names = [request.list_ids.name, request.read_rows.name]
+    for parts in (request.push.parts, *(pull.parts for pull in pulls)):
+        names += [*parts.names, *parts.whole, *(bags.name for bags in parts.bags)]
+    return names
+
+
 def then_pull_keys(push: Push, payload: Bytes) -> Bytes:
     """Returns the keys of the pull that follows a push which `read_push` has accepted."""
     return payload[len(payload) - key_bytes(push.then_pull.parts) :]
@@ -78,10 +98,15 @@ def _read_bag_part(table: Store, keys: BagKeys, values: Floats) -> BagPart:
     return BagPart(table, keys.ids, bounds, keys.weights, values.reshape(-1, table.spec.width))
 
 
-def _measure(plan: BatchPlan, parts: Parts, encoding: int) -> tuple[Ints, Shape]:
+def _counts(plan: BatchPlan, parts: Parts) -> list[int]:
     counts = parts.counts[:]
     if len(counts) != len(plan.listed):
         raise InvalidError(f"{len(plan.listed)} names need as many counts, not {len(counts)}")
+    return counts
+
+
+def _measure(plan: BatchPlan, parts: Parts, encoding: int) -> tuple[Ints, Shape]:
+    counts = _counts(plan, parts)
     listed, pooled = sum(map(int.__mul__, counts, plan.width_list)), 0
     entries = parts.bags[:] if plan.bagged else []
     for table, bags in zip(plan.bagged, entries, strict=True):

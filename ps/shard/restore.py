@@ -34,7 +34,7 @@ def restore(state: ShardState, log: WriteAheadLog, source: RestoreSource, opener
 
     def wanted(manifest: Manifest, entry: ChunkEntry) -> bool:
         store = parameters.stores.get(entry.name)
-        if store is None or (entry.kind in ("range", "counts") and manifest.id != last.id):
+        if store is None:
             return False
         if store.spec.is_table:
             return entry.shard in sources[manifest.id]

@@ -44,20 +44,24 @@ class Saver:
         self._cancel(Error("a later save took its place"))
         if message.base:
             opening = partial(Checkpoint.open, message.base, opener=self._opener)
-            base = BaseCheckpoint(cache(opening), message.base_generation)
+            based = set(message.names[: message.based])
+            base = BaseCheckpoint(cache(opening), message.base_generation, based)
         # Without a log, a shard falls back to its own snapshot, which should be no older than this.
         own = None if writer.logs_pushes else self._compactor.try_to_begin()
         held = parameters.stores
         stores = {name: held[name].describe() for name in message.names if name in held}
         snapshot = parameters.open_snapshot(stores, writer.lock, base)
-        task = SaveTask(snapshot, message.path, self._opener, message.id, parameters.context.shard)
+        names = {name: record.spec.name for name, record in stores.items()}
+        shard = parameters.context.shard
+        task = SaveTask(snapshot, names, message.path, self._opener, message.id, shard)
         try:
             task.start(partial(self._advanced, task))
         except RuntimeError as error:
             snapshot.close()
             parameters.forget_snapshot(snapshot)
             raise LimitError(f"there is no thread for the save: {error}") from error
-        self._save = _Save(message.id, SaveBegun(writer.state.staging.round, stores), task, own)
+        begun = SaveBegun(writer.state.stagings[message.namespace].round, stores)
+        self._save = _Save(message.id, begun, task, own)
         return self._save.begun
 
     def poll(self, id_: str) -> SaveWritten:

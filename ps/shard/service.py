@@ -7,10 +7,12 @@ repeated request, which has no command, gets the same one.
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from ps.arrays import NO_BYTES, Bytes
@@ -19,6 +21,7 @@ from ps.kernels.backend import Backend
 from ps.protocol import control
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
 from ps.protocol.control import MemoryShare, ProcessFacts, ShardAssignment
+from ps.protocol.dropped import check_names, plain_version
 from ps.protocol.messages import Answer, Retry, Wait, hold_seconds, reply_to
 from ps.protocol.transport import Allocate, Transport
 from ps.protocol.v1.ps_pb2 import Attend, Pull, Push, Reply, Request
@@ -29,20 +32,23 @@ from ps.shard.commands import Command
 from ps.shard.compaction import Compactor
 from ps.shard.control import ControlHandler
 from ps.shard.group_commit import GroupCommit
-from ps.shard.leader import GroupLeader
+from ps.shard.leader import Leaders
 from ps.shard.migration import ChunkFetcher
 from ps.shard.phase import Phase
 from ps.shard.recovery import recover
-from ps.shard.requests import then_pull_keys
+from ps.shard.requests import names_in, then_pull_keys
 from ps.shard.state import ShardState
 from ps.shard.stats import Stats
 from ps.shard.writer import Writer
+from ps.storage.chunks import read_chunk
 from ps.storage.fs.folder import Opener
 from ps.storage.fs.opener import open_folder
 from ps.storage.fs.paths import shard_folder
 from ps.storage.wal.log import WriteAheadLog
 from ps.tables.context import StoreContext
+from ps.tables.listing import list_ids
 from ps.tables.parameter_store import ParameterStore
+from ps.tables.store import Store
 
 _RECHECK_SECONDS = 0.25  # A waiting request also has to notice timeouts, which wake nobody.
 _NO_LOG_LIMIT = 1 << 62
@@ -76,7 +82,7 @@ class Shard:
         opener: Opener = open_folder,
     ) -> None:
         """Recovers. `facts` and `usage` describe the process for the cluster's status."""
-        self._key, self._clock = settings.run, clock
+        self._key, self._clock, self._opener = settings.run, clock, opener
         self._identity = assignment.cluster, index, assignment.epoch
         self.has_work = threading.Event()
         self._stats = Stats(clock)
@@ -99,11 +105,11 @@ class Shard:
             self._wal.close()
             raise
         # Its timers start now, because the time spent recovering is not the workers' silence.
-        self._leader = GroupLeader(writer, clock, settings.run, settings.worker_timeout)
+        self._leaders = Leaders(writer, clock, settings.run, settings.worker_timeout)
         self._control_handler = ControlHandler(
             writer,
             self._compactor,
-            self._leader,
+            self._leaders,
             clock,
             opener,
             facts,
@@ -138,8 +144,11 @@ class Shard:
                     )
             elif kind == "attend":
                 with self._writer.lock:  # Its arrival is the sign of life, however long it waits.
-                    self._leader.hear(request.attend.client)
+                    self._leaders[request.namespace].hear(request.attend.client)
                 reply = self._locked(request, started, self._attend, request)
+            elif kind in ("list_ids", "read_rows"):
+                reply, out = self._scan(request, payload, allocate)
+                self._wal.check_owner()
             elif kind == "control":
                 reply, out = self._control(request, started, payload)
                 self.has_work.set()
@@ -157,7 +166,8 @@ class Shard:
 
     def note_report(self) -> None:
         """Notes that the coordinator has answered a report, and so can send workers here."""
-        self._leader.note_report()
+        for leader in list(self._leaders.values()):
+            leader.note_report()
 
     def summary(self) -> str:
         """Says what the shard holds, for the log of its recovery."""
@@ -208,8 +218,12 @@ class Shard:
             raise Retry("another shard, or a later incarnation of it, has this address")
 
     def _check_map(self, request: Request) -> None:
-        if request.map_version != self._context.layout.version or self._state.phase is _REMOVED:
-            raise Retry("the cluster has been scaled")
+        version, known = self._context.layout.version, request.map_version
+        if known != version or self._state.phase is _REMOVED:
+            if not (request.revision or request.namespace):
+                check_names(names_in(request), self._state.dropped, known)
+            if plain_version(known) != version or self._state.phase is _REMOVED:
+                raise Retry("the cluster has been scaled or changed")
 
     def _locked(
         self,
@@ -247,9 +261,32 @@ class Shard:
         try:
             self._check_addressee(request)
             self._check_map(request)
-            return reads.pull(self._parameters, pull, keys, allocate, reply)
+            return reads.pull(self._parameters, request.namespace, pull, keys, allocate, reply)
         finally:
             lock.release_read()
+
+    def _scan(self, request: Request, keys: Bytes, allocate: Allocate) -> tuple[Reply, Bytes]:
+        namespace, listing = request.namespace, request.list_ids
+        if request.HasField("read_rows"):
+            with self._reading(request, request.read_rows.name):
+                rows = reads.read_rows(
+                    self._parameters, namespace, request.read_rows, keys, allocate
+                )
+            return Reply(), rows
+        reading = partial(self._reading, request, listing.name)
+        ids, last = list_ids(reading, listing.buckets[:], listing.first_hash)
+        return Reply(last_hash=last), ids.view(np.uint8)
+
+    @contextmanager
+    def _reading(self, request: Request, name: str) -> Iterator[Store]:
+        """Keeps writers out. Under one version of the map, a name always has the same store."""
+        self._writer.state_lock.acquire_read()
+        try:
+            self._check_addressee(request)
+            self._check_map(request)
+            yield self._parameters.get(request.namespace, name)
+        finally:
+            self._writer.state_lock.release_read()
 
     def _then_pull(
         self, request: Request, pull: Pull, keys: Bytes, allocate: Allocate, reply: Reply
@@ -270,7 +307,7 @@ class Shard:
         if self._group_commit and validation.may_commute(push):
             validate = partial(self._validate_grouped, request, header, payload)
             reply = self._group_commit.submit(
-                push.client, validate, partial(self._answer_grouped, push)
+                push.client, validate, partial(self._answer_grouped, request)
             )
         if reply is None:
             reply = self._locked(request, started, self._commit_push, request, header, payload)
@@ -283,25 +320,25 @@ class Shard:
         self._check_map(request)
         push, writer = request.push, self._writer
         if push.action == Push.CHECK:
-            if room := validation.validate_check(header, payload, push, self._state):
+            if room := validation.validate_check(header, payload, request, self._state):
                 writer.reserve(room.new_rows, budgeted=True)
                 if writer.logs_pushes:
                     self._wal.reserve(room.log_bytes)
         elif push.action != Push.AUDIT:
-            writer.commit(validation.validate_push(header, payload, push, self._state))
-        return self._answer_push(push)
+            writer.commit(validation.validate_push(header, payload, request, self._state))
+        return self._answer_push(request, push)
 
     def _validate_grouped(self, request: Request, header: bytes, payload: Bytes) -> Command | None:
         self._check_addressee(request)
         self._check_map(request)
-        return validation.validate_push(header, payload, request.push, self._state)
+        return validation.validate_push(header, payload, request, self._state)
 
-    def _answer_grouped(self, push: Push) -> Reply:
+    def _answer_grouped(self, request: Request) -> Reply:
         if self._compactor.due():
             self.has_work.set()
-        return self._answer_push(push)
+        return self._answer_push(request, request.push)
 
-    def _answer_push(self, push: Push) -> Reply:
+    def _answer_push(self, request: Request, push: Push) -> Reply:
         history, action, lost = self._state.history, push.action, 0
         if action == Push.AUDIT:
             lost = history.audit(push.client, push.acknowledged)
@@ -311,47 +348,52 @@ class Shard:
         reply.spare_memory = self._parameters.spare_memory()
         reply.spare_log = self._wal.headroom() if self._writer.logs_pushes else _NO_LOG_LIMIT
         if lost or self._context.has_diverged:
-            self._add_warnings(reply, push.client, lost)
+            self._add_warnings(reply, request.namespace, push.client, lost)
         return reply
 
     def _apply_round(self, request: Request, header: bytes, payload: Bytes) -> Reply:
         self._check_map(request)
         apply, state, reply, lost = request.apply, self._state, Reply(), 0
-        outcome = validation.validate_round(header, payload, apply, state)
+        outcome = validation.validate_round(header, payload, request, state)
+        staging = state.stagings[request.namespace]
         if isinstance(outcome, validation.MissingSums):
             terms = outcome.terms
         else:
             self._writer.commit(outcome)
             reply.applied = True
-            terms = {name: [total] for name, total in state.staging.square_sums.items()}
+            terms = {name: [total] for name, total in staging.square_sums.items()}
             if apply.client:
                 lost = state.history.audit(apply.client, apply.acknowledged)
-            elif apply.decision.round == state.staging.round:  # This worker keeps no count.
-                lost = state.staging.skipped
+            elif apply.decision.round == staging.round:  # This worker keeps no count.
+                lost = staging.skipped
         for name, values in terms.items():
             reply.square_sums[name].terms.extend(values)
-        self._add_warnings(reply, apply.client, lost)
+        self._add_warnings(reply, request.namespace, apply.client, lost)
         return reply
 
-    def _add_warnings(self, reply: Reply, client: str, lost: int) -> None:
+    def _add_warnings(self, reply: Reply, namespace: str, client: str, lost: int) -> None:
         if lost:
             reply.lost = lost
             self._stats.note_loss(client, lost)
         if self._context.has_diverged:
-            reply.diverged.extend(self._parameters.diverged())
+            reply.diverged.extend(self._parameters.diverged(namespace))
 
     def _attend(self, request: Request) -> Reply:
         if self._context.shard != LEADER:
             raise InvalidError(f"shard {LEADER} leads the group")
-        stale = request.map_version != self._context.layout.version
+        stale = plain_version(request.map_version) != self._context.layout.version
         if request.attend.action == Attend.READY and (stale or self._state.phase is Phase.FROZEN):
-            raise Retry("the cluster is being scaled")
-        return self._leader.attend(request.attend)
+            raise Retry("the cluster is being scaled or changed")
+        return self._leaders[request.namespace].attend(request.attend)
 
     def _control(self, request: Request, started: float, payload: Bytes) -> Answer:
         self._check_addressee(request)
         control.authenticate(request.control, self._key)
         message = control.decode(request.control, payload)
+        if isinstance(message, control.LoadChunk):
+            chunk = read_chunk(self._opener(message.path), message.entry)
+            self._locked(request, started, self._control_handler.load, message, chunk)
+            return message.answer(None)
         if not isinstance(message, control.FetchChunk):
             return self._locked(request, started, self._control_handler.handle, message)
         try:

@@ -1,7 +1,8 @@
 """A snapshot on its way to disk, as a shard's own or as its part of a checkpoint."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from ps.errors import Error, StorageError
 from ps.protocol.catalog import ChunkEntry
@@ -66,9 +67,18 @@ class SaveTask(SnapshotTask):
     interrupted, and neither the shard's own snapshots nor the next save may wait behind it.
     """
 
-    def __init__(self, snapshot: Snapshot, path: str, opener: Opener, id_: str, shard: int) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        names: Mapping[str, str],
+        path: str,
+        opener: Opener,
+        id_: str,
+        shard: int,
+    ) -> None:
+        """`names` gives the name that the checkpoint has for each qualified one."""
         super().__init__(snapshot, snapshot.chunks(), self._write_chunk, self._sync, self._remove)
-        self._path = path
+        self._names, self._path = names, path
         self._open: Callable[[], ChunkWriter] = lambda: ChunkWriter(opener(path), id_, shard, True)
         self._files: ChunkWriter | None = None
         self.entries: list[ChunkEntry] = []  # The files that it has written, once it is done.
@@ -108,7 +118,7 @@ class SaveTask(SnapshotTask):
 
     def _write_chunk(self, chunk: Chunk) -> None:
         self._files = self._files or self._open()
-        self._files.write(chunk)
+        self._files.write(replace(chunk, name=self._names[chunk.name]))
 
     def _sync(self) -> None:
         if self._files:

@@ -1,7 +1,8 @@
 """A shard's state, and `apply`, through which every write changes it."""
 
 import logging
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from cattrs import override
@@ -24,6 +25,15 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class StoredRounds:
+    """What a snapshot keeps of one namespace's rounds."""
+
+    round: int
+    square_sums: dict[str, float]
+    group: StoredGroup
+
+
+@dataclass(frozen=True)
 class StoredShard:
     """What a snapshot keeps of a shard's state, besides the chunks of rows and staged pushes."""
 
@@ -31,10 +41,13 @@ class StoredShard:
     checkpoint_generation: CheckpointGeneration
     stores: list[StoreRecord]
     history: Annotated[PushHistory, override(rename="ledger")]
+    # The next three are the default namespace's `StoredRounds`, and `namespaces` has the others'.
     round: int
     square_sums: dict[str, float]
     group: StoredGroup
     rollbacks: int = 0
+    namespaces: dict[str, StoredRounds] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)
 
 
 class ShardState:
@@ -48,11 +61,17 @@ class ShardState:
         self.phase = Phase.RECOVERING
         self.parameters = parameters
         self.history = PushHistory()
-        self.staging = Staging()
-        self.group = Group(run)
+        # Each namespace has one of both from when it is first looked up, under the writer's lock.
+        self.stagings: dict[str, Staging] = defaultdict(Staging)
+        self.groups: dict[str, Group] = defaultdict(lambda: Group(run))
+        self.dropped: dict[str, int] = {}  # See `ps.protocol.dropped`.
         self.move: Move | None = None
         self.frozen_attempt = -1  # The latest attempt to move that has frozen this shard.
         self.thawed_attempt = -1  # The latest attempt to move that has been given up.
+        # A frozen shard still takes these pushes, by client. The coordinator names them again after
+        # a restart, so the log does not have them.
+        self.draining: dict[str, int] = {}
+        self._drained_attempt = -1
         self.rollbacks = 0  # So many restarts have gone back to before an unlogged push.
         self.epoch = epoch
         self._rolled_back_epoch = 0  # An incarnation's loss counts once, however often it is noted.
@@ -69,27 +88,34 @@ class ShardState:
                 update.apply_gradients(parameters, command.work)
                 history.record(*command.receipt, command.stepped)
             case commands.StagePush():
-                self.staging.keep(command.client, command.staged)
+                self.stagings[command.namespace].keep(command.client, command.staged)
             case commands.ApplyRound():
                 update.apply_gradients(parameters, command.work)
-                for client, staged in self.staging.of_round(command.decision):
+                staging = self.stagings[command.namespace]
+                for client, staged in staging.of_round(command.decision):
                     history.record_merged(client, staged.number)
-                self.staging.finish(command.decision.round, command.square_sums)
+                staging.finish(command.decision.round, command.square_sums)
             case commands.DecideRound():
-                self.group.decide(command.decision)
+                self.groups[command.namespace].decide(command.decision)
             case commands.AssignRows():
-                update.assign(command.batch, command.found)
+                update.assign(command.batch, command.found, command.reset_state)
+                history.record(*command.receipt, ())
+            case commands.DeleteRows():
+                update.delete(command.batch, command.found)
                 history.record(*command.receipt, ())
             case commands.SetMembership():
-                self.group.set_membership(command.membership)
+                self.groups[command.namespace].set_membership(command.membership)
             case commands.AddStore():
                 parameters.add_store(command.store)
             case commands.FillRows():
                 command.store.fill(command.first, command.ids, command.values, command.last)
                 history.record(COORDINATOR, command.number, 0, ())
+            case commands.RestoreChunk():
+                command.store.load(command.chunk)
+                history.record(COORDINATOR, command.number, 0, ())
             case commands.DropStores():
                 stores = parameters.stores.values()
-                parameters.set_stores([store for store in stores if store.serial != command.serial])
+                parameters.set_stores([store for store in stores if not command.drops(store)])
             case commands.NoteUnlogged():
                 self._note_unlogged(command.epoch)
             case commands.StartGeneration():
@@ -104,6 +130,8 @@ class ShardState:
                 for store in command.move.incoming.values():
                     store.begin_move(command.target)
                 self._set_move(command.move)
+            case commands.StartEdits():
+                self._set_move(command.move)
             case commands.TakeChunk():
                 command.store.load(command.chunk)
             case commands.FinishMove():
@@ -114,6 +142,15 @@ class ShardState:
     def finish_recovery(self) -> None:
         self.phase = Phase.FROZEN if self.move else Phase.SERVING
 
+    def drain(self, attempt: int, pushes: dict[str, int]) -> None:
+        if attempt > self._drained_attempt:
+            self.draining |= pushes
+
+    def end_drain(self, attempt: int) -> None:
+        """From here on the coordinator relies on the history, so a late `drain` does nothing."""
+        if attempt > self._drained_attempt:
+            self.draining, self._drained_attempt = {}, attempt
+
     def remove(self) -> None:
         if self.phase is not Phase.STOPPED:
             self.phase = Phase.REMOVED
@@ -123,16 +160,24 @@ class ShardState:
 
     def describe(self) -> StoredShard:
         """The result shares its history with the state, so it must be encoded under the lock."""
-        context, staging = self.parameters.context, self.staging
+        context = self.parameters.context
+        rounds = {
+            name: StoredRounds(staging.round, staging.square_sums, self.groups[name].describe())
+            for name in sorted({"", *self.stagings, *self.groups})
+            for staging in [self.stagings[name]]
+        }
+        default = rounds.pop("")
         return StoredShard(
             context.layout,
             context.checkpoint_generation,
             [store.describe() for store in self.parameters.stores.values()],
             self.history,
-            staging.round,
-            staging.square_sums,
-            self.group.describe(),
+            default.round,
+            default.square_sums,
+            default.group,
             self.rollbacks,
+            rounds,
+            self.dropped,
         )
 
     def load(self, stored: StoredShard) -> None:
@@ -141,12 +186,16 @@ class ShardState:
         self.parameters.context.set_checkpoint_generation(stored.checkpoint_generation)
         self.parameters.declare(stored.stores)
         self.history = stored.history
-        self.staging = Staging(stored.round, stored.square_sums)
-        self.group.load(stored.group)
-        self.rollbacks = stored.rollbacks
+        default = StoredRounds(stored.round, stored.square_sums, stored.group)
+        for name, rounds in {"": default, **stored.namespaces}.items():
+            self.stagings[name] = Staging(rounds.round, rounds.square_sums)
+            self.groups[name].load(rounds.group)
+        self.rollbacks, self.dropped = stored.rollbacks, stored.dropped
 
     def _set_move(self, move: Move | None) -> None:
         self.move = move
+        if move is None:
+            self.draining = {}
         if self.phase in (Phase.SERVING, Phase.FROZEN):
             self.phase = Phase.FROZEN if move else Phase.SERVING
 
@@ -159,12 +208,17 @@ class ShardState:
         for name, store in kept.items():
             store.resume(message.progress[name])
             store.end_move(store.entry.home if message.abandoned else move.homes[name])
+            if not message.abandoned and move.edits and name in move.edits:
+                store.edit(move.edits[name])
         parameters.set_stores(kept.values())
         if context.shard == LEADER:
             self.rollbacks += message.rollbacks
         # Pushes and rounds that were under way start again under the new map.
         self.history = PushHistory()
-        self.staging.restart(message.round)
+        rounds = {"": message.round, **message.rounds}
+        for name in sorted({*rounds, *self.stagings}):
+            self.stagings[name].restart(rounds.get(name, 0))
+        self.dropped = message.dropped
         self._set_move(None)
 
     def _note_unlogged(self, epoch: int) -> None:

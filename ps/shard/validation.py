@@ -7,23 +7,28 @@ under the writer's lock, so pulls go on beside it.
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ps.arrays import Bytes
-from ps.errors import InvalidError, NotFoundError
+from ps.errors import InvalidError, NotFoundError, UnavailableError
 from ps.protocol import control
 from ps.protocol.catalog import Entry
+from ps.protocol.control import MoveCursor
 from ps.protocol.messages import Retry, Wait
+from ps.protocol.namespaces import check_namespace
 from ps.protocol.payloads import key_bytes
 from ps.protocol.push_history import COORDINATOR
-from ps.protocol.v1.ps_pb2 import Apply, Push
+from ps.protocol.v1.ps_pb2 import Push, Request
 from ps.shard import commands
 from ps.shard.commands import Command
-from ps.shard.move import Move, keeps
+from ps.shard.move import Move, keeps, pack_chunk
 from ps.shard.phase import Phase
-from ps.shard.requests import plan_of, read_keys, read_push
+from ps.shard.requests import plan_of, read_deletion, read_keys, read_push
 from ps.shard.state import ShardState
 from ps.shard.sync.staging import square_sum_terms
+from ps.storage.chunks import Chunk
+from ps.storage.fs.failures import parsing
 from ps.tables.batch import BatchPlan
 from ps.tables.checks import check_gradients, check_kinds, check_weights
 from ps.tables.parameter_store import NewRows
@@ -45,15 +50,21 @@ class MissingSums(NamedTuple):
     terms: dict[str, list[float]]
 
 
-def validate_push(header: bytes, payload: Bytes, push: Push, state: ShardState) -> Command | None:
+def validate_push(
+    header: bytes, payload: Bytes, request: Request, state: ShardState
+) -> Command | None:
     """Validates a push that writes, which is any but a CHECK or an AUDIT."""
-    plan, action = _plan_of_push(push, state), push.action
+    push = request.push
+    plan, action = _plan_of_push(request.namespace, push, state), push.action
     if action == Push.STAGE:
-        return _validate_stage(header, payload, push, state)
-    batch = read_push(plan, push, payload)
+        return _validate_stage(header, payload, request, state)
+    if action == Push.DELETE:
+        batch = read_deletion(plan, push.parts, payload)
+    else:
+        batch = read_push(plan, push, payload)
     if state.history.duplicate(push.client, push.number):
         return None
-    _check_writable(state, plan.of_all.stores)
+    _check_writable(state, plan.of_all.stores, push)
     if action == Push.APPLY:
         for name in plan.of_all.summed:
             if name not in batch.square_sums and name not in batch.resumed:
@@ -62,6 +73,8 @@ def validate_push(header: bytes, payload: Bytes, push: Push, state: ShardState) 
     if action == Push.ASSIGN:
         check_weights(batch)
         return commands.AssignRows(header, payload, push, batch, state)
+    if action == Push.DELETE:
+        return commands.DeleteRows(header, payload, push, batch, state)
     raise InvalidError(f"there is no push action {action}")
 
 
@@ -70,13 +83,19 @@ def may_commute(push: Push) -> bool:
     return push.action in (Push.APPLY, Push.STAGE)
 
 
-def validate_check(header: bytes, payload: Bytes, push: Push, state: ShardState) -> Room | None:
+def validate_check(
+    header: bytes, payload: Bytes, request: Request, state: ShardState
+) -> Room | None:
     """Validates a CHECK, which has a push's ids without its values."""
-    parameters = state.parameters
-    batch, shape = read_keys(_plan_of_push(push, state), push.parts, payload, push.encoding)
+    parameters, push = state.parameters, request.push
+    plan = _plan_of_push(request.namespace, push, state)
     if state.history.duplicate(push.client, push.number):
         return None
     _check_writable(state, ())
+    if push.deleting:
+        read_deletion(plan, push.parts, payload)
+        return Room({}, 2 * len(header) + len(payload))
+    batch, shape = read_keys(plan, push.parts, payload, push.encoding)
     if not push.assigning:
         batch.dense_rows = push.dense_rows
         check_kinds(batch)
@@ -88,14 +107,17 @@ def validate_check(header: bytes, payload: Bytes, push: Push, state: ShardState)
 
 
 def validate_round(
-    header: bytes, payload: Bytes, request: Apply, state: ShardState
+    header: bytes, payload: Bytes, request: Request, state: ShardState
 ) -> Command | MissingSums | None:
     """Takes a round even from a frozen shard, because a move first finishes the decided one."""
-    if request.decision.round <= state.staging.round:
+    apply, staging = request.apply, state.stagings[check_namespace(request.namespace)]
+    if apply.decision.round <= staging.round:
         return None
-    _check_snapshots(state, state.parameters.stores.values())
-    backend, totals = state.parameters.context.backend, dict(request.square_sums)
-    mean = state.staging.merge(backend, request.decision)
+    if state.parameters.snapshots:
+        stores = state.parameters.stores.values()
+        _check_snapshots(state, [s for s in stores if s.spec.namespace == request.namespace])
+    backend, totals = state.parameters.context.backend, dict(apply.square_sums)
+    mean = staging.merge(backend, apply.decision)
     if not totals.keys() >= set(mean.plan.summed):
         return MissingSums(square_sum_terms(backend, mean))
     if not all(0 <= total < float("inf") for total in totals.values()):
@@ -112,8 +134,8 @@ def validate_control(message: control.ControlMessage[Any], state: ShardState) ->
         case control.FillStore():
             return _validate_fill(message, state)
         case control.DropStore():
-            made = any(store.serial == message.serial for store in stores.values())
-            return commands.DropStores(message) if made else None
+            command = commands.DropStores(message)
+            return command if any(map(command.drops, stores.values())) else None
         case control.BeginSave():
             generation = state.parameters.context.checkpoint_generation
             if message.checkpoint_generation <= generation or state.move:
@@ -128,8 +150,10 @@ def validate_control(message: control.ControlMessage[Any], state: ShardState) ->
             return commands.ThawWrites(message) if message.attempt >= state.frozen_attempt else None
         case control.PrepareMove():
             return _validate_prepare(message, state)
+        case control.PrepareEdits():
+            return _validate_edits(message, state)
         case control.CommitMove():
-            _wait_for_snapshots(state)
+            wait_for_snapshots(state)
             if not message.abandoned:
                 check_prepared(state)
             return commands.FinishMove(message)
@@ -138,18 +162,39 @@ def validate_control(message: control.ControlMessage[Any], state: ShardState) ->
 
 def validate_chunk(data: Bytes, state: ShardState) -> commands.TakeChunk:
     """Validates a chunk that this shard has fetched from another."""
-    parameters, move = state.parameters, check_prepared(state)
+    check_prepared(state)
     command = commands.TakeChunk(data, state)
     if growth := command.chunk.rows * command.store.row_footprint:
-        held = {*parameters.stores.values(), *move.incoming.values()}
-        incoming = sum(store.bytes for store in held) - parameters.bytes
-        parameters.check_budget(incoming + growth, "moved rows")
+        state.parameters.check_budget(_incoming_bytes(state) + growth, "moved rows")
+    return command
+
+
+def validate_restored(
+    message: control.LoadChunk, chunk: Chunk, state: ShardState
+) -> Command | None:
+    """Validates a chunk that this shard has read from a checkpoint."""
+    if state.history.duplicate(COORDINATOR, commands.piece_number(message)):
+        return None
+    parameters = state.parameters
+    store = parameters.stores.get(message.name)
+    if store is None or store.serial != message.serial:
+        raise UnavailableError("the shard no longer has what the restore had loaded; repeat it")
+    _check_writable(state, [store])
+    with parsing(f"{message.path}/{message.entry.file}"):
+        store.check_chunk(chunk)
+    if (share := store.share_of(replace(chunk, name=message.name))) is None:
+        return None
+    record = commands.RestoredRecord(message.serial, message.piece, pack_chunk(share, MoveCursor()))
+    command = commands.RestoreChunk(record, state)
+    # Nothing is evicted from it yet, so its `max_rows` does not limit what it takes.
+    growth = command.new_rows.get(store, 0) * store.row_footprint
+    parameters.check_budget(growth, f"the restored rows of {store.spec.name!r}")
     return command
 
 
 def failed_attempt(message: control.CreateStore, state: ShardState) -> Command | None:
     """Drops what an earlier attempt left under that name, since there may not be room for both."""
-    existing = state.parameters.stores.get(message.spec.name)
+    existing = state.parameters.stores.get(message.spec.qualified_name)
     if existing is None or existing.serial >= message.serial:
         return None
     return commands.DropStores(control.DropStore(existing.serial))
@@ -161,10 +206,16 @@ def check_prepared(state: ShardState) -> Move:
     return state.move
 
 
-def _plan_of_push(push: Push, state: ShardState) -> BatchPlan:
+def wait_for_snapshots(state: ShardState) -> None:
+    """A move replaces stores and changes the map, which no snapshot could follow."""
+    if snapshots := state.parameters.snapshots:
+        raise Wait("a snapshot is being written", snapshots[0].progress)
+
+
+def _plan_of_push(namespace: str, push: Push, state: ShardState) -> BatchPlan:
     if not 0 < len(push.client) <= _CLIENT_LENGTH or not push.number:
         raise InvalidError(f"a push needs a client of 1 to {_CLIENT_LENGTH} bytes and a number")
-    plan = plan_of(state.parameters, push.parts)
+    plan = plan_of(state.parameters, namespace, push.parts)
     if plan.bagged:
         if push.action == Push.ASSIGN or push.assigning:
             raise InvalidError("bags carry gradients, so they cannot be assigned")
@@ -174,21 +225,25 @@ def _plan_of_push(push: Push, state: ShardState) -> BatchPlan:
     return plan
 
 
-def _validate_stage(header: bytes, payload: Bytes, push: Push, state: ShardState) -> Command | None:
-    if not state.staging.is_news(push.client, push.number, push.round):
+def _validate_stage(
+    header: bytes, payload: Bytes, request: Request, state: ShardState
+) -> Command | None:
+    push, staging = request.push, state.stagings[request.namespace]
+    if not staging.is_news(push.client, push.number, push.round):
         return None
     _check_writable(state, ())
     if push.dense_rows or push.resumed:
         raise InvalidError("a staged push cannot be resumed")
-    command = commands.StagePush(header, payload, push, state)
+    command = commands.StagePush(header, payload, request, state)
     check_gradients(command.staged.batch)
-    state.staging.check_kinds(push.client, command.staged.batch)
+    staging.check_kinds(push.client, command.staged.batch)
     return command
 
 
 def _validate_create(message: control.CreateStore, state: ShardState) -> Command | None:
     parameters, name = state.parameters, message.spec.name
-    if name in parameters.stores and parameters.stores[name].serial >= message.serial:
+    held = parameters.stores.get(message.spec.qualified_name)
+    if held is not None and held.serial >= message.serial:
         return None
     store = parameters.new_store(Entry(message.spec, message.home), message.serial)
     if store is None:
@@ -211,10 +266,10 @@ def _validate_fill(message: control.FillStore, state: ShardState) -> Command | N
 def _validate_prepare(message: control.PrepareMove, state: ShardState) -> Command | None:
     if state.move and state.move.target:
         return None
-    _wait_for_snapshots(state)
+    wait_for_snapshots(state)
     parameters, growth = state.parameters, 0
     for entry in message.entries:
-        held = parameters.stores.get(entry.spec.name)
+        held = parameters.stores.get(entry.spec.qualified_name)
         start, stop = entry.span(message.target, parameters.context.shard)
         if start < stop and (held is None or not keeps(held, entry, message.target)):
             growth += (stop - start) * entry.spec.row_bytes
@@ -222,9 +277,31 @@ def _validate_prepare(message: control.PrepareMove, state: ShardState) -> Comman
     return commands.StartMove(message, state)
 
 
-def _check_writable(state: ShardState, stores: Iterable[Store]) -> None:
-    if state.phase is Phase.FROZEN:
-        raise Retry("the cluster is being scaled")
+def _validate_edits(message: control.PrepareEdits, state: ShardState) -> Command | None:
+    move, growth = check_prepared(state), 0
+    if move.edits is not None:
+        return None
+    for edit in message.edits:
+        if (store := move.incoming.get(edit.name)) is not None and (
+            more := store.edit_bytes(edit.spec)
+        ):
+            growth += more
+            what = f"{edit.spec.name!r} with its new state, beside the old"
+            state.parameters.check_budget(_incoming_bytes(state) + growth, what)
+    return commands.StartEdits(message, state)
+
+
+def _incoming_bytes(state: ShardState) -> int:
+    """Returns the memory of the stores that a move has made, which the shard does not count yet."""
+    held = {*state.parameters.stores.values(), *check_prepared(state).incoming.values()}
+    return sum(store.bytes for store in held) - state.parameters.bytes
+
+
+def _check_writable(state: ShardState, stores: Iterable[Store], push: Push | None = None) -> None:
+    if state.phase is Phase.FROZEN and not (
+        push and state.draining.get(push.client) == push.number
+    ):
+        raise Retry("the cluster is being scaled or changed")
     if state.parameters.snapshots:
         _check_snapshots(state, stores)
 
@@ -233,9 +310,3 @@ def _check_snapshots(state: ShardState, stores: Iterable[Store]) -> None:
     for snapshot in state.parameters.snapshots:
         if snapshot.blocks(stores):
             raise Wait("a snapshot is catching up", snapshot.progress)
-
-
-def _wait_for_snapshots(state: ShardState) -> None:
-    """A move replaces stores and changes the map, which no snapshot could follow."""
-    if snapshots := state.parameters.snapshots:
-        raise Wait("a snapshot is being written", snapshots[0].progress)

@@ -10,14 +10,23 @@ from ps.layout import BUCKETS
 from ps.protocol.spec import Spec
 
 
+def bucket_bytes(spec: Spec) -> int:
+    """Returns the size of each bucket's counts, or 0 if the table admits every id."""
+    return spec.counters // BUCKETS // HEADER * HEADER if spec.min_count > 1 else 0
+
+
 class Admission:
     """Counts the ids that have no row yet, in one sketch for each bucket so that they can move."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, earlier: "Admission | None" = None) -> None:
+        """It goes on with the counts of `earlier`, if those are of the same size."""
         self._min_count = spec.min_count
         self._repeats = not (spec.optimizer and spec.optimizer.slice_dedup)
-        self.bucket_bytes = spec.counters // BUCKETS // HEADER * HEADER
-        self._arena = Arena(BUCKETS * self.bucket_bytes)
+        self.bucket_bytes: int = bucket_bytes(spec)
+        if earlier and earlier.bucket_bytes == self.bucket_bytes:
+            self._arena: Arena = earlier._arena
+        else:
+            self._arena = Arena(BUCKETS * self.bucket_bytes)
         self._sketches: Bytes = self._arena.bytes.reshape(BUCKETS, -1)
 
     def screen(self, ids: Ints, slots: Ints) -> None:

@@ -26,6 +26,7 @@ class BatchPlan:
         self.listed, self.whole, self.bagged = tuple(listed), whole, bagged
         self.stores = [*listed, *whole]
         self.names = tuple(store.spec.name for store in self.stores)
+        self.qualified_names = tuple(store.spec.qualified_name for store in self.stores)
         self.rows = [store.rows for store in listed]
         self.indexes = IndexSet([store.index for store in listed])
         self.width_list = [store.spec.width for store in listed]

@@ -11,7 +11,7 @@ from ps.layout import Layout
 from ps.protocol.catalog import Entry
 from ps.storage.chunks import Chunk
 from ps.tables.context import StoreContext
-from ps.tables.store import Store
+from ps.tables.store import PreparedEdit, Store
 
 
 class DenseSlice(Store):
@@ -45,15 +45,21 @@ class DenseSlice(Store):
         """Every row exists, and the averages are never behind."""
 
     def after_update(self, ids: Ints) -> None:
-        if optimizer := self.spec.optimizer:
+        if optimizer := self.spec.state_optimizer:
             for column in optimizer.averages(bool(self.sparse)):
-                keep = float(optimizer.keep(column, self.step, self.step))
+                keep = float(self.spec.keep(column, self.step, self.step, self.started))
                 if keep != 1:
                     self.rows.blend(column, slice(0, len(self)), keep)
 
-    def assign(self, ids: Ints, slots: Ints, values: Floats) -> None:
+    def assign(self, ids: Ints, slots: Ints, values: Floats, reset_state: bool) -> None:
         self.rows.write(WEIGHTS, slots, values)
         self.check_finite(slots)
+        if reset_state:
+            self._reset_columns(slots, self.spec.columns)
+
+    def edit(self, edit: PreparedEdit) -> None:
+        super().edit(edit)
+        self.has_hooks = bool(self.spec.averages)
 
     def fill(self, first: int, ids: Ints, values: Floats, last: bool) -> None:
         start = first - self.span[0]
@@ -104,4 +110,4 @@ class DenseSlice(Store):
     def _export(self, start: int, stop: int) -> Chunk:
         """`start` and `stop` are numbers of rows in the whole parameter."""
         tensors = self._read_all(slice(start - self.span[0], stop - self.span[0]))
-        return Chunk(self.spec.name, "range", {"start": np.array([start]), **tensors})
+        return Chunk(self.spec.qualified_name, "range", {"start": np.array([start]), **tensors})

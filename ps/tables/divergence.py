@@ -20,6 +20,10 @@ class NonFiniteRows:
         self._marks: NDArray[np.bool_] = np.zeros(0, np.bool_)
         self.count = 0
 
+    def follow(self, rows: Rows) -> None:
+        """The store has copied its weights to other `Rows`, in the same slots."""
+        self._rows = rows
+
     def check(self, slots: Ints | slice) -> None:
         """Reads rows that have been written. Slots may repeat, and negative ones are skipped."""
         if isinstance(slots, slice):

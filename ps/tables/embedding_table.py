@@ -15,22 +15,22 @@ from ps.kernels.index.hash_index import BYTES_PER_ROW, MISSING, HashIndex
 from ps.kernels.index.tags import STEP_SHIFT
 from ps.layout import BUCKETS, Layout, buckets_of
 from ps.protocol.catalog import Entry
+from ps.protocol.spec import Spec
 from ps.storage.chunks import Chunk
 from ps.tables import eviction
-from ps.tables.admission import Admission
+from ps.tables.admission import Admission, bucket_bytes
 from ps.tables.context import StoreContext
 from ps.tables.cursor import TableCursor
 from ps.tables.duplicates import last_of_each
-from ps.tables.store import RECORD_BYTES, Store
+from ps.tables.store import COPY_BYTES, RECORD_BYTES, PreparedEdit, Store
 
-_COPY_BYTES = 4 << 20  # Rows are made or copied so many bytes at a time, which bounds the memory.
 _IDLE_BYTES = 8 << 20  # Less unused memory than this is not worth giving back.
 
 
 class EmbeddingTable(Store):
     """The rows whose ids fall into the shard's buckets. A row is made by its first write.
 
-    Rows stay packed: the last one moves into an evicted row's slot. Moving averages are lazy. A
+    Rows stay packed: the last one moves into a removed row's slot. Moving averages are lazy. A
     row's averages include all the steps before the one in its tag, and catch up when it is used.
     """
 
@@ -43,6 +43,7 @@ class EmbeddingTable(Store):
         self.row_footprint = spec.row_bytes + BYTES_PER_ROW
         self._admission = Admission(spec) if spec.min_count > 1 else None
         self._evicts = eviction.evicts(spec)
+        self.removals = 0  # It rises whenever rows are removed, and so others change their slots.
         self._peak = 0  # The most rows that it has had since it last gave memory back.
         self._set_cursors([])
         # The buckets whose rows `load` takes. While rows move here, they are more than it owns.
@@ -95,15 +96,45 @@ class EmbeddingTable(Store):
             self._remove(eviction.too_old(self.spec, self.index, self.step))
             self._remove(eviction.too_many(self.spec, self.index, buckets, self.step, ids))
             self.evicted += before - len(self)
-            # The budget counts only live rows, so a table that has shrunk must free its pages.
-            self._peak = max(self._peak, before)
-            idle = self._peak - len(self)
-            if idle > self._peak // 4 and idle * self.row_footprint > _IDLE_BYTES:
-                self._shrink()
+            self._release(before)
 
-    def assign(self, ids: Ints, slots: Ints, values: Floats) -> None:
+    def assign(self, ids: Ints, slots: Ints, values: Floats, reset_state: bool) -> None:
         self._overwrite(ids, slots, values, slots == MISSING)
+        if reset_state:
+            self._reset_columns(slots, self.spec.columns)
         self.after_update(ids)
+
+    def delete(self, slots: Ints) -> None:
+        slots, before = np.sort(slots[slots >= 0]), len(self)
+        if len(slots):
+            self.shrunk = self.context.checkpoint_generation
+            self._remove(slots[np.diff(slots, prepend=-1) > 0])
+            self._release(before)
+
+    def edit_bytes(self, spec: Spec) -> int:
+        counts = 0 if bucket_bytes(spec) == bucket_bytes(self.spec) else bucket_bytes(spec)
+        return super().edit_bytes(spec) + counts * self.context.buckets
+
+    def prepare_edit(self, spec: Spec, reset_state: bool) -> PreparedEdit:
+        admission = Admission(spec, self._admission) if spec.min_count > 1 else None
+        return super().prepare_edit(spec, reset_state)._replace(admission=admission)
+
+    def edit(self, edit: PreparedEdit) -> None:
+        spec = edit.spec
+        if not edit.reset_state and spec.averages_otherwise_than(self.spec):
+            for block in self._blocks():
+                for column in self.spec.averages:
+                    self.rows.blend(column, block, self._keep(column, block, self.step))
+            self.averaged = self.step
+        if self._evicts:  # The next increment must list what was evicted, whatever the new spec.
+            self.shrunk = self.context.checkpoint_generation
+        capped = (spec.max_age, spec.max_rows) != (self.spec.max_age, self.spec.max_rows)
+        super().edit(edit)
+        self.row_footprint = spec.row_bytes + BYTES_PER_ROW
+        self._admission, self._evicts = edit.admission, eviction.evicts(spec)
+        self._set_cursors(self._cursors)
+        if capped:
+            self.after_update(NO_INTS)
 
     def fill(self, first: int, ids: Ints, values: Floats, last: bool) -> None:
         """Nothing is evicted before the last piece, so the pieces' size does not show."""
@@ -114,7 +145,8 @@ class EmbeddingTable(Store):
             self.after_update(NO_INTS)
 
     def read(self, column: str, ids: Ints, slots: Ints) -> Floats:
-        out = np.zeros((len(ids), self.spec.columns[column]), np.float32)
+        initial = self.spec.initial_state.get(column, 0.0)
+        out = np.full((len(ids), self.spec.columns[column]), initial, np.float32)
         if column == WEIGHTS or column in self.spec.averages:
             self.fill_initial(ids, slots, out)
         stored = slots >= 0
@@ -127,7 +159,7 @@ class EmbeddingTable(Store):
         return out
 
     def fill_initial(self, ids: Ints, slots: Ints, out: Floats) -> None:
-        absent, most = np.flatnonzero(slots < 0), max(_COPY_BYTES // (4 * self.spec.width), 1)
+        absent, most = np.flatnonzero(slots < 0), max(COPY_BYTES // (4 * self.spec.width), 1)
         for start in range(0, len(absent), most):
             part = absent[start : start + most]
             out[part] = self.initial(ids[part])
@@ -143,7 +175,7 @@ class EmbeddingTable(Store):
             count = max(rows * self.spec.row_bytes // self._admission.bucket_bytes, 1)
             for start in range(0, len(owned), count):
                 counts = self._admission.export(owned[start : start + count])
-                yield Chunk(self.spec.name, "counts", counts)
+                yield Chunk(self.spec.qualified_name, "counts", counts)
 
     def share_of(self, chunk: Chunk) -> Chunk | None:
         tensors = chunk.tensors
@@ -152,6 +184,19 @@ class EmbeddingTable(Store):
         if not mine.all():
             tensors = {key: tensor[mine] for key, tensor in tensors.items()}
         return Chunk(chunk.name, chunk.kind, tensors) if mine.any() else None
+
+    def check_chunk(self, chunk: Chunk) -> None:
+        if chunk.kind != "counts" or not self._admission:
+            super().check_chunk(chunk)
+            return
+        buckets = chunk.tensors.get("buckets", NO_INTS)
+        shapes = {
+            "buckets": ("int64", (buckets.size,)),
+            "sketches": ("uint8", (buckets.size, self._admission.bucket_bytes)),
+        }
+        found = {key: (t.dtype.name, t.shape) for key, t in chunk.tensors.items()}
+        if found != shapes or ((buckets < 0) | (buckets >= BUCKETS)).any():
+            raise ValueError(f"its counts are not those of {self.spec.name!r}")
 
     def load(self, chunk: Chunk) -> None:
         if (share := self.share_of(chunk)) is None:
@@ -187,7 +232,9 @@ class EmbeddingTable(Store):
             if not (admission and len(buckets)):
                 return None, BUCKETS if leaving.any() else 0
             buckets = buckets[: self._per_move(admission.bucket_bytes)]
-            return Chunk(self.spec.name, "counts", admission.export(buckets)), int(buckets[-1]) + 1
+            return Chunk(self.spec.qualified_name, "counts", admission.export(buckets)), int(
+                buckets[-1]
+            ) + 1
         start = position - BUCKETS
         stop = start + self._per_move() * min(self.context.buckets // int(leaving.sum()), 16)
         slots = start + np.flatnonzero(leaving[buckets_of(self.index.ids[start:stop].copy())])
@@ -196,9 +243,11 @@ class EmbeddingTable(Store):
 
     def end_move(self, home: int) -> None:
         super().end_move(home)
-        self._accepted = owned = self.context.owned
-        self._remove(np.flatnonzero(~owned[buckets_of(self.index.ids.copy())]))
-        self._shrink()
+        owned, accepted = self.context.owned, self._accepted
+        self._accepted = owned
+        if not np.array_equal(owned, accepted):
+            self._remove(np.flatnonzero(~owned[buckets_of(self.index.ids.copy())]))
+            self._shrink()
 
     def _set_cursors(self, cursors: list[TableCursor]) -> None:
         self._cursors = cursors
@@ -209,7 +258,7 @@ class EmbeddingTable(Store):
 
     def _export(self, slots: Ints | slice) -> Chunk:
         records = {"ids": self.index.ids[slots].copy(), "tags": self.index.tags[slots].copy()}
-        return Chunk(self.spec.name, "rows", records | self._read_all(slots))
+        return Chunk(self.spec.qualified_name, "rows", records | self._read_all(slots))
 
     def _overwrite(
         self, ids: Ints, slots: Ints, values: Floats, new: NDArray[np.bool_] | slice
@@ -244,16 +293,24 @@ class EmbeddingTable(Store):
         if not len(slots):
             return
         movers = self.index.movers(slots)
+        self.removals += 1
         for cursor in self._cursors:
             cursor.before_removal(slots, movers)
         self.index.remove(slots, movers)
         self.nonfinite.remove(slots, movers)
         self._on_slots_changed()
-        count = max(_COPY_BYTES // self.spec.row_bytes, 1)
+        count = max(COPY_BYTES // self.spec.row_bytes, 1)
         for start in range(0, len(movers), count):
             sources = movers[start : start + count]
             for column, values in self._read_all(sources).items():
                 self.rows.write(column, slots[start : start + len(sources)], values)
+
+    def _release(self, before: int) -> None:
+        """The budget counts only live rows, so a table that has shrunk must free its pages."""
+        self._peak = max(self._peak, before)
+        idle = self._peak - len(self)
+        if idle > self._peak // 4 and idle * self.row_footprint > _IDLE_BYTES:
+            self._shrink()
 
     def _shrink(self) -> None:
         self._peak = len(self)
@@ -262,8 +319,7 @@ class EmbeddingTable(Store):
             if len(self) < self.index.capacity // 2:
                 self.index.resize(len(self) + len(self) // 4 + 16)
 
-    def _keep(self, column: str, slots: Ints, last: int) -> Floats:
+    def _keep(self, column: str, slots: Ints | slice, last: int) -> Floats:
         """Returns how much of each row's average is left after the steps up to `last`."""
-        assert self.spec.optimizer
-        keep = self.spec.optimizer.keep(column, self.index.tags[slots] >> STEP_SHIFT, last)
-        return np.asarray(keep, np.float32)
+        first = np.maximum(self.index.tags[slots] >> STEP_SHIFT, self.averaged + 1)
+        return np.asarray(self.spec.keep(column, first, last, self.started), np.float32)

@@ -12,6 +12,7 @@ from ps.kernels import grouping
 from ps.kernels.grouping import Distinct
 from ps.layout import Layout
 from ps.protocol.catalog import Entry, StoreRecord
+from ps.protocol.namespaces import check_namespace, qualify
 from ps.tables.bags import BagPart
 from ps.tables.batch import Batch, BatchPlan
 from ps.tables.context import StoreContext
@@ -38,7 +39,7 @@ class Found(NamedTuple):
 
 
 class ParameterStore:
-    """The stores of one shard by name, with the caches that span them, which it keeps valid.
+    """A shard's stores by qualified name, with the caches that span them, which it keeps valid.
 
     `plan`, `find`, `gather` and `pool` may run on many threads at once, beside one thread that
     calls anything else that changes no store. Whatever changes a store must run alone.
@@ -51,7 +52,7 @@ class ParameterStore:
         self._stores: dict[str, Store] = {}
         self._memory_limit = memory_limit
         self._bytes: int | None = None
-        self._plans: dict[tuple[Names, Names, Names], BatchPlan] = {}
+        self._plans: dict[tuple[str, Names, Names, Names], BatchPlan] = {}
         self._pulled_slots: RecentLists[Found] = RecentLists(8, 1 << 20)
         self._pulled_bags: RecentLists[Distinct] = RecentLists(256, 1 << 21)
         self._scratch = np.empty(0, np.int32)
@@ -93,7 +94,7 @@ class ParameterStore:
         self.set_stores(stores)
 
     def set_stores(self, stores: Iterable[Store]) -> None:
-        self._stores = {store.spec.name: store for store in stores}
+        self._stores = {store.spec.qualified_name: store for store in stores}
         for store in self._stores.values():
             store.notify(self._on_slots_changed)
         self._plans.clear()
@@ -101,16 +102,24 @@ class ParameterStore:
 
     def add_store(self, store: Store) -> None:
         """Replaces any store of the same name. A new name takes the same time in any catalog."""
-        if store.spec.name in self._stores:
-            self.set_stores({**self._stores, store.spec.name: store}.values())
+        if (name := store.spec.qualified_name) in self._stores:
+            self.set_stores({**self._stores, name: store}.values())
         else:
             self._bytes = self.bytes + store.bytes
-            self._stores[store.spec.name] = store
+            self._stores[name] = store
             store.notify(self._on_slots_changed)
 
-    def diverged(self) -> list[str]:
-        """Returns the names whose weights hold NaN or infinity."""
-        return [name for name, store in self._stores.items() if store.nonfinite.count]
+    def get(self, namespace: str, name: str) -> Store:
+        """Returns the store that a request names, or raises `NotFoundError`."""
+        store = self._stores.get(qualify(check_namespace(namespace), name))
+        if store is None or store.spec.namespace != namespace:
+            raise NotFoundError(f"this shard holds nothing called {name!r}")
+        return store
+
+    def diverged(self, namespace: str) -> list[str]:
+        """Returns the names in a namespace whose weights hold NaN or infinity."""
+        specs = (store.spec for store in self._stores.values() if store.nonfinite.count)
+        return [spec.name for spec in specs if spec.namespace == namespace]
 
     def open_snapshot(
         self,
@@ -127,14 +136,12 @@ class ParameterStore:
     def forget_snapshot(self, snapshot: Snapshot) -> None:
         self.snapshots = tuple(other for other in self.snapshots if other is not snapshot)
 
-    def plan(self, listed: Names, whole: Names, bagged: Names) -> BatchPlan:
-        key, stores = (listed, whole, bagged), self._stores
+    def plan(self, namespace: str, listed: Names, whole: Names, bagged: Names) -> BatchPlan:
+        key = namespace, listed, whole, bagged
         if plan := self._plans.get(key):
             return plan
-        seen = set()
-        for name in listed + whole + bagged:
-            if name not in stores:
-                raise NotFoundError(f"this shard holds nothing called {name!r}")
+        check_namespace(namespace)
+        seen, stores = set(), {name: self.get(namespace, name) for name in listed + whole + bagged}
         for name in listed + whole:
             if name in seen:
                 raise InvalidError(f"{name!r} is named twice")
@@ -147,7 +154,7 @@ class ParameterStore:
                 raise InvalidError(f"{name!r} is not a table, so it takes no bags")
         if len(self._plans) >= _PLANS:
             self._plans.clear()
-        plan = self._plans[key] = BatchPlan(*([stores[name] for name in names] for names in key))
+        plan = self._plans[key] = BatchPlan(*([stores[n] for n in names] for names in key[1:]))
         return plan
 
     def find(self, batch: Batch) -> Found:
@@ -233,7 +240,7 @@ class ParameterStore:
             raise LimitError(
                 f"no memory for {what}: it holds {self.bytes:,} bytes, needs {growth:,} more, and "
                 f"its memory_limit is {self._memory_limit:,}; add shards, raise the limit, or "
-                "bound tables with max_rows"
+                "free memory with client.alter(name, max_rows=...), client.delete or client.drop"
             )
 
     def spare_memory(self) -> int:
@@ -255,4 +262,4 @@ class ParameterStore:
 
 def _label(batch: Batch) -> object:
     """Returns what decides a batch's slots, besides its ids and the slots' version."""
-    return batch.plan.names[: len(batch.counts)], batch.counts.tobytes()
+    return batch.plan.qualified_names[: len(batch.counts)], batch.counts.tobytes()

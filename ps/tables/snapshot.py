@@ -5,7 +5,7 @@ read yet. Everything else is copied at once if it is small; otherwise it is read
 who would write to it wait.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class BaseCheckpoint(NamedTuple):
 
     open: Callable[[], Checkpoint]  # This may be slow, so it is not called under the lock.
     generation: int | None  # None if any row may differ from the base's, whatever its tag says.
+    names: Container[str]  # The qualified names that build on it. All others are read whole.
 
 
 class Snapshot:
@@ -56,6 +57,7 @@ class Snapshot:
         self._chunk_bytes = min(max(size // 64, 256 << 10), 8 << 20)
         self._copied: list[Chunk] = []
         self._unread: dict[Store, None] = {}
+        self._shrunk = {store.spec.qualified_name: store.shrunk for store in stores}
         self._cursors: list[TableCursor] = []
         room = max(size // 20, _LEAST_COPY)
         for store in sorted(stores, key=lambda store: store.fixed_bytes):
@@ -105,10 +107,11 @@ class Snapshot:
             yield self._copied.pop()
             yield from self._relieve()
         for cursor in self._cursors:
-            if base := self._base:
-                if evicts(cursor.spec) or base.generation is None:
+            if (base := self._base) and (name := cursor.spec.qualified_name) in base.names:
+                since = base.generation
+                if evicts(cursor.spec) or since is None or self._shrunk[name] >= since:
                     yield from self._deleted(cursor, base.open())
-                # Until here, a row that was evicted had to be kept whatever its generation.
+                # Until here, a row that was removed had to be kept whatever its generation.
                 if base.generation is not None:
                     cursor.only_written_in(base.generation, self._generation)
             yield from self._rows(cursor)
@@ -146,7 +149,7 @@ class Snapshot:
         """Yields the base's ids that had gone at the instant. This needs no tombstones."""
         name, owned = cursor.spec.name, self._context.owned
         gone_before = NO_INTS  # A later link than the one at hand has listed these as deleted.
-        for link in reversed(base.chain):
+        for link in reversed(base.links_of(name)):
             sources = sources_of(link.manifest.state.layout, owned)
             entries = [e for e in link.manifest.chunks if e.name == name and e.shard in sources]
             listed = [gone_before]
@@ -163,7 +166,7 @@ class Snapshot:
                 with self._reading():
                     gone = cursor.absent(ids, owned)
                 if len(gone):
-                    yield Chunk(name, "deleted", {"ids": gone})
+                    yield Chunk(cursor.spec.qualified_name, "deleted", {"ids": gone})
                 yield from self._relieve()
             gone_before = np.unique(np.concatenate(listed))
 
@@ -183,7 +186,7 @@ class Snapshot:
             pieces = {key: np.array_split(tensor, count) for key, tensor in joined.items()}
             for number in range(count):
                 tensors = {key: split[number] for key, split in pieces.items()}
-                yield Chunk(cursor.spec.name, "rows", tensors)
+                yield Chunk(cursor.spec.qualified_name, "rows", tensors)
 
     def _aside_bytes(self) -> int:
         return sum(cursor.aside_bytes for cursor in self._cursors)

@@ -2,14 +2,14 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from ps.arrays import Floats, Ints
 from ps.errors import InvalidError
-from ps.kernels.backend import WEIGHTS
+from ps.kernels.backend import WEIGHTS, Rows
 from ps.kernels.index.hash_index import HashIndex
 from ps.kernels.index.index_set import RowRange
 from ps.kernels.initial import initial_rows
@@ -17,16 +17,28 @@ from ps.kernels.wire import exceeds
 from ps.layout import Layout
 from ps.optim.step import Step
 from ps.protocol.catalog import Entry, Progress, StoreRecord
+from ps.protocol.spec import Spec
 from ps.storage.chunks import Chunk
+from ps.tables.admission import Admission
 from ps.tables.context import StoreContext
 from ps.tables.cursor import TableCursor
 from ps.tables.divergence import NonFiniteRows
 
 RECORD_BYTES = 16  # In a chunk, a table's row has its id and its tag beside it.
 _MOVE_BYTES = 8 << 20  # One shard hands its rows to another in chunks of about this size.
+COPY_BYTES = 4 << 20  # Rows are made or copied so many bytes at a time, which bounds the memory.
 _FILE_BYTES = 8 << 10  # This covers a store's description, and the rounding up to a disk block.
 
 _log = logging.getLogger(__name__)
+
+
+class PreparedEdit(NamedTuple):
+    """Another spec for a store, with all the memory that taking it up needs."""
+
+    spec: Spec
+    reset_state: bool
+    rows: Rows  # These are the store's own, unless the spec has other columns.
+    admission: Admission | None = None
 
 
 class Store(ABC):
@@ -53,6 +65,7 @@ class Store(ABC):
         self.step = 0
         self.total = spec.initial_sum  # STORM's running sum, and None for other optimizers.
         self.sparse: bool | None = None  # Whether the last gradient was sparse.
+        self.started, self.averaged, self.shrunk = 0, 0, -1  # `Progress` explains these.
         self._on_slots_changed: Callable[[], None] = lambda: None
 
     @abstractmethod
@@ -116,7 +129,7 @@ class Store(ABC):
         spec = self.spec
         assert spec.optimizer and self.sparse is not None
         return spec.optimizer.step(
-            max(self.step, 1),
+            max(self.step - self.started, 1),
             sparse=self.sparse,
             ndim=spec.ndim,
             lr=lr,
@@ -133,13 +146,19 @@ class Store(ABC):
         """Does what follows a write to the rows with these ids."""
 
     @abstractmethod
-    def assign(self, ids: Ints, slots: Ints, values: Floats) -> None:
-        """Overwrites the weights of distinct rows."""
+    def assign(self, ids: Ints, slots: Ints, values: Floats, reset_state: bool) -> None:
+        """Overwrites the weights of distinct rows, and may start their other columns afresh."""
 
-    def assign_all(self, values: Floats) -> None:
+    def delete(self, slots: Ints) -> None:
+        """Removes rows of a table. Slots may repeat, and are negative for ids that have none."""
+        raise NotImplementedError
+
+    def assign_all(self, values: Floats, reset_state: bool) -> None:
         """Overwrites all the weights of a store that a request names whole."""
         self.rows.write(WEIGHTS, slice(0, len(self)), values.reshape(len(self), -1))
         self.check_finite(slice(0, len(self)))
+        if reset_state:
+            self._reset_columns(slice(0, len(self)), self.spec.columns)
 
     @abstractmethod
     def fill(self, first: int, ids: Ints, values: Floats, last: bool) -> None:
@@ -172,17 +191,47 @@ class Store(ABC):
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.step, self.total, self.sparse)
+        return Progress(
+            self.step, self.total, self.sparse, self.started, self.averaged, self.shrunk
+        )
 
     def resume(self, progress: Progress) -> None:
         self.step, self.total, self.sparse = progress.step, progress.sum, progress.sparse
+        self.started, self.averaged = progress.started, progress.averaged
+        self.shrunk = progress.shrunk
 
     def describe(self) -> StoreRecord:
         """Returns all that a snapshot must keep of it besides its chunks."""
-        home = self.entry.home
-        return StoreRecord(
-            self.spec, home, len(self), self.step, self.total, self.sparse, self.serial
-        )
+        return StoreRecord.of(self.entry, len(self), self.progress, self.serial)
+
+    def edit_bytes(self, spec: Spec) -> int:
+        """Returns the memory that `prepare_edit` takes. Other columns need a copy of the rows."""
+        return 0 if spec.columns == self.spec.columns else len(self) * spec.row_bytes
+
+    def prepare_edit(self, spec: Spec, reset_state: bool) -> PreparedEdit:
+        """Changes nothing, and may raise `MemoryError`. No row may be added before `edit`."""
+        if spec.columns == self.spec.columns:
+            return PreparedEdit(spec, reset_state, self.rows)
+        rows = self.context.backend.rows(spec.columns, spec.dtype)
+        rows.resize(len(self))
+        return PreparedEdit(spec, reset_state, rows)
+
+    def edit(self, edit: PreparedEdit) -> None:
+        """Takes up another spec. The columns that the last one had stay, unless they are reset."""
+        old, spec, rows = self.spec, edit.spec, self.rows
+        afresh = edit.reset_state or not (old.state_optimizer and spec.state_optimizer)
+        kept = [WEIGHTS] if afresh else [name for name in spec.columns if name in old.columns]
+        if edit.rows is not rows:
+            for block in self._blocks():
+                for column in kept:
+                    edit.rows.write(column, block, rows.read(column, block))
+            self.rows = edit.rows
+            self.nonfinite.follow(edit.rows)
+        self.spec, self.entry = spec, self.entry._replace(spec=spec)
+        self._reset_columns(slice(0, len(self)), [c for c in spec.columns if c not in kept])
+        if afresh:
+            self.started = self.averaged = self.step
+            self.total, self.sparse = spec.initial_sum, None
 
     @abstractmethod
     def open_cursor(self) -> TableCursor | None:
@@ -198,6 +247,19 @@ class Store(ABC):
     @abstractmethod
     def share_of(self, chunk: Chunk) -> Chunk | None:
         """Returns the part of a chunk that belongs here, if any does."""
+
+    def check_chunk(self, chunk: Chunk) -> None:
+        """Raises `ValueError` unless `load` can take the chunk."""
+        spec, rows = self.spec, chunk.rows
+        shapes: dict[str, tuple[str, tuple[int, ...]]] = {"ids": ("int64", (rows,))}
+        if chunk.kind not in (("rows", "deleted") if spec.is_table else ("range",)):
+            raise ValueError(f"{spec.name!r} has no chunks of the kind {chunk.kind!r}")
+        if chunk.kind != "deleted":
+            shapes = {"start": ("int64", (1,))} if chunk.kind == "range" else shapes
+            shapes |= {"tags": ("int64", (rows,))} if chunk.kind == "rows" else {}
+            shapes |= {name: ("float32", (rows, width)) for name, width in spec.columns.items()}
+        if {key: (t.dtype.name, t.shape) for key, t in chunk.tensors.items()} != shapes:
+            raise ValueError(f"its tensors are not those of {spec.name!r}")
 
     @abstractmethod
     def load(self, chunk: Chunk) -> None:
@@ -234,6 +296,18 @@ class Store(ABC):
         return {column: self.rows.read(column, slots) for column in self.spec.columns}
 
     def _start_rows(self, slots: slice, weights: Floats) -> None:
+        initial = self.spec.initial_state
         for column in self.spec.columns:
-            like_weights = column == WEIGHTS or column in self.spec.averages
-            self.rows.write(column, slots, weights if like_weights else 0.0)
+            self.rows.write(column, slots, initial.get(column, weights))
+
+    def _reset_columns(self, slots: Ints | slice, columns: Iterable[str]) -> None:
+        """Starts state at its initial value and averages at the weights, which stay as they are."""
+        for column in columns:
+            if column in self.spec.averages:
+                self.rows.blend(column, slots, 0.0)
+            elif column != WEIGHTS:
+                self.rows.write(column, slots, self.spec.initial_state[column])
+
+    def _blocks(self) -> Iterator[slice]:
+        count = max(COPY_BYTES // self.spec.row_bytes, 1)
+        return (slice(i, min(i + count, len(self))) for i in range(0, len(self), count))

@@ -28,13 +28,19 @@ def apply_gradients(parameters: ParameterStore, work: list[Prepared]) -> None:
                 _update_whole(context.backend, prepared.batch, store, values)
 
 
-def assign(batch: Batch, found: Found) -> None:
+def assign(batch: Batch, found: Found, reset_state: bool) -> None:
     """Overwrites weights. No other write may have been applied since the ids were `found`."""
     for (store, ids, values), (_, span, _) in zip(batch.listed(), batch.spans(), strict=True):
         winners = last_of_each(ids)
-        store.assign(ids[winners], found.slots[span][winners], values[winners])
+        store.assign(ids[winners], found.slots[span][winners], values[winners], reset_state)
     for store, values in batch.whole():
-        store.assign_all(values)
+        store.assign_all(values, reset_state)
+
+
+def delete(batch: Batch, found: Found) -> None:
+    """Removes rows. No other write may have been applied since the ids were `found`."""
+    for store, span, _ in batch.spans():
+        store.delete(found.slots[span])
 
 
 def square_sums(backend: Backend, values: Floats) -> list[float]:
@@ -61,10 +67,11 @@ def _update_listed(context: StoreContext, prepared: Prepared) -> None:
         counts = name not in resumed
         store.begin_step(name not in dense_rows, counts)
         has_new_rows = found.any_missing and found.missing[part]
-        if store.has_hooks or store.total is not None or has_new_rows:
+        summed = store.spec.initial_sum is not None
+        if store.has_hooks or summed or has_new_rows:
             spans = spans or batch.spans()
             _, ids, values = spans[part]
-            if store.total is not None and counts:
+            if summed and counts:
                 store.add_to_total(_square_sum(backend, batch, store, batch.values[values]))
             store.before_update(batch.ids[ids], slots[ids])
             hooked.append((store, batch.ids[ids]))
@@ -105,7 +112,7 @@ def _update_whole(backend: Backend, batch: Batch, store: Store, values: Floats) 
     assert spec.optimizer
     store.begin_step(False, spec.name not in batch.resumed)
     norms = None
-    if store.total is not None:
+    if spec.initial_sum is not None:
         store.add_to_total(_square_sum(backend, batch, store, values))
     if spec.optimizer.needs_norms(False):
         gradient = float(backend.square_sums(values.reshape(1, -1))[0])

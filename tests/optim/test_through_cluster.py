@@ -116,7 +116,7 @@ def test_those_parameters_really_are_split(client_of):
     assert sorted(held() - before) == [6 * 12, 6 * 12, 7 * 12]  # The three are w, m and v.
 
 
-@pytest.mark.parametrize("name", [name for name in PAIRS if "accumulator" not in name])
+@pytest.mark.parametrize("name", PAIRS)
 def test_agrees_with_torch(client_of, name):
     def create(optimizer, first):
         return Remote(client_of(3), optimizer, first, table=PAIRS[name][-1])

@@ -98,6 +98,7 @@ def test_a_scaling_whose_snapshot_fails_is_given_up_and_hides_nothing(cluster, m
 
 def test_a_worker_that_slept_through_many_scalings_is_told_that_nobody_knows(cluster, monkeypatch):
     monkeypatch.setattr(push_summary, "KEPT_VERSIONS", 1)
+    monkeypatch.setattr(push_summary, "KEPT_SUMMARIES", 0)
     with cluster.connect() as client:
         client.push(ones(IDS))
         client.scale(1)
@@ -151,7 +152,7 @@ def test_a_staged_gradient_that_dies_with_its_shard_is_reported(cluster):
     early, late = (cluster.connect(mode="sync", rank=rank, workers=2) for rank in range(2))
     with heard() as messages, early, late:
         waiting = early.push_async(ones(IDS))
-        while not cluster.shards[0]._registration.shard._leader._ready:
+        while not cluster.shards[0]._registration.shard._leaders[""]._ready:
             assert not waiting.done()
         crash(cluster, 1)
         late.push(ones(IDS))

@@ -11,7 +11,7 @@ from ps.errors import DeviceError
 from ps.kernels.backend import WEIGHTS, Backend, Groups, Rows, Update
 from ps.kernels.numpy_backend import NumpyBackend
 from ps.kernels.trace import trace
-from ps.optim import Adagrad, Adam, DecayAdagrad, Ftrl, Lars, Optimizer, Sgd, Storm
+from ps.optim import Adagrad, Adam, AdamW, DecayAdagrad, Ftrl, Lars, Optimizer, Sgd, Storm
 from ps.optim.step import Rule, Step
 
 _ROWS = 8
@@ -40,15 +40,23 @@ def steps() -> dict[Rule, Step]:
     """Returns a step for each rule that a built-in optimizer can ask for."""
     optimizers: list[Optimizer] = [
         Ftrl(0.5, beta=0.5, l1=0.3, l2=0.2),
-        Adam(0.1),
-        Adam(0.1, rowwise=True),
+        Ftrl(0.5, beta=0.5, l1=0.3, l2=0.2, warm_start=True),
         DecayAdagrad(0.1, beta1=0.8, weight_decay=0.1),
     ]
-    for lars in (None, Lars(0.5)):
+    for rowwise in (False, True):
         optimizers += [
-            Sgd(0.1, lars=lars),
-            Sgd(0.1, momentum=0.9, lars=lars),
-            Sgd(0.1, momentum=0.9, nesterov=True, lars=lars),
+            Adam(0.1, rowwise=rowwise),
+            Adam(0.1, rowwise=rowwise, weight_decay=0.1),
+            AdamW(0.1, rowwise=rowwise),
+        ]
+    for lars in (None, Lars(0.5)):
+        for decay in (0.0, 0.1):
+            optimizers += [
+                Sgd(0.1, lars=lars, weight_decay=decay),
+                Sgd(0.1, momentum=0.9, lars=lars, weight_decay=decay),
+                Sgd(0.1, momentum=0.9, nesterov=True, lars=lars, weight_decay=decay),
+            ]
+        optimizers += [
             Adagrad(0.1, weight_decay=0.1, lars=lars),
             Adagrad(0.1, weight_decay=0.1, rowwise=True, lars=lars),
             Storm(0.4, lars=lars),

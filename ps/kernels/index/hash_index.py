@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ps.arrays import Ints
-from ps.kernels.index import loops
+from ps.kernels.index import listing, loops
 from ps.kernels.index.loops import (
     COUNT,
     ENTRIES,
@@ -89,6 +89,13 @@ class HashIndex:
         if total < 0:
             raise ValueError(f"id {ids[-1 - total]} belongs to another shard")
         return slots
+
+    def select(self, slots: slice, buckets: NDArray[np.bool_], first: int, last: int) -> Ints:
+        """Return the ids in these slots and buckets whose hash is from `first` to `last`."""
+        start, stop, _ = slots.indices(len(self))
+        records = self._records.bytes.view(np.int64)[2 * start : 2 * stop]
+        out = np.empty(len(records) // 2, np.int64)
+        return out[: listing.select(records, buckets, first, last, out)].copy()
 
     def insert(self, ids: Ints, slots: Ints, tag: int) -> None:
         """Replace each MISSING in `slots`, in order. New rows take the next slots, and this tag.

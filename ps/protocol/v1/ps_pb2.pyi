@@ -28,41 +28,57 @@ class Frame(_message.Message):
     def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("cluster", "shard", "epoch", "map_version", "wait_seconds", "describe", "create", "inspect", "save", "scale", "pull", "push", "attend", "apply", "control")
+    __slots__ = ("cluster", "shard", "epoch", "map_version", "wait_seconds", "namespace", "revision", "describe", "create", "inspect", "save", "scale", "drop", "alter", "restore", "erase", "pull", "push", "attend", "apply", "list_ids", "read_rows", "control")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     MAP_VERSION_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
     INSPECT_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
+    DROP_FIELD_NUMBER: _ClassVar[int]
+    ALTER_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
+    ERASE_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
     PUSH_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
     APPLY_FIELD_NUMBER: _ClassVar[int]
+    LIST_IDS_FIELD_NUMBER: _ClassVar[int]
+    READ_ROWS_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     shard: int
     epoch: int
     map_version: int
     wait_seconds: float
+    namespace: str
+    revision: int
     describe: Describe
     create: Create
     inspect: Inspect
     save: Save
     scale: Scale
+    drop: Drop
+    alter: Alter
+    restore: Restore
+    erase: Erase
     pull: Pull
     push: Push
     attend: Attend
     apply: Apply
+    list_ids: ListIds
+    read_rows: ReadRows
     control: Control
-    def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
+    def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., namespace: _Optional[str] = ..., revision: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., alter: _Optional[_Union[Alter, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., erase: _Optional[_Union[Erase, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., list_ids: _Optional[_Union[ListIds, _Mapping]] = ..., read_rows: _Optional[_Union[ReadRows, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "message", "progress", "unsure", "view", "state", "next_row", "lost", "diverged", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
+    __slots__ = ("status", "message", "progress", "unsure", "view", "state", "next_row", "created", "last_hash", "restored", "lost", "diverged", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OK: _ClassVar[Reply.Status]
@@ -103,6 +119,9 @@ class Reply(_message.Message):
     VIEW_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     NEXT_ROW_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    LAST_HASH_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     DIVERGED_FIELD_NUMBER: _ClassVar[int]
     SPARE_MEMORY_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +138,9 @@ class Reply(_message.Message):
     view: View
     state: State
     next_row: int
+    created: bool
+    last_hash: int
+    restored: int
     lost: int
     diverged: _containers.RepeatedScalarFieldContainer[str]
     spare_memory: int
@@ -128,7 +150,7 @@ class Reply(_message.Message):
     counted: bool
     applied: bool
     square_sums: _containers.MessageMap[str, Sum]
-    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., unsure: bool = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., next_row: _Optional[int] = ..., lost: _Optional[int] = ..., diverged: _Optional[_Iterable[str]] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
+    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., unsure: bool = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., next_row: _Optional[int] = ..., created: bool = ..., last_hash: _Optional[int] = ..., restored: _Optional[int] = ..., lost: _Optional[int] = ..., diverged: _Optional[_Iterable[str]] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
 
 class Describe(_message.Message):
     __slots__ = ("known_version", "known_parameters", "client", "number", "acknowledged")
@@ -145,7 +167,7 @@ class Describe(_message.Message):
     def __init__(self, known_version: _Optional[int] = ..., known_parameters: _Optional[int] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., acknowledged: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("cluster", "map_version", "shards", "owners", "parameters", "first_parameter", "parameter_count", "applied", "ready", "any_path", "lost", "unlogged")
+    __slots__ = ("cluster", "map_version", "shards", "owners", "parameters", "first_parameter", "parameter_count", "applied", "ready", "any_path", "lost", "unlogged", "namespace")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     MAP_VERSION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +180,7 @@ class View(_message.Message):
     ANY_PATH_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     UNLOGGED_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     map_version: int
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
@@ -170,7 +193,8 @@ class View(_message.Message):
     any_path: bool
     lost: _containers.RepeatedScalarFieldContainer[int]
     unlogged: bool
-    def __init__(self, cluster: _Optional[str] = ..., map_version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., first_parameter: _Optional[int] = ..., parameter_count: _Optional[int] = ..., applied: _Optional[_Iterable[int]] = ..., ready: bool = ..., any_path: bool = ..., lost: _Optional[_Iterable[int]] = ..., unlogged: bool = ...) -> None: ...
+    namespace: str
+    def __init__(self, cluster: _Optional[str] = ..., map_version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., first_parameter: _Optional[int] = ..., parameter_count: _Optional[int] = ..., applied: _Optional[_Iterable[int]] = ..., ready: bool = ..., any_path: bool = ..., lost: _Optional[_Iterable[int]] = ..., unlogged: bool = ..., namespace: _Optional[str] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("address", "epoch", "tcp", "local", "failure", "message")
@@ -189,12 +213,16 @@ class Shard(_message.Message):
     def __init__(self, address: _Optional[str] = ..., epoch: _Optional[int] = ..., tcp: _Optional[str] = ..., local: _Optional[str] = ..., failure: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Parameter(_message.Message):
-    __slots__ = ("spec", "home")
+    __slots__ = ("spec", "home", "created", "restored")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     HOME_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_FIELD_NUMBER: _ClassVar[int]
     spec: str
     home: int
-    def __init__(self, spec: _Optional[str] = ..., home: _Optional[int] = ...) -> None: ...
+    created: int
+    restored: int
+    def __init__(self, spec: _Optional[str] = ..., home: _Optional[int] = ..., created: _Optional[int] = ..., restored: _Optional[int] = ...) -> None: ...
 
 class Create(_message.Message):
     __slots__ = ("spec", "rows", "split_bytes", "id", "first_row")
@@ -215,14 +243,16 @@ class Inspect(_message.Message):
     def __init__(self) -> None: ...
 
 class Save(_message.Message):
-    __slots__ = ("id", "path", "base")
+    __slots__ = ("id", "path", "base", "names")
     ID_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     id: str
     path: str
     base: str
-    def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., base: _Optional[str] = ...) -> None: ...
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., base: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Scale(_message.Message):
     __slots__ = ("id", "shards")
@@ -231,6 +261,69 @@ class Scale(_message.Message):
     id: str
     shards: int
     def __init__(self, id: _Optional[str] = ..., shards: _Optional[int] = ...) -> None: ...
+
+class Drop(_message.Message):
+    __slots__ = ("id", "names", "created", "only_unused")
+    class CreatedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    ONLY_UNUSED_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    created: _containers.ScalarMap[str, int]
+    only_unused: bool
+    def __init__(self, id: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., created: _Optional[_Mapping[str, int]] = ..., only_unused: bool = ...) -> None: ...
+
+class Alter(_message.Message):
+    __slots__ = ("id", "reset_state", "created", "only_different")
+    class CreatedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RESET_STATE_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    ONLY_DIFFERENT_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    reset_state: bool
+    created: _containers.ScalarMap[str, int]
+    only_different: bool
+    def __init__(self, id: _Optional[str] = ..., reset_state: bool = ..., created: _Optional[_Mapping[str, int]] = ..., only_different: bool = ...) -> None: ...
+
+class Restore(_message.Message):
+    __slots__ = ("id", "path", "names", "rename")
+    class RenameEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    RENAME_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    path: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    rename: _containers.ScalarMap[str, str]
+    def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., rename: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Erase(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class Parts(_message.Message):
     __slots__ = ("names", "counts", "whole", "bags")
@@ -266,6 +359,24 @@ class Pull(_message.Message):
     column: str
     def __init__(self, parts: _Optional[_Union[Parts, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., column: _Optional[str] = ...) -> None: ...
 
+class ListIds(_message.Message):
+    __slots__ = ("name", "buckets", "first_hash")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_HASH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    buckets: _containers.RepeatedScalarFieldContainer[int]
+    first_hash: int
+    def __init__(self, name: _Optional[str] = ..., buckets: _Optional[_Iterable[int]] = ..., first_hash: _Optional[int] = ...) -> None: ...
+
+class ReadRows(_message.Message):
+    __slots__ = ("name", "columns")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class State(_message.Message):
     __slots__ = ("step", "sum", "sparse")
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -277,7 +388,7 @@ class State(_message.Message):
     def __init__(self, step: _Optional[int] = ..., sum: _Optional[float] = ..., sparse: bool = ...) -> None: ...
 
 class Push(_message.Message):
-    __slots__ = ("action", "client", "number", "parts", "encoding", "lr", "square_sums", "acknowledged", "checked", "resumed", "dense_rows", "round", "then_pull", "assigning")
+    __slots__ = ("action", "client", "number", "parts", "encoding", "lr", "square_sums", "acknowledged", "checked", "resumed", "dense_rows", "round", "then_pull", "assigning", "deleting", "reset_state")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         APPLY: _ClassVar[Push.Action]
@@ -285,11 +396,13 @@ class Push(_message.Message):
         STAGE: _ClassVar[Push.Action]
         CHECK: _ClassVar[Push.Action]
         AUDIT: _ClassVar[Push.Action]
+        DELETE: _ClassVar[Push.Action]
     APPLY: Push.Action
     ASSIGN: Push.Action
     STAGE: Push.Action
     CHECK: Push.Action
     AUDIT: Push.Action
+    DELETE: Push.Action
     class LrEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -318,6 +431,8 @@ class Push(_message.Message):
     ROUND_FIELD_NUMBER: _ClassVar[int]
     THEN_PULL_FIELD_NUMBER: _ClassVar[int]
     ASSIGNING_FIELD_NUMBER: _ClassVar[int]
+    DELETING_FIELD_NUMBER: _ClassVar[int]
+    RESET_STATE_FIELD_NUMBER: _ClassVar[int]
     action: Push.Action
     client: str
     number: int
@@ -332,7 +447,9 @@ class Push(_message.Message):
     round: int
     then_pull: Pull
     assigning: bool
-    def __init__(self, action: _Optional[_Union[Push.Action, str]] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., parts: _Optional[_Union[Parts, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., lr: _Optional[_Mapping[str, float]] = ..., square_sums: _Optional[_Mapping[str, float]] = ..., acknowledged: _Optional[int] = ..., checked: bool = ..., resumed: _Optional[_Iterable[str]] = ..., dense_rows: _Optional[_Iterable[str]] = ..., round: _Optional[int] = ..., then_pull: _Optional[_Union[Pull, _Mapping]] = ..., assigning: bool = ...) -> None: ...
+    deleting: bool
+    reset_state: bool
+    def __init__(self, action: _Optional[_Union[Push.Action, str]] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., parts: _Optional[_Union[Parts, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., lr: _Optional[_Mapping[str, float]] = ..., square_sums: _Optional[_Mapping[str, float]] = ..., acknowledged: _Optional[int] = ..., checked: bool = ..., resumed: _Optional[_Iterable[str]] = ..., dense_rows: _Optional[_Iterable[str]] = ..., round: _Optional[int] = ..., then_pull: _Optional[_Union[Pull, _Mapping]] = ..., assigning: bool = ..., deleting: bool = ..., reset_state: bool = ...) -> None: ...
 
 class Attend(_message.Message):
     __slots__ = ("action", "client", "rank", "workers", "max_staleness", "pushes", "number", "round")

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from ps.errors import ConflictError, Error, NotFoundError, StorageError
-from ps.protocol.catalog import ChunkEntry
+from ps.protocol.catalog import ChunkEntry, StoreRecord
 from ps.storage.checkpoint.state import CheckpointState
 from ps.storage.chunks import Chunk, parse_entry, prefix_of, read_chunks, remove_files
 from ps.storage.fs import paths
@@ -88,15 +88,50 @@ class Checkpoint:
             chain.append(chain[-1]._open_base(*base))
         return chain[::-1]
 
+    def record(self, name: str) -> StoreRecord:
+        """Describes one of its tables or parameters, or raises `NotFoundError`."""
+        parameters = self.manifest.state.parameters
+        if not isinstance(name, str) or name not in parameters:
+            known = ", ".join(map(repr, list(parameters)[:10])) or "nothing"
+            more = f" and {len(parameters) - 10} more" if len(parameters) > 10 else ""
+            raise NotFoundError(f"{self.path} has no parameter {name!r}, only {known}{more}")
+        return parameters[name]
+
+    def links_of(self, name: str) -> list["Checkpoint"]:
+        """Returns the end of the chain that makes up one name. Its first link has all the rows."""
+        links: list[Checkpoint] = []
+        for link in reversed(self.chain):
+            state = link.manifest.state
+            if name not in state.parameters:
+                break
+            links.append(link)
+            if name in state.whole:
+                break
+        return links[::-1]
+
+    def entries(self) -> Iterator[tuple["Checkpoint", list[ChunkEntry]]]:
+        """Yields each link with those of its chunks that count, in the order to apply them in.
+
+        Every link has the whole of the fixed-shape parameters and of the admission counts.
+        """
+        links = {name: self.links_of(name) for name in self.manifest.state.parameters}
+        for link in self.chain:
+            names = {name for name, own in links.items() if link in own}
+            entries = [
+                entry
+                for entry in link.manifest.chunks
+                if entry.name in names and (link is self or entry.kind not in ("range", "counts"))
+            ]
+            yield link, sorted(entries, key=lambda entry: entry.kind != "deleted")
+
     def chunks(
         self, wanted: Callable[[Manifest, ChunkEntry], bool] | None = None
     ) -> Iterator[Chunk]:
-        """Yields the whole chain's chunks, verified, in the order in which to apply them."""
-        for link in self.chain:
-            entries = [e for e in link.manifest.chunks if not wanted or wanted(link.manifest, e)]
-            entries.sort(key=lambda entry: entry.kind != "deleted")
+        """Yields the chunks of `entries`, verified."""
+        for link, entries in self.entries():
             with link.reading():
-                yield from read_chunks(link.folder, entries)
+                chosen = [e for e in entries if not wanted or wanted(link.manifest, e)]
+                yield from read_chunks(link.folder, chosen)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -113,8 +148,10 @@ class Checkpoint:
 
     def verify(self) -> None:
         """Reads every file of the chain, and raises `StorageError` at the first bad one."""
-        for _ in self.chunks():
-            pass
+        for link in self.chain:
+            with link.reading():
+                for _ in read_chunks(link.folder, link.manifest.chunks):
+                    pass
 
     def _open_base(self, path: str, id: str) -> "Checkpoint":
         start = f"{self.path} holds only the changes since the checkpoint {path}"
@@ -142,7 +179,8 @@ def commit_checkpoint(folder: Folder, manifest: Manifest, opener: Opener = open_
             "save to a folder that all nodes share, or to an fsspec URL"
         )
     try:
-        write_document(folder, MANIFEST, _KIND, manifest.to_json(folder.path))
+        data = manifest.to_json(folder.path)
+        write_document(folder, MANIFEST, _KIND, data, version=manifest.state.version)
     except NoAnswerError as error:
         raise NoAnswerError(f"{error}; the checkpoint may yet turn out to be complete") from error
     remove_files(folder, [file for file in sorted(present - needed) if prefix_of(file)])

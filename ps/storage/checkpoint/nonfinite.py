@@ -24,10 +24,13 @@ class Nonfinite(NamedTuple):
 def find_nonfinite(checkpoint: Checkpoint) -> dict[str, Nonfinite]:
     """Reads every file of the chain once, and raises `StorageError` at the first bad one.
 
-    A base's row does not count if an increment has replaced or deleted it.
+    A base's row does not count if an increment has replaced or deleted it, or all of its name.
     """
     found: dict[_Key, Ints] = {}
     for link in checkpoint.chain:
+        saved = link.manifest.state
+        continued = saved.parameters.keys() - saved.whole
+        found = {key: ids for key, ids in found.items() if key[0] in continued}
         # This marks the rows found so far that the link at hand has not replaced or deleted.
         standing = {key: np.ones(len(ids), np.bool_) for key, ids in found.items()}
         parts: dict[_Key, list[Ints]] = defaultdict(list)

@@ -2,17 +2,18 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from ps.arrays import Floats, Ints
+from ps.arrays import NO_INTS, Floats, Ints
 from ps.bags import Bags, Features
 from ps.errors import InvalidError, OutOfMemoryError
 from ps.kernels.initial import initial_rows
 from ps.kernels.pooling import features_of, pool_from
+from ps.protocol.scans import ScanBatch, ScanPlan
 from ps.slices import as_ids
 from ps.storage.checkpoint.weights import Weights, find_checkpoint, lookup
 from ps.storage.fs.paths import as_path
@@ -28,6 +29,7 @@ class SavedModel:
         self._checkpoint = find_checkpoint(as_path(path))
         # The keys are a name and a source. The process's lock guards adding to it.
         self._loaded: dict[tuple[str, str], _LoadedParameter | _LoadedTable] = {}
+        self._ids: dict[str, Ints] = {}  # The sorted ids of each table that `contains` has read.
         # There is one for each process, because a fork may copy a lock while a thread holds it.
         self._locks: dict[int, threading.Lock] = {}
 
@@ -37,7 +39,7 @@ class SavedModel:
     def parameters(self) -> dict[str, dict[str, Any]]:
         """The spec of every table and parameter, as JSON data."""
         saved = self._checkpoint.manifest.state.parameters
-        return {name: parameter.spec.to_json() for name, parameter in saved.items()}
+        return {name: parameter.spec.declaration() for name, parameter in saved.items()}
 
     def pull(
         self, name: str, ids: ArrayLike | Bags | Features | None = None, *, source: str = "weights"
@@ -68,6 +70,37 @@ class SavedModel:
         if not isinstance(wanted, Mapping):
             raise InvalidError(f"give a dict of name to ids or None, not {type(wanted).__name__}")
         return {name: self.pull(name, ids, source=source) for name, ids in wanted.items()}
+
+    def scan(
+        self,
+        name: str,
+        *,
+        state: bool = False,
+        source: str = "weights",
+        batch_rows: int | None = None,
+    ) -> Iterator[ScanBatch]:
+        """Stream a table's stored rows as `Client.scan` does, reading one file at a time."""
+        weights = Weights.of(self._checkpoint, name, source)
+        return _batches(weights, ScanPlan(weights.spec, state, source, batch_rows))
+
+    def contains(self, name: str, ids: ArrayLike) -> NDArray[np.bool_]:
+        """Whether each id has a stored row. The table's ids, but no rows, are kept in memory."""
+        weights = Weights.of(self._checkpoint, name)
+        weights.spec.check_table("contains")
+        wanted = as_ids(ids, name)
+        if (stored := self._ids.get(name)) is None:
+            blocks = (block for block, _ in weights.rows(()))
+            stored = self._ids[name] = np.sort(np.concatenate([NO_INTS, *blocks]))
+        if not len(stored):
+            return np.zeros(wanted.shape, np.bool_)
+        return lookup(stored, wanted.reshape(-1))[1].reshape(wanted.shape)
+
+
+def _batches(weights: Weights, plan: ScanPlan) -> Iterator[ScanBatch]:
+    for ids, columns in weights.rows(plan.columns):
+        for start in range(0, len(ids), plan.batch_rows):
+            part = slice(start, start + plan.batch_rows)
+            yield plan.batch(ids[part].copy(), [column[part].copy() for column in columns])
 
 
 def load(path: str | os.PathLike[str]) -> SavedModel:

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 _Record = TypeVar("_Record", bound="DataclassInstance")
 
 VERSION = 1
-# Version 2 of the cluster's file names the pages of the catalog, and has counts in its cuts. That
-# of a snapshot has the shard's rollbacks and the clients that push for each rank.
-_VERSIONS = {"cluster": 2, "snapshot": 2}
+# The latest version of each kind of document that has several. docs/checkpoints.md says what each
+# version added.
+_VERSIONS = {"cluster": 3, "snapshot": 3, "catalog": 2, "checkpoint": 2}
 DRAFT = ".tmp"  # This ends the name of a document that is not in place yet.
 # A reserve is resized only in steps of this size. Its least size covers the remainder.
 _RESERVE_STEP = 32 << 10
@@ -35,16 +35,18 @@ def write_document(
     *,
     sync: bool = True,
     guard: Callable[[], None] | None = None,
+    version: int | None = None,
 ) -> int:
     """Replaces a document atomically, and returns the size of the encoded `data`.
 
-    `guard` runs between writing the draft and moving it into place, and may raise.
+    `guard` runs between writing the draft and moving it into place, and may raise. `version` may be
+    below the latest if `data` needs no more, so that older releases can read it.
     """
     body = _encode(data)
     start = json.dumps(
         {
             "format": f"shardwell {kind}",
-            "version": _VERSIONS.get(kind, VERSION),
+            "version": version or _VERSIONS.get(kind, VERSION),
             "checksum": _checksum(body),
         }
     )

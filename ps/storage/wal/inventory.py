@@ -46,6 +46,7 @@ class Inventory:
         # Retired files are kept for reuse, because overwriting cached pages is several times
         # cheaper than filling new ones. The spare chunks are sorted by size.
         self._spare: dict[str, list[str]] = {"log": [], "chunk": []}
+        self._recycles = True
         self._spare_chunk_sizes: dict[str, int] = {}
         self._segment_sizes: dict[str, int] = {}  # It includes the spare segments.
         # For each ended segment that has room left, this is the byte at which its records end.
@@ -173,7 +174,7 @@ class Inventory:
             retired = sorted(old.files() - self.manifest.files())
             for kind, spare in self._spare.items():
                 own = [file for file in retired if file.startswith(f"{kind}-{self._epoch}-")]
-                spare[:] = spare[:1] + own
+                spare[:] = spare[:1] + own if self._recycles else []
             unused = self._segment_sizes.keys() - self.manifest.files() - set(self._spare["log"])
             for file in unused:  # The sweep that follows removes them.
                 self._forget(file)
@@ -226,6 +227,31 @@ class Inventory:
             ]
             self.owner.check()
             remove_files(self.folder, unused)
+
+    def set_recycling(self, recycles: bool) -> None:
+        """While this is off, a new file is never an old one, and so holds no earlier data."""
+        with self._lock:
+            self._recycles = recycles
+            if not recycles:
+                for file in self._spare["log"]:
+                    self._forget(file)
+                self._spare = {kind: [] for kind in self._spare}
+
+    def purge(self) -> None:
+        """Durably removes every file that the manifest does not name, or raises.
+
+        Recycling must be off, and no snapshot under way.
+        """
+        with self._lock, self.blaming_successor():
+            self._write(self.manifest)  # This settles any doubt about the one on disk.
+            self.folder.sync([*self.manifest.files(), f"head-{self._epoch}.json"])
+            needed = {self._manifest_file, *self.manifest.files()}
+            for file, epoch in epochs(self.folder).items():
+                if epoch <= self._epoch and file not in needed and not file.startswith("owner-"):
+                    self._forget(file)
+                    self.folder.remove(file)
+            self.folder.sync()
+        self.owner.check()
 
     def _next_prefix(self) -> str:
         return f"{self._epoch}-{next(self._serials):06}"

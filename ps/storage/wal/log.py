@@ -275,6 +275,24 @@ class WriteAheadLog:
 
         return SnapshotWriter(self._files, self.end, committed)
 
+    def begin_erasing(self) -> None:
+        """Stops recycling files, and moves on to a segment that holds no earlier data.
+
+        Commit a snapshot that begins after this, and then call `end_erasing`.
+        """
+        self._owner.check()
+        self._files.set_recycling(False)
+        self._files.sweep()
+        self._files.with_reserve(lambda: self._roll(0, self._current().room))
+
+    def end_erasing(self, *, purge: bool) -> None:
+        """Goes back to recycling. With `purge` it first removes all older files, or raises."""
+        try:
+            if purge:
+                self._files.purge()
+        finally:
+            self._files.set_recycling(True)
+
     def close(self) -> None:
         """Notes where the flushed records end, so that even damage to the last will be noticed."""
         if self._writer:

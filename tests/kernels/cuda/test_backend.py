@@ -18,9 +18,11 @@ from ps.kernels.devices import open_backend
 from ps.optim import Adagrad, Adam
 from tests.kernels.backends import DENSE, OPTIMIZERS, backend_for, bits, filled, ints, normal
 from tests.kernels.emulator import CudaError, emulated_gpu
+from tests.optim.added import ADDED
 
 STEPS = [optimizer.step(1, sparse=True, ndim=2, total=1.0) for optimizer in OPTIMIZERS.values()]
 STEPS += [OPTIMIZERS[name].step(1, sparse=False, ndim=2, total=1.0) for name in DENSE]
+STEPS += [optimizer.step(1, sparse=True, ndim=2) for optimizer in ADDED.values()]
 SOURCES = {"fixed": fixed_source()} | {rule.name: update_source(rule) for rule, _ in STEPS}
 
 

@@ -1,0 +1,225 @@
+"""A client's changes to the catalog: creating, altering, dropping and restoring."""
+
+import contextlib
+import secrets
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ps.arrays import NO_BYTES, Bytes, Floats, Ints
+from ps.client import arguments, creating
+from ps.client.call_queue import CallQueue
+from ps.client.session import Session
+from ps.errors import (
+    ConflictError,
+    Error,
+    InvalidError,
+    UnavailableError,
+    WarmStartWarning,
+)
+from ps.kernels import wire
+from ps.optim.data import to_json
+from ps.protocol.messages import to_payload
+from ps.protocol.spec import ALTERABLE, Spec
+from ps.protocol.v1.ps_pb2 import Alter, Drop, Reply, Request, Restore
+from ps.slices import as_choice, as_values
+
+ON_CONFLICT = ("error", "update", "reset")
+
+
+class Declaration(NamedTuple):
+    """A table or parameter to create, with its flat first value, if it has one."""
+
+    spec: Spec
+    values: Floats | None = None
+    ids: Ints | None = None  # A table's first value has a row for each of these.
+
+    @classmethod
+    def of_table(cls, name: str, dim: int, rows: Any = None, **settings: Any) -> "Declaration":
+        """Takes the arguments of `Client.create_table`."""
+        spec = Spec(name=name, is_table=True, shape=(dim,), **settings)
+        if rows is None:
+            return cls(spec)
+        if not (isinstance(rows, tuple | list) and len(rows) == 2):
+            raise InvalidError(f"rows of {name!r} must be a pair (ids, values)")
+        part = arguments.rows(spec, *rows)
+        return cls(spec, part.values, part.ids)._checked()
+
+    @classmethod
+    def of_parameter(cls, name: str, value: Any, optimizer: Any) -> "Declaration":
+        first = as_values(value, name)
+        spec = Spec(name=name, is_table=False, shape=first.shape, optimizer=optimizer)
+        return cls(spec, first.reshape(-1))._checked()
+
+    def _checked(self) -> "Declaration":
+        if self.values is not None and wire.exceeds(self.values, wire.LARGEST[wire.FLOAT32]):
+            raise InvalidError(
+                f"the first value of {self.spec.name!r} has NaN or infinity "
+                "(or too much for float32)"
+            )
+        return self
+
+
+class CatalogClient:
+    """Asks the coordinator to change the catalog, and keeps the client's declarations in step."""
+
+    def __init__(self, session: Session, calls: CallQueue) -> None:
+        self._session, self._directory, self._calls = session, session.directory, calls
+
+    def create(self, declaration: Declaration) -> bool:
+        """Makes sure that the name exists as declared. Returns whether it had to be created."""
+        created = self._create_if_missing(declaration)
+        self._adopt(declaration.spec, check=True)
+        return created
+
+    def declare(self, declarations: Sequence[Declaration], on_conflict: str) -> None:
+        """Creates several names, and leaves none of them behind if one is refused.
+
+        With "update" or "reset", those that exist with other settings are altered, all at one step.
+        Any number of workers may do this at once, and only the first has an effect.
+        """
+        reset = as_choice(on_conflict, "on_conflict", ON_CONFLICT) == "reset"
+        self._calls.check()
+        self._directory.load(self._session.deadline())
+        self._differences(declarations, on_conflict)
+        created: dict[str, int] = {}
+        try:
+            for one in declarations:
+                name = one.spec.name
+                if name not in self._directory.view.entries and self._create_if_missing(one):
+                    created[name] = self._directory.look_up(name, self._session.deadline()).created
+            self._directory.load(self._session.deadline())
+            settings = self._differences(declarations, on_conflict)
+            for one in declarations:
+                self._adopt(one.spec, check=False)
+            if settings:
+                self._alter(settings, reset, only_different=True)
+        except Error as error:
+            # After a timeout, other workers may be about to use what this one has created.
+            if created and not isinstance(error, UnavailableError):
+                with contextlib.suppress(Error):
+                    drop = Drop(names=created, created=created, only_unused=True)
+                    self._edit(Request(drop=drop), "They may still be dropped")
+            raise
+
+    def alter(self, name: Any, settings: Mapping[str, Any], reset_state: bool) -> None:
+        self._calls.check()
+        deadline = self._session.deadline()
+        self._directory.load(deadline)
+        old = arguments.entry_of(self._directory, name, deadline).spec
+        spec = old.altered(settings, reset_state)
+        self._alter({name: {key: getattr(spec, key) for key in settings}}, reset_state)
+
+    def drop(self, names: list[str]) -> None:
+        declared = self._directory.declared
+        drop = Drop(names=names, created={n: declared[n] for n in names if n in declared})
+        self._edit(Request(drop=drop), "They may still be dropped; parameters() will tell")
+        for name in names:
+            declared.pop(name, None)
+
+    def restore(self, restore: Restore) -> list[str]:
+        """Returns the names that it has brought back."""
+        outcome = "The checkpoint may still be restored, as a whole; status() will tell"
+        serial = self._edit(Request(restore=restore), outcome).restored
+        entries = self._directory.view.entries
+        names = [name for name, entry in entries.items() if serial and entry.restored == serial]
+        self._directory.declared.update({name: entries[name].created for name in names})
+        return names
+
+    def _create_if_missing(self, declaration: Declaration) -> bool:
+        self._calls.check()
+        directory, (spec, values, ids) = self._directory, declaration
+        # What is known may have been dropped, and what is not may exist and need no value sent.
+        if spec.name in directory.view.entries or values is not None:
+            directory.load(self._session.deadline())
+        if spec.name in directory.view.entries:
+            return False
+        try:
+            with may_still(f"{spec.name!r} may still be created; repeating the call is safe"):
+                created = creating.create(directory, spec, values, ids, self._session.deadline())
+        except ConflictError:  # Another worker was quicker. The caller compares the two.
+            directory.load(self._session.deadline())
+            if spec.name not in directory.view.entries:
+                raise
+            return False
+        if created and values is not None:
+            warn_if_wiped(spec, values, "its first value")
+        return created
+
+    def _adopt(self, spec: Spec, *, check: bool) -> None:
+        """From now on the client means by that name whatever has it now."""
+        entry = self._directory.look_up(spec.name, self._session.deadline())
+        if check:
+            entry.spec.check_same(spec)
+        if self._directory.declared.setdefault(spec.name, entry.created) != entry.created:
+            with self._calls:  # The calls that are queued mean the earlier one.
+                self._directory.declared[spec.name] = entry.created
+
+    def _differences(
+        self, declarations: Sequence[Declaration], on_conflict: str
+    ) -> dict[str, dict[str, Any]]:
+        """Returns the settings to alter for each name, or raises if that would not do."""
+        settings = {}
+        for spec in (one.spec for one in declarations):
+            if (entry := self._directory.view.entries.get(spec.name)) is None:
+                continue
+            keys = entry.spec.differences(spec)
+            if on_conflict == "error" or not set(keys) <= set(ALTERABLE):
+                entry.spec.check_same(spec)
+            if keys:
+                settings[spec.name] = {key: getattr(spec, key) for key in keys}
+                entry.spec.altered(settings[spec.name], on_conflict == "reset")
+        return settings
+
+    def _alter(
+        self, settings: dict[str, dict[str, Any]], reset_state: bool, only_different: bool = False
+    ) -> None:
+        before, declared = self._directory.view.entries, self._directory.declared
+        data = {
+            name: own | ({"optimizer": to_json(own["optimizer"])} if own.get("optimizer") else {})
+            for name, own in settings.items()
+        }
+        created = {name: declared[name] for name in settings}
+        alter = Alter(reset_state=reset_state, created=created, only_different=only_different)
+        outcome = "The change may still take effect; parameters() will tell"
+        self._edit(Request(alter=alter), outcome, to_payload(data))
+        for name, own in settings.items():
+            old, new = before[name].spec, before[name].spec.altered(own, True)
+            if reset_state or old.state_optimizer != new.optimizer:
+                warn_if_wiped(new, None, "the weights that it has now")
+
+    def _edit(self, request: Request, outcome: str, payload: Bytes = NO_BYTES) -> Reply:
+        """Runs a request in its turn among the client's calls, and then reads the new catalog."""
+        getattr(request, str(request.WhichOneof("body"))).id = secrets.token_hex(8)
+        directory, session = self._directory, self._session
+        with self._calls:
+            session.settle(session.deadline())
+            with may_still(outcome):
+                message = directory.message(request, payload)
+                reply = directory.coordinator.call(message, session.deadline()).reply
+            with may_still("The change itself has taken effect"):
+                directory.load(session.deadline())
+        return reply
+
+
+def warn_if_wiped(spec: Spec, values: Floats | None, what: str, stacklevel: int = 5) -> None:
+    """Warns if the optimizer will not go on from weights that it has not made itself."""
+    if spec.optimizer and spec.optimizer.rebuilds_weights and (values is None or values.any()):
+        warnings.warn(
+            f"the Ftrl of {spec.name!r} rebuilds each weight from its own state at the next push, "
+            f"which does not keep {what}; ps.Ftrl(..., warm_start=True) does",
+            WarmStartWarning,
+            stacklevel=stacklevel,
+        )
+
+
+@contextlib.contextmanager
+def may_still(outcome: str) -> Iterator[None]:
+    """Adds `outcome` to a timeout's message.
+
+    The coordinator goes on with its work when the client that asked for it has given up.
+    """
+    try:
+        yield
+    except UnavailableError as error:
+        raise UnavailableError(f"{error}. {outcome}") from None

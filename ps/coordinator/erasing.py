@@ -1,0 +1,72 @@
+"""Rewrites the state folder, so that no file in it holds a row that the cluster no longer has."""
+
+import logging
+from collections.abc import Iterator
+from typing import TypedDict
+
+from ps.coordinator.checkpoints import NAMESPACE_FOLDER, PERIODIC, Checkpointer
+from ps.coordinator.shard_caller import ShardCaller
+from ps.coordinator.state_file import StateFile
+from ps.errors import Error
+from ps.protocol.control import EraseFiles
+from ps.settings import Settings
+from ps.storage.checkpoint.manifest import Checkpoint, prune
+from ps.storage.chunks import prefix_of
+from ps.storage.fs.folder import Folder, Opener
+from ps.storage.fs.paths import shard_folder
+
+_log = logging.getLogger(__name__)
+
+
+class EraseResult(TypedDict):
+    """What `Client.erase` returns."""
+
+    checkpoints: list[str]  # These earlier ones are still inside the state folder.
+
+
+def erase(
+    settings: Settings,
+    state_file: StateFile,
+    caller: ShardCaller,
+    checkpointer: Checkpointer,
+    opener: Opener,
+) -> EraseResult:
+    state = state_file.state
+    state = state_file.update(serial=state.serial + 1, erased=state.checkpoint_generation)
+    caller.tell(range(state.layout.shards), EraseFiles(state.serial))
+    top = opener(settings.state_dir)
+    periodic = opener(settings.checkpoint_dir) if settings.checkpoint_dir else None
+    if periodic and f"{periodic.path}/".startswith(f"{top.path}/"):
+        for namespace in state.namespaces:
+            checkpointer.save_periodic(periodic.path, namespace, keep=1)
+        # A namespace that has no names left gets no new checkpoint, and loses all its old ones.
+        folders = {"": periodic.path} | {
+            name.removeprefix(NAMESPACE_FOLDER): f"{periodic.path}/{name}"
+            for name in periodic.names()
+            if name.startswith(NAMESPACE_FOLDER)
+        }
+        for namespace in sorted(folders.keys() - state.namespaces.keys()):
+            prune(folders[namespace], 0, PERIODIC, opener)
+    shards = {f"{top.path}/{shard_folder(index)}" for index in range(state.layout.shards)}
+    earlier = []
+    for folder in _with_chunks(top, shards):
+        try:
+            saved = Checkpoint(folder, None, opener).manifest.state
+            if saved.cluster == state.cluster and saved.checkpoint_generation > state.erased:
+                continue
+        except Error:
+            pass  # A save that is unfinished or damaged holds rows all the same.
+        earlier.append(folder.path)
+    _log.info("erased the state folder, which still has %d earlier checkpoints", len(earlier))
+    return EraseResult(checkpoints=earlier)
+
+
+def _with_chunks(folder: Folder, skipped: set[str]) -> Iterator[Folder]:
+    """Yields the folders from this one down that hold rows. It follows no symbolic link."""
+    names = folder.names()
+    if any(map(prefix_of, names)):
+        yield folder
+    for name in names:
+        path = f"{folder.path}/{name}"
+        if not (prefix_of(name) or path in skipped) and (child := folder.child(name)).path == path:
+            yield from _with_chunks(child, skipped)
