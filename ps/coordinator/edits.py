@@ -16,11 +16,11 @@ from ps.coordinator.restoring import CheckpointLoader
 from ps.coordinator.shard_caller import ShardCaller
 from ps.coordinator.state import ClusterState, EditOutcome
 from ps.coordinator.state_file import StateFile
-from ps.errors import Error, InvalidError, UnavailableError
+from ps.errors import Error, InvalidError
 from ps.optim.data import optimizer_from_json
 from ps.protocol.catalog import Entry, replaced_name
 from ps.protocol.control import GetStatus, StoreEdit
-from ps.protocol.messages import error_from, from_payload, status_of
+from ps.protocol.messages import Retry, error_from, from_payload, status_of
 from ps.protocol.v1.ps_pb2 import Alter, Drop, Reply, Restore
 
 _ID_BYTES = 64
@@ -58,8 +58,8 @@ class Editor:
             try:
                 self._run(make(file.state))
             except Error as error:
-                if file.state.move:
-                    raise UnavailableError(str(error)) from None
+                if file.state.move:  # The coordinator will go on with it, so this is no refusal.
+                    raise Retry(str(error)) from None
                 self._loader.clean_up()
                 outcome = EditOutcome(status_of(error), str(error)[:_MESSAGE_LENGTH])
                 with contextlib.suppress(Error):

@@ -182,14 +182,14 @@ class Coordinator:
             return self._await(request, key, partial(self._scale, shards), keep=bool(scale.id))
         if kind == "drop":
             run = partial(self._editor.drop, namespace, request.drop)
-            return self._await(request, f"drop {request.drop.id}", run, keep=True)
+            return self._await(request, f"drop {request.drop.id}", run, keep=False)
         if kind == "alter":
             run = partial(self._editor.alter, namespace, request.alter, payload.copy())
-            return self._await(request, f"alter {request.alter.id}", run, keep=True)
+            return self._await(request, f"alter {request.alter.id}", run, keep=False)
         if kind == "restore":
             request.restore.path = resolve(request.restore.path, self._settings.checkpoint_root)
             run = partial(self._editor.restore, namespace, request.restore)
-            return self._await(request, f"restore {request.restore.id}", run, keep=True)
+            return self._await(request, f"restore {request.restore.id}", run, keep=False)
         if kind == "erase":
             id_ = request.erase.id
             return self._await(request, f"erase {id_}", self._erase, keep=bool(id_))

@@ -7,8 +7,9 @@ from functools import partial
 from typing import NamedTuple
 
 from ps.storage.checkpoint.manifest import MANIFEST, Checkpoint
-from tests.simulator.cluster import Cluster
+from tests.simulator.cluster import TIMEOUT, Cluster
 from tests.simulator.faults import Faults
+from tests.simulator.jobs import Race, Script
 from tests.simulator.workloads import Losses, Sums, Training
 from tests.simulator.world import World
 
@@ -22,7 +23,7 @@ class Outcome(NamedTuple):
 
 def simulate(seed, verbose=False):
     """Raises if the product breaks a promise. The same seed always runs the same way."""
-    simulation = Simulation(World(seed, verbose))
+    simulation = (Changes if seed % 2 else Simulation)(World(seed, verbose))
     try:
         simulation.world.run(simulation.run)
     except Exception as error:
@@ -31,9 +32,80 @@ def simulate(seed, verbose=False):
     return Outcome(simulation.world.history.hexdigest(), simulation.events)
 
 
-class Simulation:
+class Scenario:
     def __init__(self, world):
         self.world, self.scheduler, self.random = world, world.scheduler, world.random
+
+    def _start(self, name, function):
+        def run():
+            function()
+            self.scheduler.kill(self.scheduler.process)
+
+        return self.scheduler.start_process(name, run)
+
+    def _await(self, processes):
+        for process in processes:
+            if process.alive:
+                ended = self.world.threading.Event()
+                process.on_death.append(ended.set)
+                ended.wait()
+
+
+class Changes(Scenario):
+    """Jobs in several namespaces edit their models, while the cluster is scaled."""
+
+    def __init__(self, world):
+        super().__init__(world)
+        self.events = Counter()
+        if self.random.random() < 0.5:  # No worker dies here, so every push does finish.
+            world.drain_seconds = TIMEOUT
+
+    def run(self):
+        world, random = self.world, self.random
+        durability = random.choices(["log", "fsync", "checkpoint"], [4, 5, 1])[0]
+        cluster = self._launch("stormy", durability)
+        faults = Faults(world, cluster, full_disks=random.random() < 0.15)
+        namespaces = random.choice([[""], ["one"], ["", "one"], ["two", "one"]])
+        jobs = [Script(world, namespace, faults.allow) for namespace in namespaces]
+        if len(jobs) == 1 and random.random() < 0.8:
+            jobs.append(Race(world, faults.allow))
+        processes = [self._start("operator", lambda: self._scale(cluster, faults, jobs[0]))]
+        for job in jobs:
+            self.events[f"{type(job).__name__} {job.mode}"] += 1
+            for number, function in enumerate(job.processes(cluster)):
+                processes.append(self._start(f"worker {number} of {job.namespace!r}", function))
+        self._await(processes)
+        faults.stop()
+        if durability != "checkpoint" and random.random() < 0.5:
+            cluster.kill_all()
+            world.disk.lose_power("" if durability == "fsync" else "/saves", random)
+            cluster = self._launch("resumed", durability)
+            Faults(world, cluster, full_disks=False).allow(2)
+            self.events["resumed"] += 1
+        for job in jobs:
+            job.check(cluster.connect(f"checker of {job.namespace}", namespace=job.namespace))
+            job.check_saves()
+            self.events += job.events
+        self.events += faults.struck + world.network.faults + world.events
+
+    def _launch(self, name, durability):
+        settings = {"durability": durability, "worker_timeout": 500.0}
+        return Cluster(self.world, name, self.random.randint(1, 3), "/state", **settings)
+
+    def _scale(self, cluster, faults, job):
+        client = cluster.connect("operator")
+        for _ in range(self.random.choice([0, 1, 1, 2])):
+            faults.await_next(self.random.random() * 1.5)
+            faults.allow(2)
+            job.insist(partial(client.scale, self.random.randint(1, 4)))
+            self.events["scale"] += 1
+
+
+class Simulation(Scenario):
+    """Workers train one model, while it is saved and scaled."""
+
+    def __init__(self, world):
+        super().__init__(world)
         self.workload = self.random.choice([Sums, Sums, Sums, Training, Training, Losses])(world)
         self.events = Counter([f"{type(self.workload).__name__} {self.workload.mode}"])
         self._faults = None
@@ -142,20 +214,6 @@ class Simulation:
         timeout = self.workload.worker_timeout
         return Cluster(self.world, name, shards, state_dir, worker_timeout=timeout, **settings)
 
-    def _start(self, name, function):
-        def run():
-            function()
-            self.scheduler.kill(self.scheduler.process)
-
-        return self.scheduler.start_process(name, run)
-
-    def _await(self, processes):
-        for process in processes:
-            if process.alive:
-                ended = self.world.threading.Event()
-                process.on_death.append(ended.set)
-                ended.wait()
-
     def _start_workers(self, cluster):
         ranks = range(self.workload.workers)
         return [self._start(f"worker {r}", lambda r=r: self._work(cluster, r)) for r in ranks]
@@ -181,14 +239,18 @@ class Simulation:
         client.close()
 
     def _operate(self, cluster):
-        """Saves and scales while the workers push."""
+        """Saves, scales and edits while the workers push."""
         workload, random = self.workload, self.random
         client = cluster.connect("operator")
         workload.insist(lambda: workload.create(client))
         for _ in range(random.randint(0, 4)):
             self._faults.await_next(random.random() * 0.15)  # to act while a fault lasts
             self._faults.allow(3)
-            if workload.rescales and random.random() < 0.5:
+            if random.random() < 0.15:  # An edit of the catalog must not disturb the other names.
+                workload.insist(lambda: client.create_table("passing", 1, optimizer=None))
+                workload.insist(lambda: client.drop("passing"))
+                workload.insist(client.erase)
+            elif workload.rescales and random.random() < 0.5:
                 shards = random.randint(1, 4)
                 self.world.log(f"scaling to {shards}")
                 workload.insist(partial(client.scale, shards))

@@ -15,12 +15,13 @@ from unittest import mock
 from ps import limits
 from ps.client import call_queue, pieces
 from ps.coordinator import catalog_pages as pages
+from ps.coordinator import freezing
 from ps.coordinator import shard_caller as fleet
 from ps.errors import Error
 from ps.shard import compaction, service
 from ps.shard.group_commit import GroupCommit
 from ps.storage.wal.log import WriteAheadLog
-from ps.tables import snapshot, store
+from ps.tables import listing, snapshot, store
 from tests.simulator.cluster import TIMEOUT
 from tests.simulator.disk import Disk
 from tests.simulator.network import Network
@@ -50,9 +51,15 @@ class World:
         self.on_record = lambda record: None
         self._chunk_seconds = self.random.choice([0.0, 0.01, 0.05])
         self._sync_seconds = self.random.choice([0.0, 0.005, 0.05])
+        self.chunk_bytes = self.random.choice([150, 400, 4000])
+        self.drain_seconds = self.random.choice([0.0, 0.0, 0.1, 2.0])
         self.events = Counter()
         self._verbose = verbose
         self._failure = None
+
+    @property
+    def drains_fully(self):
+        return self.drain_seconds >= TIMEOUT
 
     def log(self, text):
         line = f"{self.scheduler.now:11.6f}  {text}"
@@ -147,7 +154,7 @@ class World:
     def _miniature(self):
         """Sizes at which a few dozen rows take several segments, snapshots and chunks."""
         choose, start_snapshot = self.random.choice, snapshot.Snapshot.__init__
-        chunk_bytes = choose([150, 400, 4000])
+        chunk_bytes = self.chunk_bytes
 
         def small_snapshot(self, *arguments, **options):
             start_snapshot(self, *arguments, **options)
@@ -166,5 +173,8 @@ class World:
             (snapshot.Snapshot, "__init__", small_snapshot),
             (limits, "PIECE_BYTES", choose([40, 4000, 4000])),
             (pieces, "PIECE_BYTES", choose([150, 4000, 4000, 4000])),
+            (freezing, "DRAIN_SECONDS", self.drain_seconds),
+            (listing, "PAGE_IDS", choose([3, 8, 4000])),
+            (listing, "PIECE_SLOTS", choose([2, 4000])),
             (pages, "PAGE_ENTRIES", choose([2, 32])),
         ]
