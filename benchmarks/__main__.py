@@ -36,6 +36,9 @@ STUDIES = {
     ),
     "checkpoint": ("studies.safety", "speed and extra memory of saving and restoring"),
     "scaling": ("studies.safety", "the pause per GB moved, from 2 to 4 to 3 shards"),
+    "scan": ("studies.lifecycle", "speed of scanning 1 GB of rows, on shm, tcp and a checkpoint"),
+    "delete": ("studies.lifecycle", "deleting stored rows against pushing as many"),
+    "edits": ("studies.lifecycle", "a worker's longest push during an alter, a restore and a drop"),
 }
 # The tuned allocator holds on to freed memory, which would be counted as ours.
 _DEFAULT_ALLOCATOR = ("launch", "memory", "pause", "stream", "recovery", "checkpoint", "scaling")
