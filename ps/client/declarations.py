@@ -3,7 +3,8 @@
 import contextlib
 import secrets
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ps.arrays import NO_BYTES, Bytes, Floats, Ints
@@ -19,6 +20,7 @@ from ps.errors import (
 )
 from ps.kernels import wire
 from ps.optim.data import to_json
+from ps.protocol.catalog import Entry
 from ps.protocol.messages import to_payload
 from ps.protocol.spec import ALTERABLE, Spec
 from ps.protocol.v1.ps_pb2 import Alter, Drop, Reply, Request, Restore
@@ -31,8 +33,10 @@ class Declaration(NamedTuple):
     """A table or parameter to create, with its flat first value, if it has one."""
 
     spec: Spec
-    values: Floats | None = None
+    # A function is called only if the name has to be created, and its result is not kept.
+    values: Floats | Callable[[], Floats] | None = None
     ids: Ints | None = None  # A table's first value has a row for each of these.
+    read_only: bool = False  # If the name exists, any settings will do, and none is altered.
 
     @classmethod
     def of_table(cls, name: str, dim: int, rows: Any = None, **settings: Any) -> "Declaration":
@@ -51,8 +55,17 @@ class Declaration(NamedTuple):
         spec = Spec(name=name, is_table=False, shape=first.shape, optimizer=optimizer)
         return cls(spec, first.reshape(-1))._checked()
 
+    def first_values(self) -> Floats | None:
+        return self.values() if callable(self.values) else self.values
+
+    def differences(self, existing: Spec) -> list[str]:
+        """Returns the keys of `Spec.declaration` in which `existing` is not what this asks for."""
+        keys = existing.differences(self.spec)
+        return [key for key in keys if key in ("kind", "shape") or not self.read_only]
+
     def _checked(self) -> "Declaration":
-        if self.values is not None and wire.exceeds(self.values, wire.LARGEST[wire.FLOAT32]):
+        values = self.first_values()
+        if values is not None and wire.exceeds(values, wire.LARGEST[wire.FLOAT32]):
             raise InvalidError(
                 f"the first value of {self.spec.name!r} has NaN or infinity "
                 "(or too much for float32)"
@@ -65,42 +78,70 @@ class CatalogClient:
 
     def __init__(self, session: Session, calls: CallQueue) -> None:
         self._session, self._directory, self._calls = session, session.directory, calls
+        self._restore_hooks: list[weakref.WeakMethod[Callable[[], None]]] = []
+
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        """The catalog as this client last saw it."""
+        return self._directory.view.entries
 
     def create(self, declaration: Declaration) -> bool:
         """Makes sure that the name exists as declared. Returns whether it had to be created."""
         created = self._create_if_missing(declaration)
+        if created and (values := declaration.first_values()) is not None:
+            warn_if_wiped(declaration.spec, values, "its first value", stacklevel=4)
         self._adopt(declaration.spec, check=True)
         return created
 
-    def declare(self, declarations: Sequence[Declaration], on_conflict: str) -> None:
+    def declare(
+        self, declarations: Sequence[Declaration], on_conflict: str, pull: Iterable[str] = ()
+    ) -> dict[str, Floats]:
         """Creates several names, and leaves none of them behind if one is refused.
 
         With "update" or "reset", those that exist with other settings are altered, all at one step.
-        Any number of workers may do this at once, and only the first has an effect.
+        Any number of workers may do this at once, and only the first has an effect. It returns the
+        values of the parameters in `pull`. Altering comes last, because it cannot be undone.
         """
         reset = as_choice(on_conflict, "on_conflict", ON_CONFLICT) == "reset"
         self._calls.check()
-        self._directory.load(self._session.deadline())
+        directory, session = self._directory, self._session
+        directory.load(session.deadline())
         self._differences(declarations, on_conflict)
         created: dict[str, int] = {}
         try:
             for one in declarations:
                 name = one.spec.name
-                if name not in self._directory.view.entries and self._create_if_missing(one):
-                    created[name] = self._directory.look_up(name, self._session.deadline()).created
-            self._directory.load(self._session.deadline())
+                if name not in self.entries and self._create_if_missing(one):
+                    created[name] = directory.look_up(name, session.deadline()).created
+            directory.load(session.deadline())
             settings = self._differences(declarations, on_conflict)
-            for one in declarations:
-                self._adopt(one.spec, check=False)
+            self.adopt(one.spec for one in declarations)
+            values = {}
+            if wanted := dict.fromkeys(pull):
+                with self._calls:
+                    values = session.pull(wanted, session.deadline())
+            self._warn_once(declarations, created, settings, reset)
             if settings:
                 self._alter(settings, reset, only_different=True)
-        except Error as error:
+        except Exception as error:
             # After a timeout, other workers may be about to use what this one has created.
             if created and not isinstance(error, UnavailableError):
                 with contextlib.suppress(Error):
                     drop = Drop(names=created, created=created, only_unused=True)
                     self._edit(Request(drop=drop), "They may still be dropped")
+                    for name in created.keys() - self.entries.keys():
+                        directory.declared.pop(name, None)
             raise
+        return values
+
+    def adopt(self, specs: Iterable[Spec]) -> None:
+        """From now on the client means by these names whatever has them now."""
+        for spec in specs:
+            self._adopt(spec, check=False)
+
+    def after_restore(self, method: Callable[[], None]) -> None:
+        """Has a bound method called after each restore by this client, while its object lives."""
+        self._restore_hooks = [*(h for h in self._restore_hooks if h()), weakref.WeakMethod(method)]
 
     def alter(self, name: Any, settings: Mapping[str, Any], reset_state: bool) -> None:
         self._calls.check()
@@ -109,6 +150,8 @@ class CatalogClient:
         old = arguments.entry_of(self._directory, name, deadline).spec
         spec = old.altered(settings, reset_state)
         self._alter({name: {key: getattr(spec, key) for key in settings}}, reset_state)
+        if _starts_state(old, spec, reset_state):
+            warn_if_wiped(spec, None, "the weights that it has now", stacklevel=4)
 
     def drop(self, names: list[str]) -> None:
         declared = self._directory.declared
@@ -124,30 +167,31 @@ class CatalogClient:
         entries = self._directory.view.entries
         names = [name for name, entry in entries.items() if serial and entry.restored == serial]
         self._directory.declared.update({name: entries[name].created for name in names})
+        with may_still("The restore itself has taken effect"):
+            for hook in self._restore_hooks:
+                if method := hook():
+                    method()
         return names
 
     def _create_if_missing(self, declaration: Declaration) -> bool:
         self._calls.check()
-        directory, (spec, values, ids) = self._directory, declaration
+        directory, spec, ids = self._directory, declaration.spec, declaration.ids
         # What is known may have been dropped, and what is not may exist and need no value sent.
-        if spec.name in directory.view.entries or values is not None:
+        if spec.name in directory.view.entries or declaration.values is not None:
             directory.load(self._session.deadline())
         if spec.name in directory.view.entries:
             return False
+        values = declaration.first_values()
         try:
             with may_still(f"{spec.name!r} may still be created; repeating the call is safe"):
-                created = creating.create(directory, spec, values, ids, self._session.deadline())
+                return creating.create(directory, spec, values, ids, self._session.deadline())
         except ConflictError:  # Another worker was quicker. The caller compares the two.
             directory.load(self._session.deadline())
             if spec.name not in directory.view.entries:
                 raise
             return False
-        if created and values is not None:
-            warn_if_wiped(spec, values, "its first value")
-        return created
 
     def _adopt(self, spec: Spec, *, check: bool) -> None:
-        """From now on the client means by that name whatever has it now."""
         entry = self._directory.look_up(spec.name, self._session.deadline())
         if check:
             entry.spec.check_same(spec)
@@ -159,22 +203,55 @@ class CatalogClient:
         self, declarations: Sequence[Declaration], on_conflict: str
     ) -> dict[str, dict[str, Any]]:
         """Returns the settings to alter for each name, or raises if that would not do."""
-        settings = {}
-        for spec in (one.spec for one in declarations):
-            if (entry := self._directory.view.entries.get(spec.name)) is None:
-                continue
-            keys = entry.spec.differences(spec)
-            if on_conflict == "error" or not set(keys) <= set(ALTERABLE):
-                entry.spec.check_same(spec)
-            if keys:
-                settings[spec.name] = {key: getattr(spec, key) for key in keys}
-                entry.spec.altered(settings[spec.name], on_conflict == "reset")
+        pairs, entries = [], self.entries
+        for one in declarations:
+            if (entry := entries.get(one.spec.name)) and (keys := one.differences(entry.spec)):
+                if not set(keys) <= set(ALTERABLE):
+                    entry.spec.check_same(one.spec)
+                pairs.append((entry.spec, one.spec))
+        settings = {
+            old.name: {key: getattr(new, key) for key in old.differences(new)} for old, new in pairs
+        }
+        if on_conflict == "reset":
+            return settings
+        remedy = 'on_conflict="reset", which starts the state of all that differ afresh'
+        try:
+            for old, _ in pairs:
+                old.altered(settings[old.name], reset_state=False)
+            if on_conflict == "error" and pairs:
+                remedy = 'on_conflict="update", which keeps the state'
+                pairs[0][0].check_same(pairs[0][1])
+        except ConflictError as error:
+            advice = f"In a PyTorch script, give ps.torch.Optimizer {remedy}"
+            raise ConflictError(f"{error}. {advice}") from None
         return settings
+
+    def _warn_once(
+        self,
+        declarations: Sequence[Declaration],
+        created: Mapping[str, int],
+        settings: Mapping[str, Any],
+        reset_state: bool,
+    ) -> None:
+        """Gives one warning for all the names whose optimizer will discard their weights."""
+        wiped = []
+        for one in declarations:
+            spec, name = one.spec, one.spec.name
+            if not (spec.optimizer and spec.optimizer.rebuilds_weights):
+                continue
+            if name in settings:
+                if _starts_state(self.entries[name].spec, spec, reset_state):
+                    wiped.append(spec)
+            elif name in created and (values := one.first_values()) is not None and values.any():
+                wiped.append(spec)
+        if wiped:
+            others = f" (the same goes for {len(wiped) - 1} more)" if len(wiped) > 1 else ""
+            warn_if_wiped(wiped[0], None, f"the weights that it starts from{others}", stacklevel=5)
 
     def _alter(
         self, settings: dict[str, dict[str, Any]], reset_state: bool, only_different: bool = False
     ) -> None:
-        before, declared = self._directory.view.entries, self._directory.declared
+        declared = self._directory.declared
         data = {
             name: own | ({"optimizer": to_json(own["optimizer"])} if own.get("optimizer") else {})
             for name, own in settings.items()
@@ -183,10 +260,6 @@ class CatalogClient:
         alter = Alter(reset_state=reset_state, created=created, only_different=only_different)
         outcome = "The change may still take effect; parameters() will tell"
         self._edit(Request(alter=alter), outcome, to_payload(data))
-        for name, own in settings.items():
-            old, new = before[name].spec, before[name].spec.altered(own, True)
-            if reset_state or old.state_optimizer != new.optimizer:
-                warn_if_wiped(new, None, "the weights that it has now")
 
     def _edit(self, request: Request, outcome: str, payload: Bytes = NO_BYTES) -> Reply:
         """Runs a request in its turn among the client's calls, and then reads the new catalog."""
@@ -202,7 +275,12 @@ class CatalogClient:
         return reply
 
 
-def warn_if_wiped(spec: Spec, values: Floats | None, what: str, stacklevel: int = 5) -> None:
+def _starts_state(old: Spec, new: Spec, reset_state: bool) -> bool:
+    """Says whether the new optimizer meets weights that do not follow from its own state."""
+    return reset_state or old.state_optimizer != new.optimizer
+
+
+def warn_if_wiped(spec: Spec, values: Floats | None, what: str, stacklevel: int) -> None:
     """Warns if the optimizer will not go on from weights that it has not made itself."""
     if spec.optimizer and spec.optimizer.rebuilds_weights and (values is None or values.any()):
         warnings.warn(

@@ -1,33 +1,44 @@
 """Binds a model's tables and dense parameters to a client or to a saved model."""
 
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ps.arrays import Floats
 from ps.errors import ConflictError, InvalidError, NotFoundError
 from ps.protocol.spec import Spec
 from ps.torch.gradient import drop_gradient
+from ps.torch.names import catalog_of
 from ps.torch.reader import ParameterProvider, RowReader
 from ps.torch.table import TableModule
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# This has a weak reference to the reader of each dense parameter. A model with no table has no
+# other place for it, and `bind` has to find the one that the model's optimizer uses.
+_readers: Any = WeakIdKeyDictionary()
+
 
 def bind(client: ParameterProvider, model: Model, *, source: str = "weights") -> Model:
     """Makes `model` read the values of a client or of `ps.load(path)`. It changes none of them.
 
-    The dense parameters are copied now, so call it again to refresh them; those that the servers
-    do not hold stay as they are. `source` may be "ema" or "teacher".
+    The dense parameters are copied now, so call it again to refresh them, as after another
+    client's restore; those that the servers do not hold stay as they are. An optimizer on the same
+    client goes on training the model. `source` may be "ema" or "teacher".
     """
     specs = specs_of(client)
     tables = tables_of(model)
     for table in tables:
-        check_table(table, specs)
+        own = table._reader
+        awaited = own and (own.client, own.source) == (client, source) and table.name in own.missing
+        if table.name in specs or not awaited:
+            check_table(table, specs)
     dense = dense_of(model)
     held = {name: p for name, p in dense.items() if name in specs}
     absent = [name for name in dense if name not in specs]
@@ -41,10 +52,13 @@ def bind(client: ParameterProvider, model: Model, *, source: str = "weights") ->
         if specs[name].is_table or tuple(specs[name].shape) != tuple(parameter.shape):
             raise ConflictError(
                 f"parameter {name!r} has shape {tuple(parameter.shape)} in the model and"
-                f" {tuple(specs[name].shape)} where it was trained: build the same model"
+                f" {tuple(specs[name].shape)} where it was trained: build the same model, or"
+                f" discard the trained one with client.drop({name!r})"
             )
+    if catalog := catalog_of(client):
+        catalog.adopt(specs[n] for n in (*held, *(table.name for table in tables)) if n in specs)
     values = client.pull_many(dict.fromkeys(held), source=source) if held else {}
-    load_dense(attach(client, tables, source), held, values)
+    load_dense(attach(client, tables, held.values(), source), held, values)
     for name, module in model.named_modules():
         if isinstance(module, _BatchNorm) and module.num_batches_tracked == 0:
             warnings.warn(
@@ -58,16 +72,23 @@ def bind(client: ParameterProvider, model: Model, *, source: str = "weights") ->
 
 
 def attach(
-    client: ParameterProvider, tables: list[TableModule], source: str = "weights"
+    client: ParameterProvider,
+    tables: list[TableModule],
+    dense: Iterable[nn.Parameter],
+    source: str = "weights",
 ) -> RowReader:
-    """Gives all the tables one reader. Those that have it already keep their optimizer."""
-    readers = (table._reader for table in tables if table._reader is not None)
-    same = (reader for reader in readers if reader.client is client and reader.source == source)
+    """Gives the tables and parameters one reader. Tables that have it keep their optimizer."""
+    dense = list(dense)
+    readers = [table._reader for table in tables] or [_readers[p]() for p in dense if p in _readers]
+    same = (r for r in readers if r is not None and r.client is client and r.source == source)
     reader = next(same, None) or RowReader(client, source)
     for table in tables:
         if table._reader is not reader:
             table._reader = reader
             drop_gradient(table.handle)
+    for parameter in dense:
+        _readers[parameter] = weakref.ref(reader)
+    reader.names.note(table.name for table in tables)
     return reader
 
 
@@ -88,7 +109,7 @@ def check_table(table: TableModule, specs: Mapping[str, Spec]) -> None:
         kind = f"a table of dim {spec.width}" if spec.is_table else "a fixed-shape parameter"
         raise ConflictError(
             f"{table.name!r} is {kind}, but the module wants a table of dim {table.dim}:"
-            " change its dim or its name"
+            f" change its dim or its name, or discard the other with client.drop({table.name!r})"
         )
 
 
@@ -123,6 +144,7 @@ def dense_of(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def load_dense(reader: RowReader, dense: Mapping[str, Any], values: Mapping[str, Floats]) -> None:
     """Copies pulled values into the parameters, and notes versions to detect local changes."""
+    reader.names.note(dense)
     with torch.no_grad():
         for name, parameter in dense.items():
             value = values[name]

@@ -16,10 +16,11 @@ from ps.errors import InvalidError
 from ps.optim import Optimizer as ServerOptimizer
 from ps.slices import GradientSlice
 from ps.torch.binding import attach, check_table, dense_of, load_dense, specs_of, tables_of
+from ps.torch.declaring import declarations_of
 from ps.torch.gradient import NO_SCALER, TableGradient, by_table, gradient_of
 from ps.torch.memory import host_floats
+from ps.torch.names import catalog_of
 from ps.torch.selection import Key, assign_optimizers
-from ps.torch.table import TableModule
 
 if TYPE_CHECKING:
     from ps.client.client import Client
@@ -41,8 +42,14 @@ class Optimizer(torch.optim.Optimizer):
             overlap, the one that selects less wins.
         dense: False leaves the dense parameters to a stock optimizer or DDP.
         parameters: If given, only these are trained. They are named like the keys of `overrides`.
+        on_conflict: What to do with a name that exists with another rule or other options. "error"
+            raises. "update" alters it and keeps its state, and "reset" alters it and starts its
+            state afresh. Names that match are left alone, so every worker may pass the same.
 
-    There is one entry in `param_groups` for each rule, and its "lr" is sent with every push.
+    If it raises, it has changed neither the model nor the servers, except after a timeout.
+
+    There is one entry in `param_groups` for each rule. The servers' rate applies, which
+    `client.alter` can change, until a scheduler or the script sets the entry's "lr".
     """
 
     _pushes_tables = True  # The hook in `ps.torch.gradient` tells ours from stock ones by this.
@@ -58,8 +65,9 @@ class Optimizer(torch.optim.Optimizer):
         overrides: Mapping[Any, ServerOptimizer] | None = None,
         dense: bool = True,
         parameters: Iterable[Key] | None = None,
+        on_conflict: str = "error",
     ) -> None:
-        if not hasattr(client, "push_pull"):
+        if (catalog := catalog_of(client)) is None:
             raise InvalidError(
                 f"training needs a client from ps.connect, not {type(client).__name__}"
             )
@@ -69,17 +77,7 @@ class Optimizer(torch.optim.Optimizer):
         self._tables = [table for table in tables if table.handle in rules and not table.freeze]
         self._frozen = [table for table in tables if table.freeze]
         self._dense = {n: p for n, p in dense_of(model).items() if p in rules} if dense else {}
-        missing = self._create(tables, rules)
-        self._reader = attach(client, tables)
-        self._reader.missing = missing
-        self._gradients = [
-            gradient_of(table.handle) or TableGradient(table.name, table.handle)
-            for table in self._tables
-        ]
-        for table, gradient in zip(self._tables, self._gradients, strict=True):
-            gradient.adds_duplicates = rules[table.handle].slice_dedup == "sum"
-        if self._dense:
-            load_dense(self._reader, self._dense, client.pull_many(dict.fromkeys(self._dense)))
+        declarations = declarations_of(tables, self._dense, rules)
 
         used = [r for r in [optimizer, *(overrides or {}).values()] if r in rules.values()]
         self._rules = [rule for index, rule in enumerate(used) if rule not in used[:index]]
@@ -92,6 +90,33 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(groups, {"lr": optimizer.lr})
         self.register_load_state_dict_pre_hook(_warn_of_state)
         self._clashing_name: str | None = None
+        self._scheduled: set[int] = set()  # The groups whose rate the script has taken over.
+        self._overridden: dict[str, float] = {}  # The servers' rates that it has warned of.
+        self._thread = threading.get_ident()  # The thread that trains the model.
+
+        specs = specs_of(client)
+        for table in tables:
+            if table.name in specs:
+                check_table(table, specs)
+        # Another optimizer may yet claim the model's other tables, so one that is missing is
+        # created, frozen, only if it is read first.
+        claimed = {table.name for table in (*self._tables, *self._frozen)}
+        missing: dict[str, Callable[[], object]] = {
+            name: partial(catalog.declare, [declarations.pop(name)], "error")
+            for name in {table.name for table in tables} - claimed - specs.keys()
+        }
+        values = catalog.declare(list(declarations.values()), on_conflict, pull=self._dense)
+
+        # Nothing can be refused from here on, so the model may be changed.
+        self._reader = attach(client, tables, self._dense.values())
+        self._reader.missing = missing
+        self._gradients = [
+            gradient_of(table.handle) or TableGradient(table.name, table.handle)
+            for table in self._tables
+        ]
+        load_dense(self._reader, self._dense, values)
+        self._follow_rules()
+        catalog.after_restore(self._catch_up)
         self._flag_name_clashes()
 
     def _flag_name_clashes(self) -> None:
@@ -106,33 +131,6 @@ class Optimizer(torch.optim.Optimizer):
                     other._clashing_name = next(taken, other._clashing_name)
             _live.add(self)
 
-    def _create(
-        self, tables: list[TableModule], rules: Mapping[Tensor, ServerOptimizer]
-    ) -> dict[str, Callable[[], None]]:
-        """Creates this optimizer's tables and parameters on the servers.
-
-        Another optimizer may yet claim the model's other tables. For each of those that is missing,
-        this returns a function that creates it frozen, to be called if it is read first.
-        """
-        for table in self._tables:
-            self._create_table(table, rules[table.handle])
-        for name, parameter in self._dense.items():
-            self._client.create_parameter(name, host_floats(parameter), optimizer=rules[parameter])
-        specs = specs_of(self._client)
-        missing: dict[str, Callable[[], None]] = {}
-        for table in tables:
-            if table.name in specs:
-                check_table(table, specs)
-            elif table.freeze:
-                self._create_table(table, None)
-            else:
-                missing[table.name] = partial(self._create_table, table, None)
-        return missing
-
-    def _create_table(self, table: TableModule, rule: ServerOptimizer | None) -> None:
-        options: Mapping[str, Any] = table._options
-        self._client.create_table(table.name, table.dim, optimizer=rule, **options)
-
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Pushes every gradient and pulls the dense parameters, in one round trip.
 
@@ -140,6 +138,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         self._check_usable()
         self._warn_of_misuse()
+        self._thread = threading.get_ident()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -151,15 +150,30 @@ class Optimizer(torch.optim.Optimizer):
         for name, parameter in live.items():
             if (grad := parameter.grad) is not None:
                 gradients[name] = _to_pushable(grad)
+        names = self._reader.names
+        if restored := names.restored(self._dense):
+            gradients, live = {}, live | {name: self._dense[name] for name in restored}
         rates = self._rates(gradients)
         reply = self._reader.step(
             gradients,
+            live,
             lambda rows: self._client.push_pull(gradients, rows | dict.fromkeys(live), lr=rates),
         )
         for gradient in self._gradients:
             gradient.mark_pushed()
         changed = [name for name, p in live.items() if p._version != self._reader.versions[name]]
+        late = names.restored(self._dense)
         load_dense(self._reader, live, reply)
+        self._catch_up()  # The reply lacks the parameters that are not being trained.
+        if restored or (late and gradients):
+            fate = "were discarded" if restored else "may have been applied"
+            warnings.warn(
+                f"{(restored or late)[0]!r} was restored, and this step's gradients came from the"
+                f" weights before that; they {fate}. To go on exactly, call"
+                " ps.torch.bind(client, model) on each worker after a restore",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         if changed:
             warnings.warn(
                 f"a change made to {changed[0]!r} in this process was replaced by the servers'"
@@ -188,10 +202,48 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def _rates(self, names: Iterable[str]) -> dict[str, float] | None:
-        """Returns, by name, the learning rates that a scheduler has changed from the rule's."""
-        rates = [float(group["lr"]) for group in self.param_groups]
-        groups = ((name, self._group[name]) for name in names)
-        return {name: rates[g] for name, g in groups if rates[g] != self._rules[g].lr} or None
+        """Returns, by name, the rates that a scheduler or the script has set."""
+        for index, (group, rule) in enumerate(zip(self.param_groups, self._rules, strict=True)):
+            if "initial_lr" in group or float(group["lr"]) != rule.lr:  # A scheduler adds that key.
+                self._scheduled.add(index)
+        rates, entries = {}, self._reader.names.entries
+        for name in names if self._scheduled else ():
+            if (index := self._group[name]) not in self._scheduled:
+                continue
+            rate, declared = float(self.param_groups[index]["lr"]), self._rules[index].lr
+            current = entries[name].spec.optimizer if name in entries else None
+            served = current.lr if current else declared
+            if not rate == declared == served:
+                rates[name] = rate
+            if served not in (declared, rate, self._overridden.get(name)):
+                self._overridden[name] = served
+                warnings.warn(
+                    f"the rate of {name!r} was altered to {served} on the servers, but this"
+                    f" script sets param_groups[{index}]['lr'], which replaces it: change the"
+                    " rate there",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+        return rates or None
+
+    def _follow_rules(self) -> None:
+        """Tells the tables how the servers' rules, which may have been altered, take duplicates."""
+        entries = self._reader.names.entries
+        for gradient in self._gradients:
+            if (entry := entries.get(gradient.name)) and (rule := entry.spec.optimizer):
+                gradient.adds_duplicates = rule.slice_dedup == "sum"
+
+    def _catch_up(self) -> None:
+        """Gives the model the servers' rules and restored values, if it is safe to change it now.
+
+        On any thread but the one that trains, a backward pass might need the old values.
+        """
+        bound = all(table._reader is self._reader for table in (*self._tables, *self._frozen))
+        if not bound or threading.get_ident() != self._thread:
+            return
+        self._follow_rules()
+        if dense := {name: self._dense[name] for name in self._reader.names.restored(self._dense)}:
+            load_dense(self._reader, dense, self._client.pull_many(dict.fromkeys(dense)))
 
     def _check_usable(self) -> None:
         if hasattr(self, "found_inf"):
@@ -208,7 +260,8 @@ class Optimizer(torch.optim.Optimizer):
     def _warn_of_misuse(self) -> None:
         problems = [
             f"table {table.name!r} was made with freeze=True, so requires_grad cannot thaw it:"
-            " make it with freeze=False, and pause it with requires_grad_(False)"
+            ' make it with freeze=False, give the optimizer on_conflict="update", and pause it'
+            " with requires_grad_(False)"
             for table in self._frozen
             if table.handle.requires_grad
         ]

@@ -1,16 +1,19 @@
 """Pulls rows for all the table modules of one bound model, and keeps the prefetched ones."""
 
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 from ps.arrays import Floats
 from ps.bags import Features
-from ps.errors import InvalidError
+from ps.errors import ConflictError, InvalidError, NotFoundError
+from ps.protocol.catalog import Entry
 from ps.torch.fetch import Fetch, RowRequest
+from ps.torch.names import BoundNames
 
 PullArguments = dict[str, Features | None]
 
@@ -36,6 +39,7 @@ class _Prefetch:
     pull: Future[Any] | None  # This is None if the rows come with a step's reply.
     stale_steps_left: int  # It is dropped after more than this many further pushes to its tables.
     sent: bool  # This is False while it waits for a step to bring its rows.
+    entries: Mapping[str, Entry]  # The catalog as it was known when the rows were asked for.
 
     def serves(self, requests: Sequence[RowRequest]) -> bool:
         same = self.sent and len(requests) == len(self.fetches)
@@ -48,8 +52,9 @@ class RowReader:
     def __init__(self, client: ParameterProvider, source: str = "weights") -> None:
         self.client = client
         self.source = source
+        self.names = BoundNames(client)
         # These functions create the tables that do not exist yet, when they are first read.
-        self.missing: dict[str, Callable[[], None]] = {}
+        self.missing: dict[str, Callable[[], object]] = {}
         # This has PyTorch's version counter of each dense parameter, as it was after the last pull.
         self.versions: dict[str, int] = {}
         # `_lock` guards this queue, and the fields of its entries.
@@ -58,7 +63,9 @@ class RowReader:
 
     def __deepcopy__(self, memo: object) -> Self:
         """Lets a copy of a model read the same rows, with prefetches of its own."""
-        return type(self)(self.client, self.source)
+        copy = type(self)(self.client, self.source)
+        copy.names.bound.update(self.names.bound)
+        return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         # It is pickled as None, because neither a connection nor its token belongs in a file.
@@ -67,11 +74,16 @@ class RowReader:
     def fetch(self, requests: Sequence[RowRequest]) -> list[Fetch]:
         """Returns a finished fetch for each request, from a matching prefetch or a new pull."""
         self._create_missing(requests)
+        names = [request.name for request in requests]
+        with self._checking(names):
+            return self._fetch(requests, names)
+
+    def _fetch(self, requests: Sequence[RowRequest], names: list[str]) -> list[Fetch]:
         with self._lock:
             prefetched = next((entry for entry in self._prefetches if entry.serves(requests)), None)
             if prefetched is not None:
                 self._prefetches.remove(prefetched)
-        if prefetched is None:
+        if prefetched is None or self.names.changed_since(prefetched.entries, names):
             fetches = [Fetch(request) for request in requests]
             wanted = _pull_arguments(fetches)
             reply = self.client.pull_many(wanted, source=self.source)
@@ -91,40 +103,58 @@ class RowReader:
         if pull_async is None or self.source != "weights":
             return  # The forward pass will read the rows itself.
         self._create_missing(requests)
-        fetches = [Fetch(request) for request in requests]
-        if with_step:
-            entry = _Prefetch(fetches, None, stale_steps_left=0, sent=False)
-        else:
-            pull = pull_async(_pull_arguments(fetches))
-            entry = _Prefetch(fetches, pull, stale_steps_left=1, sent=True)
+        fetches, entries = [Fetch(request) for request in requests], self.names.entries
+        with self._checking([request.name for request in requests]):
+            if with_step:
+                entry = _Prefetch(fetches, None, stale_steps_left=0, sent=False, entries=entries)
+            else:
+                pull = pull_async(_pull_arguments(fetches))
+                entry = _Prefetch(fetches, pull, stale_steps_left=1, sent=True, entries=entries)
         with self._lock:
             self._prefetches.append(entry)
 
     def step(
-        self, pushed: Collection[str], exchange: Callable[[PullArguments], Mapping[str, Floats]]
+        self,
+        pushed: Collection[str],
+        pulled: Collection[str],
+        exchange: Callable[[PullArguments], Mapping[str, Floats]],
     ) -> Mapping[str, Floats]:
         """Runs a step's round trip, which also brings the prefetches that were waiting for it.
 
-        `exchange` pushes the gradients of the names in `pushed`, and pulls what it is given.
-        Earlier prefetches that have now become too stale are dropped.
+        `exchange` pushes the gradients of the names in `pushed`, and pulls those in `pulled` and
+        what it is given. Earlier prefetches that have now become too stale are dropped.
         """
         with self._lock:
             waiting = [entry for entry in self._prefetches if not entry.sent]
-        reply = exchange(_pull_arguments([fetch for entry in waiting for fetch in entry.fetches]))
+        wanted = _pull_arguments([fetch for entry in waiting for fetch in entry.fetches])
+        entries = self.names.entries
+        with self._checking([*pushed, *pulled, *wanted]):
+            reply = exchange(wanted)
         with self._lock:
             for entry in list(self._prefetches):
                 if entry in waiting:
-                    entry.sent = True
+                    entry.sent, entry.entries = True, entries
                 elif any(fetch.request.name in pushed for fetch in entry.fetches):
                     entry.stale_steps_left -= 1
                     if entry.stale_steps_left < 0:
                         self._prefetches.remove(entry)
         return reply
 
+    @contextlib.contextmanager
+    def _checking(self, names: list[str]) -> Iterator[None]:
+        """Refuses a name that is gone, also if the client finds that out only inside the block."""
+        self.names.check(names)
+        try:
+            yield
+        except (ConflictError, NotFoundError):
+            self.names.check(names, refused=True)
+            raise
+
     def _create_missing(self, requests: Sequence[RowRequest]) -> None:
         for request in requests if self.missing else ():
             if (create := self.missing.get(request.name)) is not None:
                 create()
+                self.names.note([request.name])
                 self.missing.pop(request.name, None)
 
 

@@ -204,7 +204,8 @@ def test_the_state_dict_carries_the_rate(client, model, twin):
 
 
 def test_each_parameter_gets_its_own_rule(client, model):
-    rowwise, ftrl, adam, sgd = ps.Adagrad(0.05, rowwise=True), ps.Ftrl(0.1), ps.Adam(), ps.Sgd(0.1)
+    rowwise, adam, sgd = ps.Adagrad(0.05, rowwise=True), ps.Adam(), ps.Sgd(0.1)
+    ftrl = ps.Ftrl(0.1, warm_start=True)
     overrides = {"mlp.2.bias": ftrl, "wide": ftrl, model.mlp: adam, model.bias: sgd, "ta?s": sgd}
     train(model, Optimizer(client, model, rowwise, overrides), 2)
     state = {n: client.state(n, [0] if n in ("wide", "deep") else None) for n in NAMES}
