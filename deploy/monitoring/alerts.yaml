@@ -25,7 +25,9 @@ groups:
       - alert: ShardwellWeightsNotFinite
         expr: shardwell_parameter_nonfinite_rows > 0
         annotations:
-          summary: The weights of {{ $labels.parameter }} have NaN or infinity; training has diverged.
+          summary: >-
+            The weights of {{ $labels.parameter }}{{ with $labels.ps_namespace }} in the namespace
+            {{ . }}{{ end }} have NaN or infinity; training has diverged.
       - alert: ShardwellPushesRefused
         expr: rate(shardwell_shard_refused_pushes_total[5m]) > 0
         for: 5m
@@ -35,7 +37,7 @@ groups:
         expr: shardwell_shard_stored_bytes / shardwell_shard_memory_limit_bytes > 0.9
         for: 5m
         annotations:
-          summary: Shard {{ $labels.shard }} will soon refuse new rows; add shards.
+          summary: Shard {{ $labels.shard }} will soon refuse new rows; add shards, or cap a table.
       - alert: ShardwellCheckpointFailed
         expr: shardwell_checkpoint_failed == 1
         annotations:

@@ -6,6 +6,8 @@ from typing import Any
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
+from ps.protocol.namespaces import DEFAULT
+
 Data = dict[str, Any]
 
 # Each of these tables maps a key of the status to its metric's name, type and help text.
@@ -14,10 +16,10 @@ _CLUSTER = {
     "scaling": ("scaling", "gauge", "1 while rows are moving between shards."),
     "restarts": ("coordinator_restarts", "counter", "Restarts of the coordinator."),
     "skew": ("skew_ratio", "gauge", "Rows of the fullest shard over the mean."),
+    "failed": ("checkpoint_failed", "gauge", "1 if the last periodic checkpoint failed."),
 }
 _CHECKPOINT = {
     "age_seconds": ("checkpoint_age_seconds", "gauge", "Time since the last checkpoint."),
-    "failed": ("checkpoint_failed", "gauge", "1 if the last periodic checkpoint failed."),
 }
 _GROUP = {
     "workers": ("group_workers_expected", "gauge", "Workers that the group was declared with."),
@@ -62,6 +64,8 @@ _SHARD = {
 }
 _LATENCIES = {"pull_seconds": "Time to serve a pull.", "push_seconds": "Time to serve a push."}
 _QUANTILES = {"p50": "0.5", "p90": "0.9", "p99": "0.99"}
+# Kubernetes' Prometheus attaches a label "namespace" of its own.
+_NAMESPACE_LABEL = "ps_namespace"
 
 Sample = tuple[dict[str, str], Data]  # A sample is a set of labels and the data that they describe.
 
@@ -84,17 +88,27 @@ class _StatusCollector(Collector):
         if status is None:
             return
         unknown = {"skew": None} if status["partial"] else {}
-        yield from _families(_CLUSTER, [({}, status | unknown)])
-        checkpoint = status["checkpoint"] or {}
-        failed = {"failed": bool(checkpoint.get("error"))}
-        yield from _families(_CHECKPOINT, [({}, checkpoint | failed)])
-        if group := status["group"]:
-            present = {"present": len(group["ranks"])}
-            yield from _families(_GROUP, [({"mode": group["mode"]}, group | present)])
+        failed = {"failed": bool((status["checkpoint"] or {}).get("error"))}
+        yield from _families(_CLUSTER, [({}, status | unknown | failed)])
+        namespaces = [
+            ({} if name == DEFAULT else {_NAMESPACE_LABEL: name}, data)
+            for name, data in status["namespaces"].items()
+        ]
+        yield from _families(
+            _CHECKPOINT, [(labels, own["checkpoint"]) for labels, own in namespaces]
+        )
+        groups = [
+            (labels | {"mode": group["mode"]}, group | {"present": len(group["ranks"])})
+            for labels, own in namespaces
+            if (group := own["group"])
+        ]
+        if groups:
+            yield from _families(_GROUP, groups)
         # A sum over some shards would look like lost rows, and a step of 0 like a counter's reset.
         parameters = [
-            ({"parameter": name}, {"partial": True} if data["partial"] else data)
-            for name, data in status["parameters"].items()
+            (labels | {"parameter": name}, {"partial": True} if data["partial"] else data)
+            for labels, own in namespaces
+            for name, data in own["parameters"].items()
         ]
         yield from _families(_PARAMETER, parameters)
         shards = [

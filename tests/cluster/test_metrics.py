@@ -54,7 +54,14 @@ def status(tmp_path_factory):
         for _ in range(3):
             run.step()
         client.save(tmp_path_factory.mktemp("metrics") / "saved")
-        return client.status()
+        with cluster.connect(namespace="exp1", mode="sync", workers=1) as other:
+            other.create_table("items", 1, optimizer=ps.Sgd(lr=1.0))
+            other.create_table("dropped", 1, optimizer=None)
+            other.push({"items": ps.GradientSlice([1], [[1.0]])})
+            other.save(tmp_path_factory.mktemp("metrics") / "saved")
+            assert b"dropped" in exposition(other.status())
+            other.drop("dropped")
+            return other.status()
 
 
 def test_the_numbers_are_the_status(status):
@@ -68,9 +75,18 @@ def test_the_numbers_are_the_status(status):
     assert ("shardwell_shard_up", "9") not in found
 
 
+def test_only_other_namespaces_have_a_label(status):
+    text = exposition(status).decode()
+    assert 'shardwell_parameter_steps_total{parameter="items"} 3.0' in text
+    assert 'shardwell_parameter_steps_total{parameter="items",ps_namespace="exp1"} 1.0' in text
+    assert 'shardwell_group_workers{mode="sync",ps_namespace="exp1"} 1.0' in text
+    ages = {key[1:] for key in samples(text.encode()) if "checkpoint_age" in key[0]}
+    assert ages == {(), ("exp1",)} and "dropped" not in text
+
+
 def test_what_is_down_shows_as_down(status):
     down = {"index": 0, "state": "down", "restarts": 2}
-    found = samples(exposition(status | {"shards": [down], "group": None}))
+    found = samples(exposition(status | {"shards": [down]}))
     assert (found["shardwell_shard_up", "0"], found["shardwell_shard_restarts_total", "0"]) == (
         0,
         2,
