@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ps.cli import checkpoint, export, operate, predict, run, status, train
+from ps.cli import catalog, checkpoint, export, ids, operate, predict, rows, run, status, train
 from ps.cli.common import printable
 from ps.errors import Error, InvalidError
 
@@ -23,6 +23,13 @@ app.command()(operate.up)
 app.command()(status.status)
 app.command()(operate.scale)
 app.command()(operate.down)
+app.command()(rows.scan)
+app.command(context_settings=ids.NEGATIVE_IDS)(rows.contains)
+app.command(context_settings=ids.NEGATIVE_IDS)(rows.delete)
+app.command()(rows.erase)
+app.command()(catalog.alter)
+app.command()(catalog.drop)
+app.command()(catalog.restore)
 app.add_typer(checkpoint.app, name="checkpoint")
 
 

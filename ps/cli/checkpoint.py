@@ -11,8 +11,20 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from ps.cli.common import Address, Json, StateDir, connect, print_json, printable
+from ps.cli.common import (
+    Address,
+    Json,
+    Names,
+    Namespace,
+    StateDir,
+    Timeout,
+    connect,
+    print_json,
+    printable,
+    split_names,
+)
 from ps.errors import NotFoundError, StorageError
+from ps.protocol.namespaces import DEFAULT
 
 if TYPE_CHECKING:
     from ps.storage.checkpoint.manifest import Checkpoint
@@ -33,14 +45,16 @@ def save(
     base: Annotated[
         str | None, typer.Option(help="An earlier checkpoint: write only what changed since.")
     ] = None,
+    names: Names = None,
     address: Address = None,
     state_dir: StateDir = None,
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for an answer.")] = 60.0,
+    namespace: Namespace = None,
+    timeout: Timeout = 60.0,
     as_json: Json = False,
 ) -> None:
-    """Save a running cluster."""
-    with connect(address, state_dir, timeout=timeout) as client:
-        saved = client.save(path, base=base)
+    """Save one namespace of a running cluster."""
+    with connect(address, state_dir, namespace, timeout=timeout) as client:
+        saved = client.save(path, base=base, names=split_names(names))
     if as_json:
         print_json(saved)
     else:
@@ -52,17 +66,24 @@ def list_(
     path: Annotated[str, typer.Argument(help="A folder or URL that holds checkpoints.")],
     as_json: Json = False,
 ) -> None:
-    """List the checkpoints in a folder, oldest first."""
+    """List the checkpoints in a folder and in its namespace-NAME folders, oldest first."""
+    from ps.coordinator.checkpoints import NAMESPACE_FOLDER
     from ps.storage.checkpoint.manifest import list_checkpoints
     from ps.storage.fs.opener import open_folder
-    from ps.storage.fs.paths import relative
+    from ps.storage.fs.paths import join, relative
 
     folder = open_folder(path)
     if not (folder.names() or folder.exists(".")):
         raise NotFoundError(f"there is no folder {folder.path}; give one that holds checkpoints")
     errors: list[StorageError] = []
     found = []
-    for checkpoint in list_checkpoints(path, on_damage=errors.append):
+    inner = [join(folder.path, n) for n in folder.names() if n.startswith(NAMESPACE_FOLDER)]
+    checkpoints = {
+        one.path: one
+        for place in (path, *inner)
+        for one in list_checkpoints(place, on_damage=errors.append)
+    }
+    for checkpoint in sorted(checkpoints.values(), key=lambda one: one.manifest.created):
         try:
             found.append(_summary(checkpoint.chain[-1]))
         except StorageError as error:
@@ -76,9 +97,11 @@ def list_(
     elif not found:
         print(f"No checkpoints in {printable(folder.path)}")
     else:
+        namespace = ["namespace"] * any(one["namespace"] != DEFAULT for one in found)
         rows = [
             [
                 relative(one["path"], folder.path),
+                *(one[key] for key in namespace),
                 one["created"],
                 f"{one['step']:,}",
                 decimal(one["bytes"]),
@@ -86,7 +109,7 @@ def list_(
             ]
             for one in found
         ]
-        _print_table(["checkpoint", "created", "step", "size", "base"], rows)
+        _print_table(["checkpoint", *namespace, "created", "step", "size", "base"], rows)
 
 
 @app.command()
@@ -102,8 +125,13 @@ def inspect(path: Location, as_json: Json = False) -> None:
         return
     print(printable(checkpoint.path))
     print(f"Saved {summary['created']} by {summary['shards']} shards: {decimal(summary['bytes'])}")
+    if summary["namespace"] != DEFAULT:
+        print(f"From the namespace {printable(summary['namespace'])}")
     if summary["base"]:
-        print(f"Holds only the changes since {printable(summary['base'])}")
+        tables = {n: one for n, one in parameters.items() if one["spec"]["kind"] == "table"}
+        whole = ", ".join(name for name, one in tables.items() if one["whole"])
+        rest = f", but all the rows of {whole}" if whole else ""
+        print(printable(f"Holds only the changes since {summary['base']}{rest}"))
     rows = [
         [
             name,
@@ -158,6 +186,7 @@ def _summary(checkpoint: "Checkpoint") -> dict[str, Any]:
         "id": manifest.id,
         "created": datetime.fromtimestamp(manifest.created, UTC).isoformat(timespec="seconds"),
         "base": manifest.base and manifest.base[0],
+        "namespace": manifest.state.namespace or DEFAULT,
         "shards": manifest.state.shards,
         "step": max((one.step for one in manifest.state.parameters.values()), default=0),
         "bytes": sum(entry.bytes for entry in manifest.chunks),
@@ -176,12 +205,13 @@ def _parameters(checkpoint: "Checkpoint") -> dict[str, dict[str, Any]]:
         weights = Weights.of(checkpoint, name)
         optimizer = weights.spec.optimizer
         parameters[name] = {
-            "spec": weights.spec.to_json(),
+            "spec": weights.spec.declaration(),
             "optimizer": optimizer and type(optimizer).__name__,
             "step": weights.step,
             "rows": rows[name, "rows"] + rows[name, "range"],
             "deleted": rows[name, "deleted"],
             "bytes": sizes[name],
+            "whole": not weights.spec.is_table or len(checkpoint.links_of(name)) == 1,
         }
     return parameters
 

@@ -13,6 +13,7 @@ from ps.cli.common import printable
 from ps.cluster import up_files
 from ps.cluster.launcher import STOP_SECONDS, SupervisorProcess
 from ps.errors import Error, InvalidError, LaunchError, UnavailableError
+from ps.protocol.namespaces import DEFAULT
 from ps.storage.fs import paths
 
 
@@ -75,34 +76,39 @@ def up(
 def down(
     address: common.Address = None,
     state_dir: common.StateDir = None,
+    namespace: common.Namespace = None,
     path: Annotated[
         str | None,
-        typer.Option(help="Where to save; by default a new folder beside the other checkpoints."),
+        typer.Option(help="Where to save --namespace; by default beside the other checkpoints."),
     ] = None,
     save: Annotated[bool, typer.Option(help="Save a checkpoint first.")] = True,
     as_json: common.Json = False,
 ) -> None:
-    """Save a checkpoint, then stop a cluster that `up` started, and nothing else."""
+    """Save every namespace, then stop a cluster that `up` started, and nothing else."""
     if path is not None and not save:
         raise InvalidError("give --path or --no-save, not both")
     if state_dir is None or address is not None:
         state_dir = _state_dir_of(address, state_dir)
-    saved = _save(state_dir, path) if save else None
+    saved = _save(state_dir, namespace, path) if save else {}
     _stop(state_dir)
     if as_json:
-        common.print_json({"state_dir": str(state_dir.resolve()), "checkpoint": saved})
+        own = next(iter(saved.values()), None)
+        common.print_json(
+            {"state_dir": str(state_dir.resolve()), "checkpoint": own, "checkpoints": saved}
+        )
     else:
-        print(f"Saved {printable(saved)} and stopped." if saved else "Stopped.")
+        print(f"Saved {printable(', '.join(saved.values()))} and stopped." if saved else "Stopped.")
 
 
 def scale(
     shards: Annotated[int, typer.Option(help="How many shards the cluster is to have.")],
     address: common.Address = None,
     state_dir: common.StateDir = None,
+    namespace: common.Namespace = None,
     as_json: common.Json = False,
 ) -> None:
-    """Change the number of shards of a running cluster. Workers see only a pause."""
-    with common.connect(address, state_dir) as client:
+    """Change the number of shards, which all namespaces share. Workers see only a pause."""
+    with common.connect(address, state_dir, namespace) as client:
         before = len(client.status()["shards"])
         start = time.monotonic()
         client.scale(shards)
@@ -115,7 +121,7 @@ def scale(
 
 def _state_dir_of(address: str | None, state_dir: Path | None) -> Path:
     """Asks a cluster for its state folder, and checks that `up` started it from there."""
-    with common.connect(address, state_dir, timeout=common.QUERY_TIMEOUT) as client:
+    with common.connect(address, state_dir, DEFAULT, timeout=common.QUERY_TIMEOUT) as client:
         status = client.status()
     folder = Path(status["state_dir"])
     if not up_files.is_up(folder) or up_files.read(folder).address != status["address"]:
@@ -126,12 +132,24 @@ def _state_dir_of(address: str | None, state_dir: Path | None) -> Path:
     return folder
 
 
-def _save(state_dir: Path, path: str | None) -> str:
-    folder = up_files.read(state_dir).checkpoints
-    target = path or paths.join(folder, f"down-{datetime.now(UTC):%Y%m%d-%H%M%S}")
+def _save(state_dir: Path, namespace: str | None, path: str | None) -> dict[str, str]:
+    """Saves that namespace first, and then each other that has names. Returns their paths."""
+    from ps.coordinator.checkpoints import NAMESPACE_FOLDER
+
+    top, leaf = up_files.read(state_dir).checkpoints, f"down-{datetime.now(UTC):%Y%m%d-%H%M%S}"
+
+    def usual(name: str) -> str:
+        return paths.join(top, leaf if name == DEFAULT else f"{NAMESPACE_FOLDER}{name}/{leaf}")
+
     try:
-        with common.connect(None, state_dir) as client:
-            return str(client.save(target)["path"])
+        with common.connect(None, state_dir, namespace) as client:
+            saved = {client.namespace: client.save(path or usual(client.namespace))["path"]}
+            namespaces = client.status().get("namespaces", {})  # An older coordinator has none.
+        for name, data in namespaces.items():
+            if data["parameters"] and name not in saved:
+                with common.connect(None, state_dir, name) as client:
+                    saved[name] = client.save(usual(name))["path"]
+        return saved
     except Error as error:
         raise type(error)(
             f"the cluster is still up, since saving failed (--no-save stops it anyway): {error}"

@@ -1,12 +1,11 @@
 """The options of `ps.launch` as flags, which `up` and `run` share."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ps.cli.common import printable
+from ps.cli.common import notify
 from ps.cli.config import read_config
 from ps.cluster.launch_config import LaunchConfig
 from ps.cluster.launcher import DEFAULTS, resolve_config
@@ -44,8 +43,4 @@ def launch_config(flags: dict[str, Any], **defaults: Any) -> LaunchConfig:
     options = ({} if config is None else read_config(config)) | given
     if isinstance(devices := options.get("device"), str) and "," in devices:
         options["device"] = [device.strip() for device in devices.split(",")]
-    return resolve_config(options, defaults, _notify)
-
-
-def _notify(message: str) -> None:
-    print(f"shardwell: {printable(message)}", file=sys.stderr, flush=True)
+    return resolve_config(options, defaults, notify)

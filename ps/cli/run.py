@@ -23,7 +23,10 @@ from ps.cluster.messages import (
     WorkersFinished,
 )
 from ps.errors import InvalidError
+from ps.protocol.namespaces import DEFAULT, as_namespace
 from ps.slices import as_choice
+
+_NAMESPACE = "SHARDWELL_NAMESPACE"
 
 
 def run(
@@ -52,6 +55,7 @@ def run(
     durability: options.Durability = None,
     restore: options.Restore = None,
     config: options.Config = None,
+    namespace: common.Namespace = None,
     as_json: common.Json = False,
 ) -> None:
     """Start a cluster, run workers against it, clean up, and exit with their code."""
@@ -63,6 +67,10 @@ def run(
         "SHARDWELL_TOKEN": launch_config.settings.token
     }
     variables |= launch_config.settings.tls.environment() if launch_config.settings.tls else {}
+    variables |= dict(map(_variable, env or []))
+    variables[_NAMESPACE] = _workers_namespace(
+        variables.get(_NAMESPACE, namespace), launch_config.settings.restore is not None
+    )
     worker_command = WorkerCommand(
         argv=command,
         workers=checks.whole("--workers", workers, 1, limits.WORKERS),
@@ -70,7 +78,7 @@ def run(
         keep_going=keep_going,
         folder=os.getcwd(),
         inherited=dict(os.environ) if private else None,
-        variables=variables | dict(map(_variable, env or [])),
+        variables=variables,
     )
     signal.signal(signal.SIGTERM, common.exit_on_signal(128 + signal.SIGTERM))
     supervisor = SupervisorProcess(
@@ -98,6 +106,21 @@ def _consistency_variables(mode: str, max_staleness: int | None) -> dict[str, st
             raise InvalidError("--max-staleness is for --mode async; sync workers never lead")
     bound = "" if max_staleness is None else str(max_staleness)
     return {"SHARDWELL_MODE": mode, "SHARDWELL_MAX_STALENESS": bound}
+
+
+def _workers_namespace(given: str | None, restores: bool) -> str:
+    """With --restore it is the default one, since in any other they would not find the model."""
+    inherited = os.environ.get(_NAMESPACE, "").strip() or DEFAULT
+    if given is None and restores and inherited != DEFAULT:
+        common.notify(f"the workers use the namespace {DEFAULT!r}, which has the restored model")
+        return DEFAULT
+    namespace = as_namespace(inherited if given is None else given) or DEFAULT
+    if restores and namespace != DEFAULT:
+        raise InvalidError(
+            f"--restore fills the default namespace, so workers in {namespace!r} would not find "
+            "the model; leave the namespace out, or have one worker call client.restore(path)"
+        )
+    return namespace
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from ps.cli import common
 from ps.errors import UnavailableError
+from ps.protocol.namespaces import DEFAULT
 
 if TYPE_CHECKING:
     from ps import Client
@@ -67,6 +68,7 @@ _PARAMETERS: list[Column] = [
 def status(
     address: common.Address = None,
     state_dir: common.StateDir = None,
+    namespace: common.Namespace = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep showing it, until Ctrl-C.")] = False,
     interval: Annotated[float, typer.Option(min=0.1, help="Seconds between updates.")] = 2.0,
     as_json: common.Json = False,
@@ -74,11 +76,11 @@ def status(
         bool, typer.Option("--check", help="Exit with 1 if a shard is not serving.")
     ] = False,
 ) -> None:
-    """Show a cluster's shards, traffic and parameters."""
+    """Show a cluster's shards, traffic, and the parameters of every namespace."""
     console = Console()
     if not console.is_terminal:
         console.width = _WIDEST  # A pipe gets whole lines, with no wrapping.
-    with common.connect(address, state_dir, timeout=common.QUERY_TIMEOUT) as client:
+    with common.connect(address, state_dir, namespace, timeout=common.QUERY_TIMEOUT) as client:
         updates: Iterable[Data] = _updates(client, interval) if watch else [client.status()]
         if check:
             updates = _checked(updates)
@@ -100,14 +102,26 @@ def render(data: Data) -> RenderableType:
     if "shards" not in data:
         return _text(data["error"], "red")
     shards = data["shards"]
-    parts: list[RenderableType] = [*map(_text, _summary(data))]
+    namespaces = data.get("namespaces") or {DEFAULT: data}  # An older coordinator has only that.
+    several = len(namespaces) > 1
+    parts: list[RenderableType] = [*map(_text, _summary(data, several))]
     parts += ["", _table(_SHARDS, shards), "", _table(_TRAFFIC, shards)]
     parts += [_text(f"shard {s['index']}: {s['error']}", "red") for s in shards if s.get("error")]
     # An older coordinator does not say which numbers are partial.
     unknown = {"partial": bool(_not_serving(data))}
-    parameters = [unknown | each | {"name": name} for name, each in data["parameters"].items()]
-    if parameters:
-        parts += ["", _table(_PARAMETERS, parameters)]
+    parameters = []
+    for namespace, own in namespaces.items():
+        place = f" of namespace {namespace}" if several else ""
+        rows = [
+            unknown | each | {"name": name, "label": f"in {name!r}{place}"}
+            for name, each in own["parameters"].items()
+        ]
+        if several:
+            lines = [_last_checkpoint(own), *_group(own)] if rows or own["group"] else ["empty"]
+            parts += ["", _text(f"namespace {namespace}", "bold"), *map(_text, lines)]
+        if rows:
+            parts += [*[""] * (not several), _table(_PARAMETERS, rows)]
+        parameters += rows
     if any(each["partial"] for each in parameters):
         parts.append(_text(f"{_AT_LEAST} counts only the shards that answered", "yellow"))
     parts += [_text(line, "yellow") for line in _nonfinite(parameters, shards)]
@@ -119,7 +133,7 @@ def _nonfinite(parameters: list[Data], shards: list[Data]) -> Iterator[str]:
         bad = [row for row in rows if row.get("nonfinite_rows")]
         return ", ".join(f"{row['nonfinite_rows']:,} {label(row)}" for row in bad)
 
-    if by_name := counts(parameters, lambda each: f"in {each['name']!r}"):
+    if by_name := counts(parameters, lambda each: each["label"]):
         by_shard = counts(shards, lambda shard: f"on shard {shard['index']}")
         yield f"warning: rows with NaN or infinite weights: {by_name} ({by_shard})"
 
@@ -147,20 +161,30 @@ def _updates(client: "Client", interval: float) -> Iterator[Data]:
         time.sleep(interval)
 
 
-def _summary(data: Data) -> Iterator[str]:
+def _summary(data: Data, several: bool) -> Iterator[str]:
+    """With `several` namespaces, each one's checkpoint and group are shown under its own name."""
     serving = sum(shard["state"] == "serving" for shard in data["shards"])
     scaling = ", scaling" if data["scaling"] else ""
     yield f"{data['address']}: {serving} of {len(data['shards'])} shards serving{scaling}"
     skew = "" if data["skew"] is None or _not_serving(data) else f", skew {data['skew']:.2f}"
     yield f"durability {data['durability']}{skew}, coordinator restarts {data['restarts']}"
-    checkpoint = data["checkpoint"] or {}
-    if checkpoint.get("path"):
-        yield f"last checkpoint {checkpoint['path']}, {checkpoint['age_seconds']:,.0f} s ago"
-    else:
-        yield "no checkpoint yet"
-    if checkpoint.get("error"):
-        yield f"saving failed: {checkpoint['error']}"
-    if group := data["group"]:
+    if not several:
+        yield _last_checkpoint(data)
+    if error := (data["checkpoint"] or {}).get("error"):
+        yield f"saving failed: {error}"
+    if not several:
+        yield from _group(data)
+
+
+def _last_checkpoint(namespace: Data) -> str:
+    checkpoint = namespace["checkpoint"] or {}
+    if not checkpoint.get("path"):
+        return "no checkpoint yet"
+    return f"last checkpoint {checkpoint['path']}, {checkpoint['age_seconds']:,.0f} s ago"
+
+
+def _group(namespace: Data) -> Iterator[str]:
+    if group := namespace["group"]:
         yield (
             f"{len(group['ranks'])} of {group['workers']} workers, {group['mode']}, "
             f"round {group['round']}, staleness {group['staleness']}"

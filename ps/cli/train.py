@@ -60,8 +60,8 @@ def train(
     optimizer: Annotated[
         str | None,
         _model_option(
-            "adagrad (the default), ftrl (the default for lr), rowwise-adagrad, adam, sgd, storm"
-            " or decay-adagrad."
+            "adagrad (the default), ftrl (the default for lr), rowwise-adagrad, adam, adamw, sgd,"
+            " storm or decay-adagrad."
         ),
     ] = None,
     lr: Annotated[
@@ -104,6 +104,10 @@ def train(
     ] = None,
     address: Annotated[
         str | None, _cluster_option("Use the running cluster at this HOST:PORT.")
+    ] = None,
+    namespace: Annotated[
+        str | None,
+        _cluster_option("With --address, the namespace; by default SHARDWELL_NAMESPACE."),
     ] = None,
     label: reading.Label = "label",
     numeric: reading.Numeric = None,
@@ -171,6 +175,7 @@ def train(
         out=out,
         resume=resume,
         address=address,
+        namespace=namespace,
         shards=shards,
         device=device,
         durability=durability,

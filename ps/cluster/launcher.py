@@ -20,6 +20,7 @@ from ps.cluster.channel import Channel, M
 from ps.cluster.launch_config import LaunchConfig, make_config
 from ps.cluster.messages import ClusterReady, Detach, Detached, StartCluster
 from ps.errors import InvalidError, LaunchError
+from ps.protocol.namespaces import DEFAULT
 from ps.settings import Settings
 from ps.tls import Tls
 from ps.transport.security import tokens
@@ -193,7 +194,7 @@ def launch(
             must share it for a shard to move between them. None uses a temporary folder.
         durability: What an acknowledged push survives. "log": the death of a process. "fsync":
             the loss of a node. "checkpoint": neither, until the next snapshot.
-        restore: The path or URL of a checkpoint to start from.
+        restore: The path or URL of a checkpoint to start from. It fills the default namespace.
         token: What clients must present. By default SHARDWELL_TOKEN, or else a random one.
         tls: Certificates, at the same paths on every node. By default from the environment.
         host: For a private Ray, an address of this machine to listen on in place of loopback.
@@ -247,6 +248,9 @@ def resolve_config(
     given, defaults = dict(options), DEFAULTS | dict(defaults or {})
     if (shards := given.pop("shards", None)) is not None:
         given["shards"] = checks.whole("shards", shards, 1, limits.SHARDS)
+    namespace = os.environ.get("SHARDWELL_NAMESPACE", "").strip() or DEFAULT
+    if given.get("restore") is not None and namespace != DEFAULT:
+        notify(f"restore fills the namespace {DEFAULT!r}, not SHARDWELL_NAMESPACE's {namespace!r}")
     if given.get("state_dir") is None:
         return make_config(defaults | given)
     if "tls" not in given and (tls := Tls.from_environment()):

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ps.errors import InvalidError
-from ps.optim import Adagrad, Adam, DecayAdagrad, Ftrl, Lars, Optimizer, Sgd, Storm
+from ps.optim import Adagrad, Adam, AdamW, DecayAdagrad, Ftrl, Lars, Optimizer, Sgd, Storm
 from ps.protocol.spec import Spec
 from ps.slices import as_choice
 from ps.train.data import Schema
@@ -21,6 +21,7 @@ _OPTIMIZERS: dict[str, tuple[Callable[..., Optimizer], float]] = {
     "rowwise-adagrad": (Adagrad, 0.05),
     "ftrl": (Ftrl, 0.05),
     "adam": (Adam, 0.001),
+    "adamw": (AdamW, 0.001),
     "sgd": (Sgd, 0.5),
     "storm": (Storm, 0.1),
     "decay-adagrad": (DecayAdagrad, 0.05),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ps.bags import POOLS
 from ps.errors import InvalidError
+from ps.protocol.namespaces import as_namespace
 from ps.slices import as_choice
 from ps.train.data import Dataset, ReadOptions
 from ps.train.model_config import ModelConfig
@@ -57,6 +58,7 @@ class TrainOptions:
     out: Path | None = None
     resume: bool = False
     address: str | None = None
+    namespace: str | None = None
     shards: int | None = None
     device: str | None = None
     durability: str | None = None
@@ -80,6 +82,10 @@ class TrainOptions:
                 self.address and own_cluster,
                 "--shards, --device and --durability are for a new cluster, not for --address",
             ),
+            (
+                self.namespace is not None and as_namespace(self.namespace) and not self.address,
+                "--namespace is for a running cluster: add --address",
+            ),
         ):
             if wrong:
                 raise InvalidError(message)
@@ -91,6 +97,7 @@ class WorkerConfig:
 
     address: str
     token: str | None
+    namespace: str
     model_config: ModelConfig
     parallelism: Parallelism
     datasets: dict[str, Dataset]  # The keys are "train", and perhaps "valid" and "test".

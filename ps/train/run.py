@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import ps
 from ps.errors import ConflictError
+from ps.protocol.namespaces import DEFAULT
 from ps.train.data import Dataset, write_click_log
 from ps.train.display import Display
 from ps.train.loop import TrainingLoop, updates_of
@@ -40,7 +41,11 @@ def train(options: TrainOptions, display: Display) -> dict[str, Any]:
         folder = out or (scratch if options.patience else None)
 
         address, token = _start_cluster(options, state, stack, display)
-        client = stack.enter_context(ps.connect(address, token=token, mode="async"))
+        # A launch restores into the default namespace, whatever SHARDWELL_NAMESPACE says.
+        namespace = DEFAULT if options.address is None else options.namespace
+        client = stack.enter_context(
+            ps.connect(address, token=token, mode="async", namespace=namespace)
+        )
         stack.callback(workers.close)  # This stops the workers before their cluster.
         if options.address is not None:
             _check_cluster(options, client, state, folder, display)
@@ -49,7 +54,13 @@ def train(options: TrainOptions, display: Display) -> dict[str, Any]:
         threads = min(4, max(1, len(os.sched_getaffinity(0)) // (2 * options.parallelism.workers)))
         workers.configure(
             WorkerConfig(
-                address, token, options.model_config, options.parallelism, datasets, threads
+                address,
+                token,
+                client.namespace,
+                options.model_config,
+                options.parallelism,
+                datasets,
+                threads,
             )
         )
 
@@ -184,8 +195,8 @@ def _check_cluster(
         if updates != progress.updates:
             raise ConflictError(
                 f"the cluster's model has had {updates:,} updates and the checkpoint's"
-                f" {progress.updates:,}: start a cluster from {options.out}/{progress.checkpoint},"
-                " or resume without --address"
+                f" {progress.updates:,}: bring that back with `shardwell restore"
+                f" {options.out}/{progress.checkpoint}`, or resume without --address"
             )
         return
     if updates:

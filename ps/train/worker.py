@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from multiprocessing.connection import Connection
@@ -46,6 +47,7 @@ class Worker:
         self._client = ps.connect(
             config.address,
             token=config.token,
+            namespace=config.namespace,
             mode=parallelism.mode,
             rank=rank,
             workers=parallelism.workers,
@@ -140,6 +142,8 @@ def main() -> None:
     """Serves the parent. The arguments are the rank and the descriptor of the connection."""
     rank, connection = int(sys.argv[1]), Connection(int(sys.argv[2]))
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    # The first weights are random and ours, so a user loses nothing when Ftrl rebuilds them.
+    warnings.simplefilter("ignore", ps.WarmStartWarning)
     torch.optim.SGD([torch.empty(0)])  # This loads the rest of PyTorch while the cluster starts.
     try:
         _serve(rank, connection)

@@ -141,6 +141,7 @@ def test_bad_arguments_get_one_line(arguments, words):
 def test_help_lists_every_command_and_loads_nothing_heavy():
     done = call(sys.executable, "-X", "importtime", "-m", "ps", "--help")
     commands = ["train", "predict", "export", "up", "down", "status", "run", "scale", "checkpoint"]
+    commands += ["scan", "contains", "delete", "erase", "alter", "drop", "restore"]
     assert set(commands) <= set(done.stdout.split())
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in loaded and not loaded & {"torch", "ray", "numba", "grpc", "pyarrow"}

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from ps.cli.run import _workers_namespace
 from tests.cluster.support import SHARDWELL, alive, family, last_json, shardwell, started
 
 WORKER = """
@@ -37,6 +38,7 @@ def lines_of(rank, text):
 def test_workers_train_together_with_their_environment(tmp_path):
     (tmp_path / "train.py").write_text(WORKER)
     flags = ["--shards", 2, "--workers", 3, "--mode", "sync", "--env", "EXTRA=a=b", "--json"]
+    flags += ["--namespace", "exp1"]
     command = [sys.executable, "train.py", "--shards", "a b"]
     done = shardwell("run", *flags, "--", *command, cwd=tmp_path, env=os.environ | {"MINE": "1"})
     assert last_json(done) == {"exit_code": 0, "workers": [0, 0, 0]}
@@ -53,6 +55,7 @@ def test_workers_train_together_with_their_environment(tmp_path):
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": seen[0]["MASTER_PORT"],
             "SHARDWELL_MODE": "sync",
+            "SHARDWELL_NAMESPACE": "exp1",
             "HOME": os.environ["HOME"],
             "EXTRA": "a=b",
             "MINE": "1",
@@ -89,6 +92,13 @@ def test_lines_arrive_at_once_and_a_signal_ends_everything():
         assert not alive(processes)
 
 
+def test_workers_are_where_the_restored_model_is(monkeypatch):
+    monkeypatch.setenv("SHARDWELL_NAMESPACE", "exp1")
+    assert _workers_namespace(None, restores=False) == "exp1"
+    assert _workers_namespace("exp2", restores=False) == "exp2"
+    assert _workers_namespace(None, restores=True) == "default"
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -97,6 +107,7 @@ def test_lines_arrive_at_once_and_a_signal_ends_everything():
         (["--mode", "synch", "true"], "--mode must be one of 'async', 'sync'"),
         (["--mode", "sync", "--max-staleness", "1", "true"], "is for --mode async"),
         (["--env", "SURELY_NOT_SET", "true"], "a variable that is set"),
+        (["--restore", "a", "--namespace", "b", "true"], "--restore fills the default namespace"),
     ],
 )
 def test_bad_arguments_get_one_line(arguments, words):

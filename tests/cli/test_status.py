@@ -85,9 +85,8 @@ def test_the_command_marks_what_is_partial(statuses, monkeypatch):
 
 def test_the_command_reads_an_older_coordinators_status(statuses, monkeypatch):
     def older(data):
-        return {
-            key: value for key, value in data.items() if key not in ("partial", "nonfinite_rows")
-        }
+        newer = "partial", "nonfinite_rows", "namespace", "namespaces"
+        return {key: value for key, value in data.items() if key not in newer}
 
     text = show(monkeypatch, [json.loads(json.dumps(statuses.stuck), object_hook=older)]).stdout
     assert re.search(r"^t .*>=", text, re.M) and "warning" not in text

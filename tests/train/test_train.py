@@ -80,7 +80,8 @@ def test_the_trainer_equals_a_plain_loop_over_its_batches(finished, logs, tmp_pa
     np.testing.assert_allclose(weights(tmp_path, logs), weights(finished[0], logs), atol=1e-4)
 
 
-def test_resuming_within_an_epoch_gives_the_same_bits(finished, logs, tmp_path):
+def test_resuming_within_an_epoch_gives_the_same_bits(finished, logs, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDWELL_NAMESPACE", "exp1")  # A cluster of its own must ignore this.
     words = "train", logs / "train.csv", *RUN, "--out", tmp_path, "--save-every", 30, "--resume"
     original = loop.TrainingLoop._save
 
@@ -174,9 +175,9 @@ def test_resumed_validation_compares_only_kept_models_on_the_same_files(logs, tm
 
 def test_a_running_cluster_with_table_options_and_ftrl(logs, tmp_path):
     options = "--min-count", 2, "--max-rows", 300, "--evict", "lfu", "--dtype", "bfloat16"
-    with LocalCluster() as cluster, cluster.connect() as client:
+    with LocalCluster() as cluster, cluster.connect(namespace="exp1") as client:
         words = "train", logs / "train.csv", "--model", "lr", "--l1", 0.01, *options, "--json"
-        words += "--address", cluster.address, "--out", tmp_path
+        words += "--address", cluster.address, "--namespace", "exp1", "--out", tmp_path
         result = shardwell(*words, "--workers", 2, "--max-staleness", 1).json
         spec = client.parameters()["linear"]
         assert (spec["optimizer"]["type"], spec["optimizer"]["l1"]) == ("Ftrl", 0.01)
@@ -225,6 +226,7 @@ def test_divergence_is_reported(logs):
         ("train.csv --resume", "--out DIR"),
         ("train.csv --out test.csv", "cannot be a folder"),
         ("train.csv --address 127.0.0.1:1 --shards 2", "new cluster"),
+        ("train.csv --namespace exp1", "add --address"),
         ("train.csv --mode sync --max-staleness 1", "--max-staleness"),
         ("train.csv --ignore user_id,item_id,tags,device --numeric hour", "no categorical"),
         ("train.csv --ignore user_id,item_id,tags --ignore device --model dlrm", "only one"),
