@@ -334,6 +334,8 @@ class Spec:
 
 def _source(value: Any) -> str:
     """Returns a setting as a user would write it, without the arguments that are defaults."""
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(_source, value))}]"
     if not isinstance(value, Hyperparameters):
         return repr(value)
     given = (f for f in fields(value) if f.name == "lr" or getattr(value, f.name) != f.default)
