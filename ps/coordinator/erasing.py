@@ -47,6 +47,9 @@ def erase(
         }
         for namespace in sorted(folders.keys() - state.namespaces.keys()):
             prune(folders[namespace], 0, PERIODIC, opener)
+            last = state.last_checkpoint(namespace)
+            if last and last.path.startswith(f"{folders[namespace]}/{PERIODIC}"):
+                _forget_checkpoint(state_file, namespace)
     shards = {f"{top.path}/{shard_folder(index)}" for index in range(state.layout.shards)}
     earlier = []
     for folder in _with_chunks(top, shards):
@@ -59,6 +62,15 @@ def erase(
         earlier.append(folder.path)
     _log.info("erased the state folder, which still has %d earlier checkpoints", len(earlier))
     return EraseResult(checkpoints=earlier)
+
+
+def _forget_checkpoint(state_file: StateFile, namespace: str) -> None:
+    """Keeps the status from naming a checkpoint that has been removed."""
+    if namespace:
+        others = state_file.state.checkpoints.items()
+        state_file.update(checkpoints={name: one for name, one in others if name != namespace})
+    else:
+        state_file.update(checkpoint=None)
 
 
 def _with_chunks(folder: Folder, skipped: set[str]) -> Iterator[Folder]:
