@@ -60,12 +60,12 @@ class CheckpointLoader:
             create = CreateStore(layout.version, edit.serial, record.spec, record.home, 0)
             self._caller.tell(record.entry.holders(layout), create)
             self._caller.advance()
-        piece = 0
+        piece, starts = 0, dict[ChunkEntry, int]()
         for link, entries in checkpoint.entries():
             with link.reading():
                 for chunks in _turns(layout, link, entries, staged):
                     piece += 1
-                    self._caller.tell_each(
+                    replies = self._caller.tell_each(
                         {
                             shard: LoadChunk(
                                 layout.version,
@@ -78,7 +78,9 @@ class CheckpointLoader:
                             for shard, chunk in chunks.items()
                         }
                     )
+                    starts |= {chunks[shard]: start for shard, start in replies.items()}
                     self._caller.advance()
+        _check_ranges(checkpoint, specs, starts)
         return edit
 
     def clean_up(self) -> None:
@@ -127,14 +129,26 @@ def _chosen(checkpoint: Checkpoint, namespace: str, request: Restore) -> dict[st
     for name, times in Counter(spec.name for spec in specs.values()).most_common(1):
         if times > 1:
             raise InvalidError(f"{times} of the checkpoint's names would be restored as {name!r}")
-    held = Counter[str]()
-    for chunk in checkpoint.manifest.chunks:
-        held[chunk.name] += chunk.rows * (chunk.kind == "range")
+    return specs
+
+
+def _check_ranges(
+    checkpoint: Checkpoint, specs: dict[str, Spec], starts: dict[ChunkEntry, int]
+) -> None:
+    """Raises unless the chunks, with these first rows, have filled every fixed-shape parameter."""
+    saved, filled = checkpoint.manifest.state, Counter[str]()
+    for chunk, start in sorted(starts.items(), key=lambda item: item[1]):
+        if chunk.kind == "range":
+            # It was sent only to the shards that share rows with the one that had saved it.
+            first, last = saved.parameters[chunk.name].entry.span(saved.layout, chunk.shard)
+            if not first <= start == filled[chunk.name] <= last - chunk.rows:
+                reason = f"it does not hold the next rows of {chunk.name!r}"
+                raise damaged(f"{checkpoint.path}/{chunk.file}", reason)
+            filled[chunk.name] += chunk.rows
     for name, spec in specs.items():
-        if held[name] != spec.rows:
+        if filled[name] != spec.rows:
             reason = f"its chunks do not hold each row of {name!r} once"
             raise damaged(f"{checkpoint.path}/{MANIFEST}", reason)
-    return specs
 
 
 def _edit(

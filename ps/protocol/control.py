@@ -209,8 +209,11 @@ class FillStore(MapStep[None], action="fill"):
 
 
 @dataclass(frozen=True)
-class LoadChunk(MapStep[None], action="load"):
-    """Makes a shard read a checkpoint's chunk into a store that a restore has made for it."""
+class LoadChunk(MapStep[int], action="load"):
+    """Makes a shard read a checkpoint's chunk into a store that a restore has made for it.
+
+    The reply is the number of the chunk's first row in a fixed-shape parameter, or else 0.
+    """
 
     serial: int
     name: str  # The store's qualified name.

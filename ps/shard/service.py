@@ -393,7 +393,7 @@ class Shard:
         if isinstance(message, control.LoadChunk):
             chunk = read_chunk(self._opener(message.path), message.entry)
             self._locked(request, started, self._control_handler.load, message, chunk)
-            return message.answer(None)
+            return message.answer(int(chunk.tensors.get("start", [0])[0]))
         if not isinstance(message, control.FetchChunk):
             return self._locked(request, started, self._control_handler.handle, message)
         try:
