@@ -56,6 +56,17 @@ class LocalCluster:
         self.stop(index)
         self.start(index)
 
+    def compact(self):
+        """Has every shard replace its log by a snapshot, and waits for that."""
+        for node in list(self.shards.values()):
+            shard = node._registration.shard
+            with shard._writer.lock:
+                task = shard._compactor.begin()
+                while not (task.done and shard._compactor.idle):
+                    shard._writer.lock.wait(1.0)
+            if task.error:
+                raise task.error
+
     def start_coordinator(self):
         self.coordinator = CoordinatorNode(self.settings, self._count, self)
         self.address = self.coordinator.address

@@ -38,8 +38,22 @@ def train(training, connect, folder):
     return client
 
 
+def obey(training):
+    """Evaluates each line of the input, and prints its value or its error."""
+    names = {"ps": ps, "training": training, "digest": digest}
+    for line in sys.stdin:
+        try:
+            answer = {"value": eval(line, names)}
+        except ps.Error as error:
+            answer = {"error": str(error)}
+        print(json.dumps(answer, default=repr), flush=True)
+
+
 def main(release, action, folder, *arguments):
     training = SimpleNamespace(**runpy.run_path(f"{release}/tests/training.py"))
+    if action == "obey":
+        obey(training)
+        return
     if action == "work":
         address, token, transport = arguments
         options = {"token": token, "transport": transport}

@@ -10,7 +10,12 @@ from pathlib import Path
 
 import pytest
 
+import ps
+from tests import training
+from tests.cluster.support import started
 from tests.local import LocalCluster
+from tests.released.program import digest
+from tests.scans import scanned
 from tests.shared import ROOT
 
 RELEASES = ["daf3e14"]
@@ -62,3 +67,98 @@ def test_a_released_worker_trains_against_these_servers(release, killed, tmp_pat
     with LocalCluster(2) as cluster:
         arguments = tmp_path, cluster.address, cluster.token, transport
         assert run(release, release, "work", *arguments) == killed[1]
+
+
+@pytest.fixture(scope="module")
+def ask(release):
+    """Evaluates an expression in a process of the release, which keeps its variables."""
+    command = sys.executable, PROGRAM, release, "obey", release
+    with started(*command, cwd=release, env=os.environ | {"PYTHONPATH": str(release)}) as process:
+
+        def evaluate(expression):
+            print(expression, file=process.stdin, flush=True)
+            answer = json.loads(process.stdout.readline())
+            if "error" in answer:
+                raise ps.Error(answer["error"])
+            return answer["value"]
+
+        yield evaluate
+
+
+def connect(ask, variable, cluster, **options):
+    ask(f"({variable} := ps.connect({cluster.address!r}, token={cluster.token!r}, **{options}))")
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_a_released_worker_trains_on_through_edits(ask, tmp_path, transport, mode):
+    with (
+        LocalCluster(2) as cluster,
+        cluster.connect() as operator,
+        cluster.connect(namespace="new", mode=mode, workers=1) as new,
+    ):
+        connect(ask, "old", cluster, transport=transport, mode=mode, workers=1)
+        ask("training.create(old), training.counter(old)")
+        training.create(new)
+        training.counter(new)
+        edits = [
+            lambda client: client.save(tmp_path / client.namespace),
+            lambda client: client.alter("each", optimizer=ps.Adagrad(0.5, rowwise=True)),
+            lambda client: client.restore(tmp_path / client.namespace, names=["adam", "storm"]),
+            lambda client: client.drop("count"),
+            lambda client: client.alter("adam", optimizer=ps.AdamW(0.1, ema=ps.Ema(0.7))),
+            lambda client: client.alter("split", optimizer=ps.Adam(0.1, ema=ps.Ema(0.5))),
+            lambda client: client.delete("half", training.IDS[::2]),
+            lambda client: client.scale(3),
+        ]
+        for number, edit in enumerate([*edits, lambda _: None]):
+            step = 2 * number  # The gradients of odd steps have bags, which the release lacks.
+            ask(f"training.train(old, [{step}])")
+            training.train(new, [step])
+            edit(operator)
+            edit(new)
+        assert digest(training, operator) == digest(training, new)
+        assert ask("old.pull('adam', [1, 2]).tolist()") == new.pull("adam", [1, 2]).tolist()
+        ask("old.close()")
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_a_released_worker_never_writes_into_a_table_that_was_created_anew(ask, transport, mode):
+    with LocalCluster(2) as cluster, cluster.connect() as operator:
+        connect(ask, "old", cluster, transport=transport, mode=mode, workers=1)
+        ask("training.counter(old), training.counter(old, 'other')")
+        ask("old.push(training.ones(range(50)))")
+        operator.drop("count")
+        training.counter(operator)
+        for disturb in (lambda: None, lambda: operator.scale(3), lambda: cluster.restart(0)):
+            disturb()
+            for call in (
+                "push(training.ones(range(50)))",
+                "assign('count', [1], [[1]])",
+                "pull('count', [1])",
+            ):
+                with pytest.raises(ps.Error, match="'count'"):
+                    ask(f"old.{call}")
+            ask("old.push(training.ones([1], 'other'))")
+        connect(ask, "later", cluster, transport=transport)
+        ask("training.counter(later), later.push(training.ones([7]))")
+        assert (scanned(operator, "count"), scanned(operator, "other")) == ({7: [1]}, {1: [3]})
+        ask("old.close(), later.close()")
+
+
+def test_a_release_reads_a_checkpoint_unless_it_uses_something_new(ask, tmp_path):
+    with LocalCluster(2) as cluster, cluster.connect(namespace="any") as client:
+        training.create(client)
+        training.train(client, range(3))
+        client.save(tmp_path / "full")
+        client.delete("adam", training.IDS[::2])
+        client.alter("adam", optimizer=ps.Adam(0.5, ema=ps.Ema(0.7)), max_rows=1000)
+        training.train(client, [3])
+        client.save(tmp_path / "plain", base=tmp_path / "full", names=["adam", "lars"])
+        for source in ("weights", "ema"):
+            call = f"pull('adam', training.IDS, source={source!r}).tolist()"
+            expected = client.pull("adam", training.IDS, source=source).tolist()
+            assert ask(f"ps.load({str(tmp_path / 'plain')!r}).{call}") == expected
+        client.alter("adam", reset_state=True)
+        client.save(tmp_path / "new")
+    with pytest.raises(ps.Error, match="format version 2, newer than"):
+        ask(f"ps.load({str(tmp_path / 'new')!r})")

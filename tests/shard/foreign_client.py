@@ -86,6 +86,57 @@ for index, shard in enumerate(view.shards):
     data = stream.call(pb.Request(**to, pull=then), keys)[1]
     pooled = [a + b for a, b in zip(pooled, struct.unpack("<3f", data), strict=True)]
     stream.channel.close()
+
+
+def describe():
+    return coordinator.call(pb.Request(revision=1, describe=pb.Describe()))[0].view
+
+
+def scan(stream, to, buckets):
+    """Returns the weight and the accumulator of every row in these buckets of one shard."""
+    found, first = {}, buckets[0] << 52
+    absent = next(id_ for id_ in range(1000, 9999) if bucket(id_) in buckets)
+    while buckets:
+        listing = pb.ListIds(name="brief", buckets=buckets, first_hash=first)
+        reply, keys = stream.call(pb.Request(**to, list_ids=listing))
+        keys += struct.pack("<q", absent)
+        ids = struct.unpack(f"<{len(keys) // 8}q", keys)
+        reading = pb.ReadRows(name="brief", columns=["w", "h"])
+        data = stream.call(pb.Request(**to, read_rows=reading), keys)[1]
+        stored = [id_ for id_, flag in zip(ids, data, strict=False) if flag]
+        values = struct.unpack(f"<{2 * len(stored)}f", data[len(ids) + -len(ids) % 8 :])
+        assert not found.keys() & stored
+        found |= {id_: values[place :: len(stored)] for place, id_ in enumerate(stored)}
+        buckets = [one for one in buckets if ((one + 1) << 52) - 1 > reply.last_hash]
+        first = buckets and max(reply.last_hash + 1, buckets[0] << 52)
+    return found
+
+
+create = pb.Create(spec=json.dumps(spec | {"name": "brief"}))
+coordinator.call(pb.Request(revision=1, create=create))
+view, left = describe(), {}
+for index, shard in enumerate(view.shards):
+    stream = Stream(shard.address)
+    to = dict(cluster=view.cluster, shard=index, epoch=shard.epoch, map_version=view.map_version)
+    to["revision"] = 1
+    owned = {one for one, owner in enumerate(view.owners) if owner == index}
+    mine = [id_ for id_ in range(60) if bucket(id_) in owned]
+    values = struct.pack(f"<{len(mine)}f", *(id_ + 1 for id_ in mine))
+    odd = [id_ for id_ in mine if id_ % 2]
+    for number, action, ids, data in (
+        (3, pb.Push.APPLY, mine, values),
+        (4, pb.Push.DELETE, odd, b""),
+    ):
+        parts = pb.Parts(names=["brief"], counts=[len(ids)])
+        push = pb.Push(action=action, client="someone", number=number, parts=parts)
+        keys = struct.pack(f"<{len(ids)}q", *ids)
+        stream.call(pb.Request(**to, push=push), data + bytes(-len(data) % 8) + keys)
+    left |= scan(stream, to, sorted(owned))
+    stream.channel.close()
+assert left == {id_: (9.5, (id_ + 1) ** 2) for id_ in range(0, 60, 2)}, left
+drop = pb.Drop(id="random", names=["brief"], created={"brief": view.parameters[1].created})
+coordinator.call(pb.Request(revision=1, drop=drop))
+assert [json.loads(one.spec)["name"] for one in describe().parameters] == ["foreign"]
 coordinator.channel.close()
 assert "ps" not in sys.modules
 print(json.dumps([rows, pooled]))

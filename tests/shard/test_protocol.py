@@ -22,7 +22,8 @@ from tests.local import LocalCluster
 from tests.shared import ROOT
 
 
-def test_a_client_generated_from_the_proto_alone(tmp_path):
+def test_a_client_generated_from_the_proto_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("ps.tables.listing.PAGE_IDS", 2)  # Its scan then takes several pages.
     generator = {**os.environ, "PYTHONPATH": f"{sys.prefix}/protoc"}
     command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT}/protos/ps/v1", "ps.proto"]
     outputs = [f"--python_out={tmp_path}", f"--grpc_python_out={tmp_path}"]

@@ -1,0 +1,129 @@
+"""`drop`, and the workers that still have the old declaration."""
+
+import numpy as np
+import pytest
+
+import ps
+from tests.cluster.support import wait_until
+from tests.local import LocalCluster
+from tests.scans import contents, scanned
+from tests.training import counter, ones
+
+IDS = np.arange(60)
+BAGS = ps.Bags(IDS.reshape(3, 20))
+
+
+def test_a_drop_frees_the_memory_and_the_name():
+    many = np.arange(5000)
+    with LocalCluster(2, memory_limit=1 << 20) as cluster, cluster.connect() as client:
+        client.create_parameter("w", [1.0], optimizer=None)
+        counter(client, dim=64)
+        client.push(ones(many, dim=64))
+        counter(client, "next", 64)
+        with pytest.raises(ps.LimitError):
+            client.push(ones(many, "next", 64))
+        client.drop("count", "w", "count")
+        assert [shard["bytes"] for shard in client.status()["shards"]] == [0, 0]
+        client.push(ones(many, "next", 64))
+        counter(client, dim=3)
+        client.create_table("w", 2, optimizer=None)
+        client.push(ones([7], dim=3))
+        cluster.stop_coordinator()
+        cluster.start_coordinator()
+        cluster.restart(0)
+        assert scanned(client, "count") == {7: [1, 1, 1]} and client.state("count")["step"] == 1
+        assert sorted(client.parameters()) == ["count", "next", "w"]
+
+
+def test_a_drop_with_an_unknown_name_drops_nothing(connect):
+    counter(client := connect())
+    for names, message in (
+        (("count", "cuont"), "did you mean"),
+        ((["count"],), "name"),
+        (("",), ""),
+    ):
+        with pytest.raises(ps.InvalidError, match=message or None):
+            client.drop(*names)
+    assert [*client.parameters()] == ["count"]
+
+
+CALLS = [
+    lambda worker: worker.push(ones(IDS, dim=16)),
+    lambda worker: worker.push(ones(IDS, dim=16) | ones(IDS, "other")),
+    lambda worker: worker.push({"count": ps.BagGradient(BAGS, np.ones((3, 16)))}),
+    lambda worker: worker.push_async(ones(IDS, dim=16)).result(),
+    lambda worker: worker.push_pull(ones(IDS, dim=16), {"count": IDS}),
+    lambda worker: worker.assign("count", IDS, np.ones((60, 16))),
+    lambda worker: worker.delete("count", [1000]),
+    lambda worker: worker.pull("count", IDS),
+    lambda worker: worker.pull("count", BAGS),
+    lambda worker: worker.contains("count", IDS),
+    lambda worker: worker.state("count"),
+    lambda worker: worker.scan("count"),
+    lambda worker: worker.alter("count", max_rows=1),
+    lambda worker: worker.drop("count"),
+]
+
+
+@pytest.mark.parametrize(("transport", "dim"), [("grpc", None), ("tcp", 16), ("shm", 5)])
+def test_an_old_declaration_never_reaches_the_new_table(connect, transport, dim):
+    operator, workers = connect(), [connect(transport=transport) for _ in CALLS]
+    counter(operator, "other")
+    for worker in workers:
+        counter(worker, dim=16)
+        worker.push_pull(ones(IDS, dim=16), {"count": IDS})
+        worker.pull("count", BAGS)
+    operator.drop("count")
+    if dim:
+        counter(operator, dim=dim)
+        operator.push(ones([1000], dim=dim))
+    before = contents(operator)
+    for worker, call in zip(workers, CALLS, strict=True):
+        for _ in range(2):  # The first call learns of the drop, and the second knows of it.
+            with pytest.raises(ps.InvalidError, match=r"'count' has been dropped|no table or p"):
+                call(worker)
+    assert contents(operator) == before
+    for worker in workers:
+        counter(worker, dim=dim or 2)
+        worker.push(ones([0], dim=dim or 2))
+    assert operator.pull("count", [0])[0, 0] == len(workers)
+
+
+def test_neither_a_staged_push_nor_those_queued_behind_it_reach_the_new_table(
+    connect, shared_cluster
+):
+    operator = connect()
+    first, second = (connect(mode="sync", rank=rank, workers=2) for rank in range(2))
+    counter(first)
+    futures = [first.push_async(ones(IDS)) for _ in range(3)]
+    states = [node._registration.shard._state for node in shared_cluster.shards.values()]
+    wait_until(
+        lambda: all(
+            (staging := state.stagings.get(operator.namespace)) and staging.bytes
+            for state in states
+        )
+    )
+    operator.drop("count")
+    counter(operator)
+    counter(second)
+    counter(first)
+    for future in futures:
+        with pytest.raises(ps.InvalidError, match="'count' has been dropped"):
+            future.result()
+    for future in [worker.push_async(ones([5])) for worker in (first, second)]:
+        future.result()
+    assert scanned(operator, "count") == {5: [1]} and operator.state("count")["step"] == 1
+
+
+def test_pushes_count_once_while_other_names_come_and_go(connect):
+    operator, worker = connect(), connect()
+    counter(worker)
+    pushes = 0
+    for _ in range(4):
+        counter(operator, "brief")
+        futures = [worker.push_async(ones(IDS)) for _ in range(30)]
+        operator.drop("brief")
+        operator.alter("count", max_age=1000 + pushes)
+        pushes += len([future.result() for future in futures])
+    assert scanned(operator, "count") == {id_: [pushes] for id_ in IDS}
+    assert operator.state("count")["step"] == pushes
