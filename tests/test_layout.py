@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ps import limits
-from ps.client.push_request import PushPart, remainder
+from ps.client.pending import remainder
+from ps.client.push_request import PushPart
 from ps.client.routing import Router
 from ps.layout import BUCKETS, SPREAD, Layout, buckets_of, mix
 from ps.protocol.catalog import Entry

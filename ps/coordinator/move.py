@@ -9,7 +9,7 @@ from cattrs import override
 from ps.coordinator.push_summary import PushSummary
 from ps.layout import Layout
 from ps.protocol.catalog import Entry, Progress, StoreRecord
-from ps.protocol.codec import from_data, to_data
+from ps.protocol.codec import Omittable, from_data, to_data
 from ps.protocol.control import StoreEdit
 
 
@@ -31,7 +31,7 @@ class FreezePoint:
     progress: dict[str, Progress]  # The keys are qualified names.
     round: int  # The default namespace's last round, which every shard has applied.
     rollbacks: tuple[int, ...] = ()  # Each shard's count. Format version 1 has none.
-    rounds: dict[str, int] = field(default_factory=dict)  # Those of the other namespaces.
+    rounds: Omittable[dict[str, int]] = field(default_factory=dict)  # The other namespaces'.
 
 
 @dataclass(frozen=True)

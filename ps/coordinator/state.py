@@ -10,7 +10,7 @@ from ps.coordinator.move import Move
 from ps.coordinator.push_summary import PushSummaries
 from ps.layout import Layout
 from ps.protocol.catalog import Entry, unknown_name
-from ps.protocol.codec import CheckpointGeneration
+from ps.protocol.codec import CheckpointGeneration, Omittable
 from ps.protocol.transport import Endpoint
 
 
@@ -72,16 +72,17 @@ class ClusterState:
     checkpoint_generation: CheckpointGeneration = 0
     restored: RestoredCheckpoint | None = None
     checkpoint: LastCheckpoint | None = None  # `checkpoints` has those of the other namespaces.
-    checkpoints: dict[str, LastCheckpoint] = field(default_factory=dict)
+    checkpoints: Omittable[dict[str, LastCheckpoint]] = field(default_factory=dict)
     move: Move | None = None
     # How far each client's pushes had got when each recent version of the map ended.
     push_summaries: Annotated[PushSummaries, override(rename="cuts")] = field(default_factory=dict)
     retired: list[int] = field(default_factory=list)  # Removed shards that have yet to be stopped.
     # The latest requests to edit the catalog, by their ids, so that none is carried out twice.
-    outcomes: dict[str, EditOutcome] = field(default_factory=dict)
-    dropped: dict[str, int] = field(default_factory=dict)  # See `ps.protocol.dropped`.
+    outcomes: Omittable[dict[str, EditOutcome]] = field(default_factory=dict)
+    # `ps.protocol.dropped` explains this one.
+    dropped: Omittable[dict[str, int]] = field(default_factory=dict)
     # Checkpoints up to this generation may hold erased rows, so no increment builds on them.
-    erased: int = -1
+    erased: Omittable[int] = -1
 
     @cached_property
     def namespaces(self) -> dict[str, dict[str, Entry]]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ps.errors import ConflictError, NotFoundError
 from ps.layout import Layout
+from ps.protocol.codec import Omittable
 from ps.protocol.spec import Spec
 
 
@@ -48,9 +49,9 @@ class Progress:
     step: int
     sum: float | None  # STORM's running sum of squared gradients.
     sparse: bool | None  # Whether the last gradient was sparse, or None before the first.
-    started: int = 0  # The optimizer's state was begun afresh after this step.
-    averaged: int = 0  # Every row's averages include the steps up to this one, whatever its tag.
-    shrunk: int = -1  # The last checkpoint generation in which it may have lost rows.
+    started: Omittable[int] = 0  # The optimizer's state was begun afresh after this step.
+    averaged: Omittable[int] = 0  # All rows' averages include this step, whatever their tags.
+    shrunk: Omittable[int] = -1  # The last checkpoint generation in which it lost any rows.
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,9 @@ class StoreRecord:
     sum: float | None
     sparse: bool | None
     serial: int = 0  # The number of the attempt that created it. A checkpoint has no use for it.
-    started: int = 0
-    averaged: int = 0
-    shrunk: int = -1
+    started: Omittable[int] = 0
+    averaged: Omittable[int] = 0
+    shrunk: Omittable[int] = -1
 
     @classmethod
     def of(cls, entry: Entry, rows: int, progress: Progress, serial: int = 0) -> "StoreRecord":

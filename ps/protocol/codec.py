@@ -16,6 +16,7 @@ _T = TypeVar("_T")
 
 # The number of a cluster's attempt to save a checkpoint. Its JSON key is "era".
 CheckpointGeneration = Annotated[int, override(rename="era")]
+Omittable = Annotated[_T, override(omit_if_default=True)]  # A default value is not written.
 
 _converter = make_converter(detailed_validation=False)
 _converter.register_structure_hook_func(

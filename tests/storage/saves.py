@@ -38,14 +38,16 @@ def span(name, start, values):
     return Chunk(name, "range", tensors)
 
 
-def save(folder, id, chunks, *, base=None, specs=(), created=1.0, opener=None):
+def save(folder, id, chunks, *, base=None, specs=None, created=1.0, opener=None):
     """Deals the chunks out to two shards. `base` is a (path, id).
 
-    A base in another store needs an `opener`.
+    A base in another store needs an `opener`. Without `specs`, the chunks' names are tables.
     """
     writers = [ChunkWriter(folder, id, shard, sync=True) for shard in range(2)]
     for number, chunk in enumerate(chunks):
         writers[number % 2].write(chunk)
+    if specs is None:
+        specs = [table(chunk.name) for chunk in chunks]
     parameters = {spec.name: StoreRecord(spec, SPREAD, spec.rows, 7, None, None) for spec in specs}
     entries = [entry for writer in writers for entry in writer.finish()]
     state = CheckpointState("cluster", 1, 2, Layout.even(2), parameters)

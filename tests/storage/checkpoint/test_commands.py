@@ -13,7 +13,7 @@ from ps.storage.fs.opener import open_folder
 from tests.local import LocalCluster
 from tests.shared import ROOT
 from tests.storage.exports import read_export
-from tests.storage.saves import deleted, rows, save, span
+from tests.storage.saves import deleted, parameter, rows, save, span, table
 
 NAME = "[red]\x1b[2J/items"
 
@@ -123,7 +123,8 @@ def test_verify_reports_rows_with_nan_or_infinity(shardwell, tmp_path):
     }
     # An increment mends one row, deletes another, spoils a third and rewrites the dense one.
     chunks = [rows(NAME, [1, 4], [0, nan]), deleted(NAME, [2]), span("dense", 0, np.ones((3, 2)))]
-    save(open_folder(str(tmp_path / "b")), "b", chunks, base=base)
+    specs = [table(NAME), table("state", 2), parameter("dense", 3, 2)]
+    save(open_folder(str(tmp_path / "b")), "b", chunks, base=base, specs=specs)
     lines = shardwell("checkpoint", "verify", tmp_path / "b").splitlines()
     assert "NaN or infinity" in lines[1]
     assert [" ".join(line.split()) for line in lines[3:]] == [
