@@ -203,8 +203,8 @@ def test_a_spread_parameter_comes_together_for_a_rule_that_needs_it_whole(
     np.testing.assert_equal(*outcomes)
 
 
-def test_caps_take_effect_at_once_and_can_be_lifted(connect, transport):
-    client = connect(transport=transport)
+def test_caps_take_effect_at_once_and_can_be_lifted(connect):
+    client = connect()
     counter(client)
     for first in range(0, 900, 100):
         client.push(ones(np.arange(first, first + 100)))
