@@ -351,9 +351,11 @@ class Client:
         """
         with self._calls:
             self._session.settle(self._session.deadline())
-            self._session.audit(self._session.deadline())
         with may_still("Deleted rows may still be in the files; repeating the call is safe"):
-            return dict(self._ask(Request(erase=Erase(id=secrets.token_hex(8)))).json())
+            erased = dict(self._ask(Request(erase=Erase(id=secrets.token_hex(8)))).json())
+        with self._calls:  # Until now, a shard without a log could have lost a deletion.
+            self._session.audit(self._session.deadline())
+        return erased
 
     def scale(self, shards: int) -> None:
         """Change the number of shards. Workers pause meanwhile, and notice nothing else."""

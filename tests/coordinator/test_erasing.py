@@ -132,3 +132,15 @@ def test_periodic_checkpoints_in_the_state_folder_are_replaced(tmp_path):
         for each in (client, stays):
             assert contents(ps.load(each.status()["checkpoint"]["path"])) == contents(each)
         assert gone.status()["checkpoint"]["path"] is None
+
+
+def test_erase_warns_of_a_deletion_that_a_shard_loses_meanwhile(monkeypatch):
+    with LocalCluster(1, durability="checkpoint") as cluster, cluster.connect() as client:
+        client.create_table("users", 1, optimizer=None, rows=([1], [[1]]))
+        client.delete("users", [1])
+        coordinator = cluster.coordinator._coordinator
+        erase = coordinator._erase
+        monkeypatch.setattr(coordinator, "_erase", lambda: cluster.restart(0) or erase())
+        with pytest.warns(ps.LostPushWarning, match="shard 0 restarted without the last 1"):
+            client.erase()
+        assert client.contains("users", 1)
