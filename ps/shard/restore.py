@@ -1,5 +1,6 @@
 """Fills a new shard with its share of a checkpoint that any number of shards wrote."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,8 +11,9 @@ from ps.protocol.catalog import ChunkEntry
 from ps.protocol.codec import to_data
 from ps.protocol.control import RestoreSource
 from ps.shard.state import ShardState
-from ps.storage.checkpoint.manifest import Checkpoint, Manifest
+from ps.storage.checkpoint.manifest import MANIFEST, Checkpoint, Manifest
 from ps.storage.chunks import WORTH_A_THREAD, Chunk
+from ps.storage.fs.failures import damaged
 from ps.storage.fs.folder import Opener
 from ps.storage.wal.log import WriteAheadLog
 from ps.tables.snapshot import sources_of
@@ -41,15 +43,30 @@ def restore(state: ShardState, log: WriteAheadLog, source: RestoreSource, opener
         start, stop = saved[entry.name].entry.span(last.state.layout, entry.shard)
         return start < store.span[1] and store.span[0] < stop
 
+    spans: dict[str, list[tuple[int, int]]] = defaultdict(list)  # These rows have been filled.
+
     def load(chunk: Chunk) -> None:
-        parameters.stores[chunk.name].load(chunk)
+        store = parameters.stores[chunk.name]
+        if chunk.kind == "range" and (own := store.share_of(chunk)):
+            start = int(own.tensors["start"][0])
+            spans[chunk.name].append((start, start + own.rows))
+        store.load(chunk)
         if parameters.bytes > parameters.memory_limit:
             raise LimitError(
                 f"its share of {checkpoint.path} is larger than its memory_limit of "
                 f"{parameters.memory_limit:,} bytes; restore on more shards, or raise the limit"
             )
 
-    chunks = checkpoint.chunks(wanted)
+    def checked() -> Iterator[Chunk]:
+        """Raises after the last chunk, and so before a snapshot is committed, if there is a gap."""
+        yield from checkpoint.chunks(wanted)
+        for name, store in parameters.stores.items():
+            (first, stop), filled = store.span, sorted(spans[name])
+            if [*(start for start, _ in filled), stop] != [first, *(end for _, end in filled)]:
+                reason = f"its chunks do not hold each row of {name!r} once"
+                raise damaged(f"{checkpoint.path}/{MANIFEST}", reason)
+
+    chunks = checked()
     if last.base:  # A chain also has rows that later links replace, which a snapshot must not.
         for chunk in chunks:
             load(chunk)

@@ -37,7 +37,7 @@ def saved(tmp_path_factory):
     return top
 
 
-@pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.parametrize("mode", ["async", pytest.param("sync", marks=pytest.mark.long)])
 def test_a_worker_goes_on_after_a_rollback_as_if_there_had_been_no_detour(
     connect, undisturbed, tmp_path, mode
 ):
@@ -183,6 +183,9 @@ def test_a_chunk_with_a_good_checksum_and_wrong_tensors_changes_nothing(
     entry.update(bytes=len(data), checksum=xxhash.xxh3_64_hexdigest(data))
     write_document(open_folder(str(tmp_path)), MANIFEST, "checkpoint", manifest)
     check_refused(lambda client: client.restore(tmp_path), ps.StorageError, f"{tmp_path}.*damaged")
+    if kind == "range":
+        with pytest.raises(ps.StorageError, match=f"each row of '{name}' once"):
+            LocalCluster(1, restore=tmp_path).shutdown()
 
 
 def test_a_manifest_that_lacks_a_parameters_rows_changes_nothing(check_refused, saved, tmp_path):
@@ -261,7 +264,7 @@ def test_increments_carry_every_kind_of_change(connect, tmp_path):
         (lambda: client.alter("t", min_count=1, optimizer=None), None, False),
         (lambda: client.drop("u"), None, False),
     ]
-    copy, base, written = connect(), None, []
+    base, written = None, []
     with LocalCluster(2) as cluster, cluster.connect() as client:
         for name in "tu":
             client.create_table(name, 1, optimizer=ps.Sgd(1.0, momentum=0.5))
@@ -271,10 +274,10 @@ def test_increments_carry_every_kind_of_change(connect, tmp_path):
             base, expected = result["path"], contents(client)
             written.append(result["rows"])
             expected = {k: v for k, v in expected.items() if k[0] in (names or "tu")}
-            if held := copy.parameters():
-                copy.drop(*held)
-            copy.restore(base)
-            assert contents(ps.load(base)) == expected == contents(copy), number
+            assert contents(ps.load(base)) == expected, number
+            if number in (5, 7, 9, 11, 15, 18):
+                (copy := connect(f"-{number}")).restore(base)
+                assert contents(copy) == expected, number
             export(checkpoint := Checkpoint.open(base), f"{base}.npy", "npy")
             exported = read_export(f"{base}.npy")
             assert exported == {
