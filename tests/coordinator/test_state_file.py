@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ps
+from ps.coordinator import catalog_pages
 from ps.coordinator.move import FreezePoint, MovePhase
 from ps.coordinator.push_summary import PushSummary, applied_by, lost_by
 from ps.coordinator.state import LastCheckpoint, RestoredCheckpoint, ShardRecord
@@ -152,6 +153,7 @@ def test_a_coordinator_carries_on_a_move_of_version_1(phase, monkeypatch):
         return state
 
     def story():
+        catalog_pages.PAGE_ENTRIES = 32  # Version 1 has no pages. The world puts the value back.
         client = Cluster(world, "run", 2, "/state").connect("worker")
         client.create_parameter("w", [0.0], optimizer=ps.Sgd(lr=1.0))
         counter(client)

@@ -22,7 +22,10 @@ class Outcome(NamedTuple):
 
 
 def simulate(seed, verbose=False):
-    """Raises if the product breaks a promise. The same seed always runs the same way."""
+    """Raises if the product breaks a promise. The same seed always runs the same way.
+
+    Odd seeds run jobs that change their models, and even ones a model that is only trained.
+    """
     simulation = (Changes if seed % 2 else Simulation)(World(seed, verbose))
     try:
         simulation.world.run(simulation.run)

@@ -5,7 +5,9 @@ from collections import Counter
 import pytest
 
 from ps.protocol.push_history import PushHistory
+from ps.storage.wal.inventory import Inventory
 from ps.storage.wal.ownership import Ownership
+from ps.tables.snapshot import Snapshot
 from tests.shared import ROOT
 from tests.simulator.disk import MemoryFile
 from tests.simulator.simulation import simulate
@@ -19,6 +21,9 @@ EXPECTED = [
     *("Sums async", "Sums sync", "Training async", "Training sync"),
     *("Losses async", "Losses sync", "loss", "future", "assign", "max_rows", "periodic"),
     *("worker's pause", "dropped worker", "shared sync"),
+    *("Script async", "Script sync", "Race async", "scan", "delete", "reset rows", "erase"),
+    *("alter", "reset state", "freeze", "eviction", "drop table", "created again"),
+    *("save names", "restore", "rename", "stale worker", "push during an edit"),
 ]
 
 
@@ -63,6 +68,21 @@ def test_it_fails_with_a_safeguard_switched_off(monkeypatch, owner, method):
         seed, message = next(f for f in failures if any(sign in f[1] for sign in signs))
         assert failure(seed) == message
     simulate(seed)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "stand_in", "sign"),
+    [
+        (Inventory, "set_recycling", lambda *_: None, "holds a deleted row"),
+        (Snapshot, "_deleted", lambda *_: iter(()), "may only hold"),
+    ],
+    ids=["new files for erasing", "deletions in increments"],
+)
+def test_it_fails_with_a_part_of_an_edit_left_out(monkeypatch, owner, method, stand_in, sign):
+    monkeypatch.setattr(owner, method, stand_in)
+    with pytest.raises(AssertionError, match=sign):
+        for seed in range(1, 300, 2):
+            simulate(seed)
 
 
 @pytest.mark.long
