@@ -13,10 +13,11 @@ from ps.arrays import NO_BYTES, NO_INTS, Bytes, Floats, Ints
 from ps.bags import Bags
 from ps.client.bag_sharding import add_bags
 from ps.client.pull_request import PullRequest, Scratch
-from ps.client.routing import Purpose, Router, check_size, divide, merge_rule
+from ps.client.routing import Purpose, Router, check_size, merge_rule
 from ps.errors import InvalidError
 from ps.kernels import copying, wire
 from ps.kernels.routing.bags import safe_magnitude
+from ps.kernels.routing.dividing import divide
 from ps.kernels.routing.rules import KEEP
 from ps.kernels.routing.sharded_bags import ShardedBags
 from ps.protocol.messages import Message
@@ -221,7 +222,7 @@ class DeleteRequest:
         for place, part in enumerate(parts):
             assert part.ids is not None
             for shard, own in divide(view.layout, part.ids).items():
-                self._ids.setdefault(shard, [NO_INTS] * len(parts))[place] = part.ids[own]
+                self._ids.setdefault(shard, [NO_INTS] * len(parts))[place] = part.ids.take(own)
         self.sizes = {shard: 8 * sum(map(len, ids)) for shard, ids in self._ids.items()}
         for shard, size in self.sizes.items():
             check_size(shard, size)
@@ -230,8 +231,12 @@ class DeleteRequest:
         packed = {}
         for shard, ids in self._ids.items():
             request = Request(push=template)
-            request.push.parts.CopyFrom(Parts(names=self._names, counts=map(len, ids)))
-            packed[shard] = request, np.concatenate(ids).view(np.uint8)
+            request.push.parts.names.extend(self._names)
+            request.push.parts.counts.extend(map(len, ids))
+            packed[shard] = (
+                request,
+                (ids[0] if len(ids) == 1 else np.concatenate(ids)).view(np.uint8),
+            )
         return packed
 
 

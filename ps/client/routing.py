@@ -193,18 +193,6 @@ def check_size(shard: int | None, size: int) -> None:
         )
 
 
-def divide(layout: Layout, ids: Ints) -> dict[int, Ints | slice]:
-    """Returns the places in `ids` of each shard's own, for the shards that have any."""
-    if layout.shards == 1 or not len(ids):
-        return {0: slice(None)} if len(ids) else {}
-    owners = layout.owners_of(ids).astype(np.int16)  # Sixteen bits are sorted in linear time.
-    counts = np.bincount(owners)
-    if counts[-1] == len(ids):
-        return {len(counts) - 1: slice(None)}
-    places = np.split(np.argsort(owners, kind="stable"), np.cumsum(counts[:-1]))
-    return {shard: own for shard, own in enumerate(places) if len(own)}
-
-
 def merge_rule(spec: Spec, purpose: Purpose) -> int:
     """Returns what the client does with duplicate ids: KEEP, SUM or MEAN."""
     if purpose == "pull":

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from ps.arrays import Floats, Ints
 from ps.client.directory import Directory
-from ps.client.routing import divide
 from ps.errors import ConflictError
+from ps.kernels.routing.dividing import divide
 from ps.layout import BUCKET_HASHES, BUCKETS
 from ps.protocol.caller import Caller, MapChanged
 from ps.protocol.catalog import Entry, replaced_name
@@ -83,7 +83,7 @@ class RowReader:
 
     def _read(
         self, entry: Entry, ids: Ints, columns: Sequence[str], across_restores: bool = False
-    ) -> list[tuple[Ints | slice, NDArray[np.bool_], Floats]]:
+    ) -> list[tuple[Ints, NDArray[np.bool_], Floats]]:
         """Returns for each shard the places of its ids, which have rows, and their columns."""
         body = Request(
             read_rows=ReadRows(name=entry.spec.name, columns=columns)

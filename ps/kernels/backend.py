@@ -55,6 +55,9 @@ class Rows(Protocol):
     def write(self, column: str, slots: Ints | slice, values: Floats | float) -> None:
         """Overwrite distinct slots. A bfloat16 column rounds to the nearest value."""
 
+    def move(self, sources: Ints, targets: Ints) -> None:
+        """Copy whole rows, bit for bit, to as many distinct slots, of which none is a source."""
+
     def blend(self, column: str, slots: Ints | slice, keep: Floats | float) -> None:
         """Set `column = keep * column + (1 - keep) * w`, with one `keep` per row or for all."""
 
@@ -92,7 +95,7 @@ class Backend(Protocol):
     Any number of threads may call `gather`, `gather_all`, `pool`, `Rows.read`, `dedup`,
     `sum_groups`, `square_sums`, `weight_square_sum` and `rows` at once, and meanwhile each may
     change `Rows` that no other thread sees yet. `update`, `update_groups`, `update_all` and
-    `diverged` must run alone, and so must `write`, `resize` and `blend` of shared `Rows`; the
+    `diverged` must run alone, and so must any change to shared `Rows`; the
     caller's lock sees to that. The CUDA backend is safe in the same way, but its calls take turns.
     """
 

@@ -105,6 +105,10 @@ class HostRows(Columns):
         stored = bfloat16.round_nearest(values) if self.holds_bfloat16(column) else values
         self.arrays[column][slots] = stored
 
+    def move(self, sources: Ints, targets: Ints) -> None:
+        for array in self.arrays.values():
+            array[targets] = array[sources]
+
     def blend(self, column: str, slots: Ints | slice, keep: Floats | float) -> None:
         kept, weights = np.asarray(keep, np.float32).reshape(-1, 1), self.read(WEIGHTS, slots)
         with np.errstate(all="ignore"):

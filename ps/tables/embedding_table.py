@@ -11,7 +11,7 @@ from ps import limits
 from ps.arrays import NO_INTS, Floats, Ints
 from ps.errors import LimitError
 from ps.kernels.backend import WEIGHTS
-from ps.kernels.index.hash_index import BYTES_PER_ROW, MISSING, HashIndex
+from ps.kernels.index.hash_index import BYTES_PER_ROW, MISSING, HashIndex, stored_slots
 from ps.kernels.index.tags import STEP_SHIFT
 from ps.layout import BUCKETS, Layout, buckets_of
 from ps.protocol.catalog import Entry
@@ -105,10 +105,10 @@ class EmbeddingTable(Store):
         self.after_update(ids)
 
     def delete(self, slots: Ints) -> None:
-        slots, before = np.sort(slots[slots >= 0]), len(self)
+        slots, before = stored_slots(slots), len(self)
         if len(slots):
             self.shrunk = self.context.checkpoint_generation
-            self._remove(slots[np.diff(slots, prepend=-1) > 0])
+            self._remove(slots)
             self._release(before)
 
     def edit_bytes(self, spec: Spec) -> int:
@@ -209,7 +209,7 @@ class EmbeddingTable(Store):
         ids = tensors["ids"]
         slots = self.index.find(ids, self._accepted)
         if chunk.kind == "deleted":
-            self._remove(np.unique(slots[slots >= 0]))
+            self._remove(stored_slots(slots))
             return
         before = len(self)
         self.reserve(int(np.count_nonzero(slots == MISSING)))
@@ -299,11 +299,7 @@ class EmbeddingTable(Store):
         self.index.remove(slots, movers)
         self.nonfinite.remove(slots, movers)
         self._on_slots_changed()
-        count = max(COPY_BYTES // self.spec.row_bytes, 1)
-        for start in range(0, len(movers), count):
-            sources = movers[start : start + count]
-            for column, values in self._read_all(sources).items():
-                self.rows.write(column, slots[start : start + len(sources)], values)
+        self.rows.move(movers, slots[: len(movers)])
 
     def _release(self, before: int) -> None:
         """The budget counts only live rows, so a table that has shrunk must free its pages."""

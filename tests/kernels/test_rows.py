@@ -152,3 +152,21 @@ def test_stochastic_rounding_keeps_steps_too_small_to_store(device, sign):
     assert units.mean() == pytest.approx(0.1, abs=0.01)  # 3.8 standard errors
     # The elements of a row share a word of noise and must not move together.
     assert units.sum(1).var() == pytest.approx(64 * 0.1 * 0.9, rel=0.4)
+
+
+@each_device
+@each_dtype
+@pytest.mark.parametrize("width", [1, 3, 64])
+def test_moving_rows_copies_every_column_and_nothing_else(device, dtype, width):
+    rng = np.random.default_rng(width)
+    rows = backend_for(device).rows({"w": width, "h": 1}, dtype)
+    rows.resize(40)
+    expected = {"w": stored(normal(rng, 40, width), dtype), "h": normal(rng, 40, 1)}
+    sources, targets = np.arange(22, 40), rng.permutation(22)[:18]
+    for column, values in expected.items():
+        rows.write(column, slice(0, 40), values)
+        values[targets] = values[sources]
+    rows.move(sources, targets)
+    rows.move(ints(), ints())
+    for column, values in expected.items():
+        np.testing.assert_array_equal(rows.read(column, slice(0, 40)), values)

@@ -46,6 +46,10 @@ class CpuRows(HostRows):
         self.update_descriptors[rule] = self.describe(loop, rule.state)
         return self.update_descriptors[rule]
 
+    def move(self, sources: Ints, targets: Ints) -> None:
+        for column, arena in self.arenas.items():
+            loops.move(arena.address, self.column_bytes(column), self.capacity, sources, targets)
+
     def blend(self, column: str, slots: Ints | slice, keep: Floats | float) -> None:
         if self.column_bytes(column) != 4 * self.width:
             raise ValueError(f"column {column!r} cannot hold an average of the weights")

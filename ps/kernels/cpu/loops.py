@@ -9,7 +9,14 @@ from numba.extending import intrinsic
 
 from ps.arrays import Bytes, Doubles, Floats, Ints
 from ps.kernels.jit import BOOL, F32, F64, I64, VOID, inline, kernel, reads, writes
-from ps.kernels.unsafe.pointers import address_of, floats_at, ints_at, prefetch, uint16s_at
+from ps.kernels.unsafe.pointers import (
+    address_of,
+    copy_bytes,
+    floats_at,
+    ints_at,
+    prefetch,
+    uint16s_at,
+)
 
 _AHEAD = 16  # Rows are prefetched this many slots before their use.
 
@@ -139,6 +146,19 @@ def blend(
             else:
                 w = floats_at(source)[j]
             average[j] = w if kept == 0 else kept * average[j] + rest * w
+
+
+@kernel(VOID(I64, I64, I64, reads(I64), reads(I64)))
+def move(column: int, row_bytes: int, rows: int, sources: Ints, targets: Ints) -> None:
+    """`Rows.move` for one column, which has so many `rows` at that address."""
+    within = all_within(sources, 0, rows) and all_within(targets, 0, rows)
+    if len(sources) != len(targets) or not within:
+        raise ValueError("each source needs a target, and both must be within the capacity")
+    for i in range(len(sources)):
+        later = column + targets[min(i + _AHEAD, len(targets) - 1)] * row_bytes
+        for offset in range(0, min(row_bytes, 512), 64):
+            prefetch(later + offset)
+        copy_bytes(column + targets[i] * row_bytes, column + sources[i] * row_bytes, row_bytes)
 
 
 @kernel(VOID(reads(F32, 2), writes(F64)))

@@ -15,6 +15,7 @@ from ps.kernels.cuda.gpu import Gpu
 from ps.kernels.cuda.staging import Staging
 
 PAGE_BYTES = 32 << 20
+_MOVE_BYTES = 4 << 20  # Rows that move pass through the host's memory, so many bytes at a time.
 
 
 class Kernels(NamedTuple):
@@ -131,6 +132,13 @@ class CudaRows(Columns):
                     staging.send(listed[piece]),
                 )
                 self._gpu.launch(self._kernels.write_rows, count, *where, count, sent, fill)
+
+    def move(self, sources: Ints, targets: Ints) -> None:
+        count = max(_MOVE_BYTES // max(self.row_bytes, 1), 1)
+        for start in range(0, len(sources), count):
+            piece = slice(start, start + count)
+            for column in self.columns:
+                self.write(column, targets[piece], self.read(column, sources[piece]))
 
     def blend(self, column: str, slots: Ints | slice, keep: Floats | float) -> None:
         staging, listed = self._staging, self.listed(slots)

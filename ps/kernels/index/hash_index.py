@@ -27,6 +27,12 @@ _MOVES_PER_ID = 16
 _MOVES_PER_RELEASE = 1 << 17  # In a long move, memory is given back after this many entries.
 
 
+def stored_slots(slots: Ints) -> Ints:
+    """Return the slots that are not negative, sorted and each once."""
+    ordered = np.sort(slots)
+    return ordered[: loops.keep_distinct(ordered)]
+
+
 class HashIndex:
     """Maps ids to slots, and keeps a tag for each row. Rows fill slots 0 to `len(self) - 1`.
 
@@ -119,20 +125,16 @@ class HashIndex:
 
     def movers(self, slots: Ints) -> Ints:
         """Return the last rows, which will fill the gaps left by removing the sorted `slots`."""
-        if len(slots) and (
-            slots[0] < 0 or slots[-1] >= len(self) or (slots[1:] <= slots[:-1]).any()
-        ):
+        movers = np.empty(len(slots), np.int64)
+        if (count := loops.find_movers(len(self), slots, movers)) < 0:
             raise ValueError(f"slots to remove must be sorted, distinct and below {len(self):,}")
-        left = len(self) - len(slots)
-        staying = np.ones(len(slots), np.bool_)
-        staying[slots[slots >= left] - left] = False
-        return left + np.flatnonzero(staying)
+        return movers[:count]
 
     def remove(self, slots: Ints, movers: Ints) -> None:
         """Forget the rows in the sorted `slots`, and renumber row `movers[i]` as `slots[i]`."""
-        if not np.array_equal(movers, self.movers(slots)):
+        if movers.tobytes() != self.movers(slots).tobytes():
             raise ValueError("these are not the rows that `movers` gives for these slots")
-        loops.remove(self._descriptor, slots, movers)
+        loops.remove(self._descriptor, slots, movers, np.empty(len(slots), np.int64))
 
     def _check_room(self, ids: Ints) -> None:
         """Count exactly, since an id may repeat or have got its row after it was looked up."""

@@ -276,34 +276,90 @@ def move_entries(index: Ints, count: int) -> int:
 
 
 @inline
+def _entry_of(arrays: _Arrays, id_: int) -> int:
+    """As `_probe`, for an id that has a row. It takes no branch if the entry is close to home."""
+    entries, size = _array_of(arrays, id_)
+    home, found = _home(entries, size, id_), 0
+    for place in range(WINDOW):
+        entry = home + place * ENTRY_BYTES
+        found |= entry & -int((ints_at(entry)[0] == id_) & (_slot(entry) != MISSING))
+    return found or _probe_from(entries, size, home, id_)
+
+
+@inline
+def _prefetch_cluster(arrays: _Arrays, id_: int) -> None:
+    """Erasing reads on to the next empty entry, which often lies beyond the window."""
+    entries, size = _array_of(arrays, id_)
+    home = _home(entries, size, id_)
+    for offset in (0, 64, 128):
+        prefetch(home + offset)
+
+
+@inline
 def _erase(arrays: _Arrays, id_: int) -> None:
     """Empty the id's entry, and shift later ones back so that no tombstones build up."""
     entries, size = _array_of(arrays, id_)
-    hole = _probe(arrays, id_)
+    hole = _entry_of(arrays, id_)
     entry = _next(entries, size, hole)
     while _slot(entry) != MISSING:
         home = _home(entries, size, ints_at(entry)[0])
-        stays = hole < home <= entry if hole < entry else home > hole or home <= entry
-        if not stays:
-            _fill(hole, ints_at(entry)[0], _slot(entry))
-            hole = entry
+        # It may move unless its home lies after the hole. No branch could predict which, so it is
+        # copied either way: what stays a hole is overwritten later.
+        stays = np.uint64(entry - home) < np.uint64(entry - hole)
+        _fill(hole, ints_at(entry)[0], _slot(entry))
+        hole = hole if stays else entry
         entry = _next(entries, size, entry)
     _fill(hole, 0, MISSING)
 
 
-@kernel(VOID(writes(I64), reads(I64), reads(I64)))
-def remove(index: Ints, slots: Ints, movers: Ints) -> None:
-    """Forget the rows in `slots`, and renumber row `movers[i]` as `slots[i]`."""
+@kernel(I64(I64, reads(I64), writes(I64)))
+def find_movers(rows: int, slots: Ints, movers: Ints) -> int:
+    """List the last rows that stay when the sorted `slots` go. Returns their number, or -1."""
+    left, before, count = rows - len(slots), -1, 0
+    following = left
+    for slot in slots:
+        if not before < slot < rows or len(movers) < len(slots):
+            return -1
+        before = slot
+    for slot in slots:
+        while following < slot:
+            movers[count], count, following = following, count + 1, following + 1
+        following += following == slot
+    while following < rows:
+        movers[count], count, following = following, count + 1, following + 1
+    return count
+
+
+@kernel(I64(writes(I64)))
+def keep_distinct(slots: Ints) -> int:
+    """Move one of each of the sorted slots to the front, but no negative one, and count them."""
+    count, before = 0, -1
+    for i in range(len(slots)):
+        slots[count] = slot = slots[i]
+        count += slot > before
+        before = max(slot, before)
+    return count
+
+
+@kernel(VOID(writes(I64), reads(I64), reads(I64), writes(I64)))
+def remove(index: Ints, slots: Ints, movers: Ints, ids: Ints) -> None:
+    """Forget the rows in `slots`, and renumber row `movers[i]` as `slots[i]`. `ids` is scratch."""
     arrays, records = _arrays(index), ints_at(index[RECORDS])
     for i in range(len(slots)):
+        ids[i] = records[2 * slots[i]]  # In a loop of their own, these misses overlap.
+    for i in range(-_AHEAD, len(slots)):
         if i + _AHEAD < len(slots):
-            _prefetch_home(arrays, records[2 * slots[i + _AHEAD]])
-        _erase(arrays, records[2 * slots[i]])
-    for i in range(len(movers)):
+            _prefetch_cluster(arrays, ids[i + _AHEAD])
+        if i >= 0:
+            _erase(arrays, ids[i])
+    for i in range(-_AHEAD, len(movers)):
         if i + _AHEAD < len(movers):
             _prefetch_home(arrays, records[2 * movers[i + _AHEAD]])
+            prefetch(index[RECORDS] + slots[i + _AHEAD] * RECORD_BYTES)
+        if i < 0:
+            continue
         id_, slot = records[2 * movers[i]], slots[i]
-        _fill(_probe(arrays, id_), id_, slot)
+        _fill(_entry_of(arrays, id_), id_, slot)
         records[2 * slot], records[2 * slot + 1] = id_, records[2 * movers[i] + 1]
     index[COUNT] -= len(slots)
 

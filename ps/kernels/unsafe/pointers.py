@@ -33,6 +33,14 @@ def _prefetch(_context: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
+def _copy_bytes(_context: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        to, from_ = (builder.inttoptr(one, ir.IntType(8).as_pointer()) for one in arguments[:2])
+        cgutils.raw_memcpy(builder, to, from_, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
 def _address_of(_context: Any, array: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         data = context.make_array(array)(context, builder, arguments[0]).data
@@ -61,3 +69,4 @@ uint16s_at = _pointer_to(types.uint16)
 bytes_at = _pointer_to(types.uint8)
 prefetch: Any = intrinsic(_prefetch)  # It never faults, whatever the address.
 address_of: Any = intrinsic(_address_of)
+copy_bytes: Any = intrinsic(_copy_bytes)  # The two ranges may not overlap.
