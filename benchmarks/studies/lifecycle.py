@@ -97,10 +97,11 @@ def delete(quick, transport):
 
 
 def _pairs(client, rows, width, count, pairs):
-    """Times both calls on each of many sets of distinct ids. They take turns at going first.
+    """Times both calls on many sets of distinct ids. They take turns at going first.
 
     Before either call the rows are assigned and found to be present, so that both meet them equally
-    warm. No pull comes before the push, so it has no routing to reuse.
+    warm. No pull comes before the push, so it has no routing to reuse. Each call draws its own
+    ids, because rows that have just been deleted and put back lie side by side.
     """
     random = np.random.default_rng(0)
     gradient = random.standard_normal((count, width), np.float32)
@@ -110,9 +111,9 @@ def _pairs(client, rows, width, count, pairs):
     }
     times = {name: [] for name in calls}
     for pair in range(_WARM_UP_PAIRS + pairs):
-        ids = random.choice(rows, count, replace=False)
-        put_back = partial(client.assign, "table", ids, first_rows(ids, width))
         for name in sorted(calls, reverse=bool(pair % 2)):
+            ids = random.choice(rows, count, replace=False)
+            put_back = partial(client.assign, "table", ids, first_rows(ids, width))
             put_back()
             if not client.contains("table", ids).all():
                 raise WrongAnswerError("rows that were assigned are missing")

@@ -353,7 +353,7 @@ class Client:
             self._session.settle(self._session.deadline())
         with may_still("Deleted rows may still be in the files; repeating the call is safe"):
             erased = dict(self._ask(Request(erase=Erase(id=secrets.token_hex(8)))).json())
-        with self._calls:  # Until now, a shard without a log could have lost a deletion.
+        with self._calls:  # Until now, a host that lost power could have lost a deletion.
             self._session.audit(self._session.deadline())
         return erased
 

@@ -214,7 +214,7 @@ class PushSender:
     ) -> dict[int, tuple[Request, Bytes]]:
         deletion, now = DeleteRequest(view, push.parts), self._clock.monotonic()
         spare = {shard: self._spare.get(shard, (0.0, 0, 0)) for shard in deletion.sizes}
-        risky = any(
+        risky = self._directory.unlogged or any(  # Shards without a log report no bound on it.
             now > until or 2 * (deletion.sizes[shard] + _HEADER_BYTES) > log
             for shard, (until, _, log) in spare.items()
         )
@@ -248,11 +248,16 @@ class PushSender:
             applied |= push.outcome.answers.keys()
             push.parts = remainder(push.parts, old, applied)
             push.committed = push.committed or bool(applied)
+            if push.action == Push.DELETE:
+                self.receipts.add(old, push.number, applied)
         self._acknowledge(push)
         push.view, push.outcome = None, Outcome()
 
     def _acknowledge(self, push: PendingPush) -> None:
-        if push.view:
+        if push.view and push.action == Push.DELETE:
+            self.receipts.add(push.view, push.number, push.outcome.answers)
+            self.receipts.confirm(push.view, push.outcome.answers)
+        elif push.view:
             self.receipts.acknowledge(push.view, push.number, push.outcome.answers)
 
     def _follow(self, version: int) -> None:

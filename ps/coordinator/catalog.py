@@ -19,6 +19,7 @@ from ps.layout import Layout
 from ps.protocol.catalog import Entry
 from ps.protocol.control import CreateStore, DropStore, FillStore
 from ps.protocol.messages import Retry
+from ps.protocol.namespaces import STAGING, qualify
 from ps.protocol.payloads import pack_rows, unpack_rows
 from ps.protocol.spec import HISTORY, Spec
 from ps.protocol.v1.ps_pb2 import Create
@@ -47,10 +48,11 @@ def check_room(state: ClusterState, specs: Iterable[Spec]) -> None:
     """Raises unless the catalog can take those of the specs that it does not have."""
     count = len(state.entries)
     for spec in specs:
-        if (entry := state.entries.get(spec.qualified_name)) is None:
-            count += 1
-        elif entry.spec.namespace != spec.namespace:
+        entry = state.entries.get(spec.qualified_name)
+        staged = spec.qualified_name.startswith(qualify(STAGING, ""))
+        if staged or (entry and entry.spec.namespace != spec.namespace):
             raise InvalidError(f"the name {spec.name!r} is reserved; choose another")
+        count += entry is None
     if count > limits.PARAMETERS:
         raise LimitError(
             f"a cluster holds at most {limits.PARAMETERS:,} tables and parameters; "

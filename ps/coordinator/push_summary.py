@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Self
 from ps.errors import UnavailableError
 from ps.protocol.push_history import Receipt, missing
 
-# A client that sleeps through more moves than are kept cannot learn its push's fate. At least the
-# first number of them are. Edits of the catalog can come in quick runs, during which few clients
-# push, so more are kept while they and their summaries are fewer than the second.
+# A client can learn its push's fate only while the summaries of its version of the map are kept.
+# The latest KEPT_VERSIONS always are. Edits of the catalog can come in quick runs, so older ones
+# stay too, until the versions and their clients' summaries together exceed KEPT_SUMMARIES.
 KEPT_VERSIONS = 16
 KEPT_SUMMARIES = 1024
 

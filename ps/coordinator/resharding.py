@@ -38,6 +38,8 @@ from ps.protocol.control import (
 )
 from ps.protocol.dropped import with_names
 
+_SNAPSHOT_WAITS = 4  # A move looks so often for a moment when no shard is writing a snapshot.
+_AT_ONCE = 0.1  # Shards that answer within so many seconds had none to wait for.
 _log = logging.getLogger(__name__)
 
 
@@ -130,7 +132,12 @@ class Resharder:
         try:
             for index in range(state.layout.shards, state.running_shards):
                 self._start_shard(index)
-            self._caller.tell(range(state.running_shards), AwaitSnapshots())
+            # While one shard finishes a snapshot, another may begin one.
+            for _ in range(_SNAPSHOT_WAITS):
+                began = self._clock.monotonic()
+                self._caller.tell(range(state.running_shards), AwaitSnapshots())
+                if self._clock.monotonic() - began < _AT_ONCE:
+                    break
         except Error:
             self._give_up(state)
             raise

@@ -51,7 +51,8 @@ class CheckpointLoader:
             return CatalogEdit(request.id)
         edit = _edit(state, checkpoint, specs, request.id, state.serial + 2)
         staged = dict(zip(specs, edit.staged, strict=True))
-        # The serial before its own frees what earlier restores may have left.
+        # A restore takes two serials. The first is for freeing what failed restores have left, so
+        # that a late repeat of that message cannot free what this one loads under the second.
         self._state_file.update(serial=edit.serial, creating=edit.serial)
         layout = state.layout
         self._caller.tell(range(layout.shards), DropStore(edit.serial - 1))

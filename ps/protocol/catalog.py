@@ -20,7 +20,8 @@ class Entry(NamedTuple):
     # from an earlier one of the same name.
     created: int = 0
     restored: int = 0
-    # No checkpoint up to this generation has rows that an increment of it could build on.
+    # The checkpoint generation in which all its rows were last replaced. An increment can build
+    # only on a checkpoint of a later one.
     rewritten: int = -1
 
     def holders(self, layout: Layout) -> range:
@@ -107,7 +108,7 @@ def unknown_name(name: str, known: Iterable[str], namespace: str) -> NotFoundErr
 
 def replaced_name(name: str) -> ConflictError:
     return ConflictError(
-        f"{name!r} has been dropped and created anew since this client began to use it; to use "
+        f"{name!r} has been dropped and created anew since this client learned of it; to use "
         "the new one, declare it with client.create_table or client.create_parameter, or connect "
         "again"
     )

@@ -303,7 +303,7 @@ class Frozen:
 
 @dataclass(frozen=True)
 class AwaitSnapshots(ControlMessage[None], action="await"):
-    """Is answered once the shard is writing no snapshot, which would prolong a move's pause."""
+    """Is answered once the shard writes no snapshot. It does not keep another from starting."""
 
 
 @dataclass(frozen=True)

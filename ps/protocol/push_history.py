@@ -40,8 +40,8 @@ class PushHistory:
         lost = missing(self._receipts.get(client), acknowledged)
         return self._keep(client, Receipt(number, acknowledged + 1, lost, stepped))
 
-    def record_merged(self, client: str, number: int) -> None:
-        """Records a staged push that a round has applied."""
+    def count(self, client: str, number: int) -> None:
+        """Records a deletion, or a push that a round has applied. The shard keeps its own count."""
         last = self._receipts.get(client) or Receipt(0, 0, 0, ())
         self._keep(client, Receipt(max(number, last.number), last.pushes + 1, 0, ()))
 

@@ -35,6 +35,8 @@ from ps.tables.parameter_store import NewRows, ParameterStore
 from ps.tables.prepare import prepare, unpacked_bytes, without_bags
 from ps.tables.store import Store
 
+_SMALL_RECORD = 256 << 10  # A record with a larger payload is never essential.
+
 
 class StateView(Protocol):
     """The parts of a shard's state that building a command reads."""
@@ -49,8 +51,8 @@ class Command:
 
     header: bytes  # The record is a serialised `Request` and its payload.
     payload: Bytes = NO_BYTES
-    # With `durability="checkpoint"`, pushes and rounds are not logged. Everything else is, since a
-    # shard must never forget a table, a move or a decision.
+    # With `durability="checkpoint"`, gradients, assignments and rounds are not logged. Everything
+    # else is, since a shard must never forget a table, a deletion, a move or a decision.
     may_go_unlogged = False
     # Saving, or finishing what is under way, depends on this small record. It may therefore use
     # the room that the log keeps for a full disk.
@@ -116,6 +118,8 @@ class AssignRows(PushCommand):
 
 class DeleteRows(PushCommand):
     """Removes rows, with their state and averages."""
+
+    may_go_unlogged = False
 
     def __init__(
         self, header: bytes, payload: Bytes, push: Push, batch: Batch, state: StateView
@@ -315,6 +319,7 @@ class StartEdits(ControlCommand):
     def __init__(self, message: control.PrepareEdits, state: StateView) -> None:
         super().__init__(message)
         assert state.move
+        self.essential = len(self.payload) <= _SMALL_RECORD
         held = state.move.incoming
         edits = {
             edit.name: held[edit.name].prepare_edit(edit.spec, edit.reset_state)
@@ -330,6 +335,9 @@ class StartMove(ControlCommand):
     def __init__(self, message: control.PrepareMove, state: StateView) -> None:
         super().__init__(message)
         self.target = message.target
+        # An edit of the catalog, such as a drop, may be what is to make room on a full disk.
+        edits = self.target.owners == state.parameters.context.layout.owners
+        self.essential = edits and len(self.payload) <= _SMALL_RECORD
         self.move = Move.prepare(state.parameters, message.target, message.entries)
 
 

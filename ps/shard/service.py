@@ -322,7 +322,7 @@ class Shard:
         if push.action == Push.CHECK:
             if room := validation.validate_check(header, payload, request, self._state):
                 writer.reserve(room.new_rows, budgeted=True)
-                if writer.logs_pushes:
+                if writer.logs_pushes or push.deleting:
                     self._wal.reserve(room.log_bytes)
         elif push.action != Push.AUDIT:
             writer.commit(validation.validate_push(header, payload, request, self._state))
@@ -342,6 +342,8 @@ class Shard:
         history, action, lost = self._state.history, push.action, 0
         if action == Push.AUDIT:
             lost = history.audit(push.client, push.acknowledged)
+        elif action == Push.DELETE:
+            lost = history.audit(push.client, push.acknowledged + 1)
         elif action not in (Push.CHECK, Push.STAGE):  # These two leave no receipt.
             lost = history.lost_before_last(push.client)
         reply = Reply()

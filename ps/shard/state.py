@@ -93,7 +93,7 @@ class ShardState:
                 update.apply_gradients(parameters, command.work)
                 staging = self.stagings[command.namespace]
                 for client, staged in staging.of_round(command.decision):
-                    history.record_merged(client, staged.number)
+                    history.count(client, staged.number)
                 staging.finish(command.decision.round, command.square_sums)
             case commands.DecideRound():
                 self.groups[command.namespace].decide(command.decision)
@@ -102,7 +102,8 @@ class ShardState:
                 history.record(*command.receipt, ())
             case commands.DeleteRows():
                 update.delete(command.batch, command.found)
-                history.record(*command.receipt, ())
+                # It may be replayed after pushes that were lost, and must not hide that loss.
+                history.count(*command.receipt[:2])
             case commands.SetMembership():
                 self.groups[command.namespace].set_membership(command.membership)
             case commands.AddStore():

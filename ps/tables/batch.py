@@ -40,10 +40,15 @@ class BatchPlan:
         """A plan that lists the tables of the bags."""
         return BatchPlan(self.bagged, [])
 
-    @cached_property
+    @property
     def of_all(self) -> "BatchPlan":
         """A plan that lists the tables of the bags after the other listed stores."""
-        return BatchPlan([*self.listed, *self.bagged], self.whole) if self.bagged else self
+        # A plan that kept itself would keep the rows of dropped stores until a collection.
+        return self._with_bags if self.bagged else self
+
+    @cached_property
+    def _with_bags(self) -> "BatchPlan":
+        return BatchPlan([*self.listed, *self.bagged], self.whole)
 
     @cached_property
     def limits(self) -> Floats:

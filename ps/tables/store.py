@@ -115,7 +115,8 @@ class Store(ABC):
     def begin_step(self, sparse: bool, counts: bool) -> None:
         """Takes note of a gradient. The rest of a push that a move interrupted does not count."""
         self.step += counts
-        self.sparse = sparse
+        if self.sparse is None or not self.spec.dormant:  # Dormant state stays of its own kind.
+            self.sparse = sparse
 
     def add_to_total(self, square_sum: float) -> None:
         """Adds a gradient's sum of squares to STORM's running sum."""
@@ -159,6 +160,8 @@ class Store(ABC):
         self.check_finite(slice(0, len(self)))
         if reset_state:
             self._reset_columns(slice(0, len(self)), self.spec.columns)
+            if optimizer := self.spec.state_optimizer:
+                self.total = optimizer.initial_sum
 
     @abstractmethod
     def fill(self, first: int, ids: Ints, values: Floats, last: bool) -> None:

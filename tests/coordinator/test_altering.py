@@ -363,3 +363,25 @@ def test_ftrl_warns_just_where_it_would_wipe_weights(connect, warm):
             call()
         found = [(one.category, one.filename) for one in caught]
         assert found == [(ps.WarmStartWarning, __file__)] * (wipes and not warm), call
+
+
+def test_a_rest_does_not_change_the_kind_of_gradient_that_the_state_is_of(connect):
+    client, optimizer = connect(), ps.DecayAdagrad(0.1)
+    dense, sparse = np.ones((2, 1)), ps.GradientSlice([0], [[1.0]])
+    client.create_parameter("w", dense, optimizer=optimizer)
+    client.push({"w": dense})
+    client.alter("w", optimizer=ps.Sgd(0))
+    client.push({"w": sparse})
+    client.alter("w", optimizer=optimizer)
+    with pytest.raises(ps.InvalidError, match="has had dense gradients"):
+        client.push({"w": sparse})
+    client.push({"w": dense})
+
+
+def test_resetting_a_whole_parameter_resets_storms_sum(connect):
+    client = connect()
+    client.create_parameter("w", [1.0], optimizer=ps.Storm(grad_sq_init=0.5))
+    client.push({"w": [3.0]})
+    assert client.state("w")["S"] == 9.5
+    client.assign("w", None, [1.0], reset_state=True)
+    assert client.state("w")["S"] == 0.5

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ps
+from ps.protocol import dropped
 from tests.cluster.support import wait_until
 from tests.local import LocalCluster
 from tests.scans import contents, scanned
@@ -127,3 +128,17 @@ def test_pushes_count_once_while_other_names_come_and_go(connect):
         pushes += len([future.result() for future in futures])
     assert scanned(operator, "count") == {id_: [pushes] for id_ in IDS}
     assert operator.state("count")["step"] == pushes
+
+
+def test_an_old_worker_is_refused_once_its_dropped_names_are_forgotten():
+    early = dropped.with_names({}, ["first"], 2)
+    late = dropped.with_names(early, map(str, range(1024)), 5)
+    assert dropped.barred(early, 1) == {"first"}
+    with pytest.raises(ps.ConflictError, match="connect again"):
+        dropped.barred(late, dropped.stamped(2, early, 1))
+    assert len(dropped.barred(late, 2)) == 1024 and not dropped.barred(late, 0)
+
+
+def test_no_name_can_collide_with_what_a_restore_loads(shared_cluster):
+    with shared_cluster.connect() as client, pytest.raises(ps.InvalidError, match="reserved"):
+        counter(client, "\0~\0count")

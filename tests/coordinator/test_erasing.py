@@ -134,13 +134,17 @@ def test_periodic_checkpoints_in_the_state_folder_are_replaced(tmp_path):
         assert gone.status()["checkpoint"]["path"] is None
 
 
-def test_erase_warns_of_a_deletion_that_a_shard_loses_meanwhile(monkeypatch):
+@pytest.mark.parametrize("deleted_again", [False, True])
+def test_a_shard_without_a_log_keeps_a_deletion_and_reports_the_push_before_it(deleted_again):
     with LocalCluster(1, durability="checkpoint") as cluster, cluster.connect() as client:
-        client.create_table("users", 1, optimizer=None, rows=([1], [[1]]))
+        client.create_table("users", 1, optimizer=None, rows=([1, 2], [[1], [2]]))
+        client.assign("users", [3], [[3]])
         client.delete("users", [1])
-        coordinator = cluster.coordinator._coordinator
-        erase = coordinator._erase
-        monkeypatch.setattr(coordinator, "_erase", lambda: cluster.restart(0) or erase())
-        with pytest.warns(ps.LostPushWarning, match="shard 0 restarted without the last 1"):
+        cluster.restart(0)
+        with pytest.warns(ps.LostPushWarning, match="shard 0 restarted without the last 1 ") as got:
+            if deleted_again:
+                client.delete("users", [1])
             client.erase()
-        assert client.contains("users", 1)
+            client.assign("users", [4], [[4]])
+        assert len(got) == 1
+        assert client.contains("users", [1, 2, 3]).tolist() == [False, True, False]

@@ -87,3 +87,25 @@ def test_a_reload_first_frees_the_old_rows(no_collections, monkeypatch, device):
         wait_until(lambda: client.status()["shards"][0]["state"] == "serving")
         assert (client.pull("count", range(99)) == 2).all()
         assert (alive, card.used) == ([0, 0, 0], used)
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_edits_free_the_rows_that_they_replace(no_collections, tmp_path, mode):
+    bags = ps.Bags([[*range(40)]])
+    with LocalCluster(1) as cluster, cluster.connect(mode=mode, workers=1) as client:
+        counter(client)
+        edits = [
+            lambda: client.alter("count", optimizer=ps.Adam(), reset_state=True),
+            lambda: client.restore(tmp_path),
+            lambda: client.drop("count"),
+        ]
+        for edit in edits:
+            client.push_pull(ones(range(2000)), {"count": range(2000)})
+            client.push({"count": ps.BagGradient(bags, client.pull("count", bags))})
+            client.save(tmp_path)
+            cluster.compact()
+            assert len(list(client.scan("count"))) == 1
+            shard = cluster.shards[0]._registration.shard
+            rows = weakref.ref(shard._parameters.stores["count"].rows)
+            edit()
+            wait_until(lambda rows=rows: rows() is None)

@@ -294,7 +294,7 @@ class Losses(Workload):
         self.mortal = []
         self.worker_timeout = 500.0  # A dropped worker would wait for rounds that never come.
         self._rows = {"table": len(IDS), "spread": 7, "small": 1}
-        shape = self.workers, self.steps[0]
+        shape, self._deleted = (self.workers, self.steps[0]), []
         self._pushed = {name: np.zeros((rows, *shape), bool) for name, rows in self._rows.items()}
 
     def create(self, client):
@@ -302,6 +302,7 @@ class Losses(Workload):
         client.create_table("table", width, optimizer=sgd, init=ps.Zeros())
         for name in ("spread", "small"):
             client.create_parameter(name, np.ones((self._rows[name], width)), optimizer=sgd)
+        client.create_table("erased", 1, optimizer=None, rows=(range(width), np.ones((width, 1))))
 
     def step(self, client, rank, step):
         rng, gradients = np.random.default_rng([self.seed, rank, step]), {}
@@ -313,9 +314,14 @@ class Losses(Workload):
                 values = values.reshape(len(pushed), -1)
                 gradients[name] = ps.GradientSlice(IDS, values) if name == "table" else values
         self.push(client, rank, gradients, {"small": None}, rng)
+        if rng.random() < 0.3:  # A deletion is logged, but must not hide the loss of that push.
+            self._deleted.append(id_ := rank * self.steps[0] + step)
+            self.write(client, lambda: client.delete("erased", [id_]))
 
     def check_losses(self, client, listeners):
         """`listeners` has, by rank, the process of each worker that closed after the last fault."""
+        gone = np.flatnonzero(~client.contains("erased", range(sum(self.steps)))).tolist()
+        assert gone == sorted(self._deleted), f"{gone} are gone after deleting {self._deleted}"
         missing = np.zeros((self.workers, self.steps[0]), bool)
         shares = {0, UNIT} if self.mode == "async" else {0, UNIT, UNIT / 2, UNIT / 3}
         for name, values in client.pull_many(dict(self.WANTED)).items():

@@ -200,6 +200,21 @@ def test_a_scaling_that_fills_the_disk_is_abandoned(disk, tmp_path, drained):
         assert (client.pull("count", ids) == 2).all()
 
 
+def test_a_drop_and_an_alter_need_no_free_byte(disk):
+    with LocalCluster(2, state_dir=disk.state) as cluster, cluster.connect() as client:
+        counter(client, dim=DIM)
+        counter(client, "other")
+        push(client)
+        drain_logs(cluster)
+        disk.fill()
+        client.alter("other", max_rows=5)
+        client.drop("count")
+        assert {name: spec["max_rows"] for name, spec in client.parameters().items()} == {
+            "other": 5
+        }
+        disk.clear()
+
+
 def test_a_periodic_save_and_a_restart_with_no_reserve_name_the_full_disk(disk):
     options = dict(checkpoint_dir=str(disk.path / "saves"), checkpoint_every=0.05)
     with LocalCluster(1, state_dir=disk.state, **options) as cluster, cluster.connect() as client:
