@@ -20,9 +20,10 @@ from ps.errors import (
 )
 from ps.kernels import wire
 from ps.optim.data import to_json
+from ps.protocol.altering import ALTERABLE, altered, check_same, differences
 from ps.protocol.catalog import Entry
 from ps.protocol.messages import to_payload
-from ps.protocol.spec import ALTERABLE, Spec
+from ps.protocol.spec import Spec
 from ps.protocol.v1.ps_pb2 import Alter, Drop, Reply, Request, Restore
 from ps.slices import as_choice, as_values
 
@@ -60,7 +61,7 @@ class Declaration(NamedTuple):
 
     def differences(self, existing: Spec) -> list[str]:
         """Returns the keys of `Spec.declaration` in which `existing` is not what this asks for."""
-        keys = existing.differences(self.spec)
+        keys = differences(existing, self.spec)
         return [key for key in keys if key in ("kind", "shape") or not self.read_only]
 
     def _checked(self) -> "Declaration":
@@ -148,7 +149,7 @@ class CatalogClient:
         deadline = self._session.deadline()
         self._directory.load(deadline)
         old = arguments.entry_of(self._directory, name, deadline).spec
-        spec = old.altered(settings, reset_state)
+        spec = altered(old, settings, reset_state)
         self._alter({name: {key: getattr(spec, key) for key in settings}}, reset_state)
         if _starts_state(old, spec, reset_state):
             warn_if_wiped(spec, None, "the weights that it has now", stacklevel=4)
@@ -194,7 +195,7 @@ class CatalogClient:
     def _adopt(self, spec: Spec, *, check: bool) -> None:
         entry = self._directory.look_up(spec.name, self._session.deadline())
         if check:
-            entry.spec.check_same(spec)
+            check_same(entry.spec, spec)
         if self._directory.declared.setdefault(spec.name, entry.created) != entry.created:
             with self._calls:  # The calls that are queued mean the earlier one.
                 self._directory.declared[spec.name] = entry.created
@@ -207,20 +208,21 @@ class CatalogClient:
         for one in declarations:
             if (entry := entries.get(one.spec.name)) and (keys := one.differences(entry.spec)):
                 if not set(keys) <= set(ALTERABLE):
-                    entry.spec.check_same(one.spec)
+                    check_same(entry.spec, one.spec)
                 pairs.append((entry.spec, one.spec))
         settings = {
-            old.name: {key: getattr(new, key) for key in old.differences(new)} for old, new in pairs
+            old.name: {key: getattr(new, key) for key in differences(old, new)}
+            for old, new in pairs
         }
         if on_conflict == "reset":
             return settings
         remedy = 'on_conflict="reset", which starts the state of all that differ afresh'
         try:
             for old, _ in pairs:
-                old.altered(settings[old.name], reset_state=False)
+                altered(old, settings[old.name], reset_state=False)
             if on_conflict == "error" and pairs:
                 remedy = 'on_conflict="update", which keeps the state'
-                pairs[0][0].check_same(pairs[0][1])
+                check_same(*pairs[0])
         except ConflictError as error:
             advice = f"In a PyTorch script, give ps.torch.Optimizer {remedy}"
             raise ConflictError(f"{error}. {advice}") from None

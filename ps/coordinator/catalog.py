@@ -16,6 +16,7 @@ from ps.coordinator.state_file import StateFile
 from ps.coordinator.upload import Upload
 from ps.errors import Error, InvalidError, LimitError
 from ps.layout import Layout
+from ps.protocol.altering import check_same
 from ps.protocol.catalog import Entry
 from ps.protocol.control import CreateStore, DropStore, FillStore
 from ps.protocol.messages import Retry
@@ -75,7 +76,7 @@ class Catalog:
         entry = self._state_file.state.entries.get(spec.qualified_name)
         if entry is None or entry.spec.namespace != spec.namespace:
             return False
-        entry.spec.check_same(spec)
+        check_same(entry.spec, spec)
         return True
 
     def create(self, spec: Spec, request: Create, value: Bytes | Upload) -> bool:

@@ -18,6 +18,7 @@ from ps.coordinator.state import ClusterState, EditOutcome
 from ps.coordinator.state_file import StateFile
 from ps.errors import Error, InvalidError
 from ps.optim.data import optimizer_from_json
+from ps.protocol.altering import altered, differences
 from ps.protocol.catalog import Entry, replaced_name
 from ps.protocol.control import GetStatus, StoreEdit
 from ps.protocol.messages import Retry, error_from, from_payload, status_of
@@ -95,8 +96,8 @@ def _altering(state: ClusterState, namespace: str, request: Alter, payload: Byte
     for name, settings in _read_settings(payload).items():
         entry = _entry(state, namespace, name, request.created)
         old, reset = entry.spec, request.reset_state
-        spec = old.altered(settings, reset)
-        if not old.differences(spec) and (request.only_different or not reset):
+        spec = altered(old, settings, reset)
+        if not differences(old, spec) and (request.only_different or not reset):
             continue
         rewritten = entry.rewritten
         if reset or spec.columns != old.columns or spec.averages_otherwise_than(old):

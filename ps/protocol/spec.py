@@ -1,8 +1,7 @@
 """What a table or parameter is, as declared when it was created."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +9,12 @@ import xxhash
 
 from ps import limits
 from ps.arrays import Floats, Ints
-from ps.errors import ConflictError, InvalidError
+from ps.errors import InvalidError
 from ps.kernels.backend import WEIGHTS
 from ps.optim import Optimizer
 from ps.optim.data import optimizer_from_json, to_json
-from ps.optim.fields import FLOAT_MAX, Hyperparameters
+from ps.optim.fields import FLOAT_MAX
 from ps.optim.initializers import Initializer, Normal, initializer_from_json
-from ps.optim.schedules import Schedule
 from ps.protocol.namespaces import qualify
 from ps.slices import as_choice, as_integer
 
@@ -27,7 +25,6 @@ SOURCES = ("weights", "ema", "teacher")
 # could reach `min_count`.
 _COUNTERS_PER_COUNT = 1 << 15
 _TABLE_OPTIONS = ("seed", "dtype", "min_count", "max_age", "max_rows", "evict", "counters")
-ALTERABLE = ("optimizer", "min_count", "max_age", "max_rows", "evict", "counters")
 HISTORY = ("namespace", "origin", "dormant")  # The cluster sets these; no user declares them.
 
 
@@ -239,60 +236,6 @@ class Spec:
         keeps_origin = self.is_table and origin != name
         return replace(self, namespace=namespace, name=name, origin=origin * keeps_origin)
 
-    def altered(self, settings: Mapping[str, Any], reset_state: bool) -> "Spec":
-        """Returns the spec with other settings, or raises if its state would not fit them."""
-        allowed = ALTERABLE if self.is_table else ALTERABLE[:1]
-        if fixed := [setting for setting in settings if setting not in allowed]:
-            raise InvalidError(
-                f"{fixed[0]!r} of {self.name!r} cannot be altered, only {', '.join(allowed)}"
-            )
-        spec = replace(self, **settings, dormant=None)
-        if reset_state:
-            return spec
-        if not spec._continues(self):
-            assert self.state_optimizer and spec.optimizer
-            raise ConflictError(
-                f"{self.name!r} has the state of {_source(self.state_optimizer)}, which means "
-                f"something else to {_source(spec.optimizer)}. To keep the weights and start the "
-                f"state afresh, call {self._alter_call(spec)}"
-            )
-        return spec if spec.state_optimizer else replace(spec, dormant=self.state_optimizer)
-
-    def differences(self, other: "Spec") -> list[str]:
-        """Returns the keys of `declaration` in which the two differ."""
-        if self.is_table != other.is_table:
-            return ["kind"]
-        mine, theirs = self.declaration(), other.declaration()
-        return [key for key in mine if mine[key] != theirs[key]]
-
-    def check_same(self, other: "Spec") -> None:
-        """Raises `ConflictError`, naming the differences, unless `other` declares the same."""
-        if not (keys := self.differences(other)):
-            return
-        mine, theirs = self.declaration(), other.declaration()
-        if set(keys) <= set(ALTERABLE):
-            advice = f"change it with {self._alter_call(other)}"
-        else:
-            advice = f"discard it with client.drop({self.name!r}) and create it again"
-        differences = "; ".join(f"{key} {mine[key]}, not {theirs[key]}" for key in keys)
-        raise ConflictError(
-            f"{self.name!r} already exists with {differences}. Declare it the same way "
-            f"everywhere, choose another name or namespace, or {advice}"
-        )
-
-    def _continues(self, earlier: "Spec") -> bool:
-        """Returns whether all the state of `earlier` means the same under this spec."""
-        old, new = earlier.state_optimizer, self.state_optimizer
-        if old is None or new is None:
-            return True
-        return new.continues(old) and set(earlier.averages) <= set(self.averages)
-
-    def _alter_call(self, other: "Spec") -> str:
-        """Returns the call that turns this spec into `other`."""
-        settings = [f"{key}={_source(getattr(other, key))}" for key in self.differences(other)]
-        settings += ["reset_state=True"] * (not other._continues(self))
-        return f"client.alter({self.name!r}, {', '.join(settings)})"
-
     def declaration(self) -> dict[str, Any]:
         """Returns what users declare of it, as JSON data."""
         data = {
@@ -330,18 +273,6 @@ class Spec:
             init=initializer_from_json(data["init"]) if "init" in data else DEFAULT_INIT,
             **{option: data[option] for option in _TABLE_OPTIONS if option in data},
         )
-
-
-def _source(value: Any) -> str:
-    """Returns a setting as a user would write it, without the arguments that are defaults."""
-    if isinstance(value, tuple | list):
-        return f"[{', '.join(map(_source, value))}]"
-    if not isinstance(value, Hyperparameters):
-        return repr(value)
-    given = (f for f in fields(value) if f.name == "lr" or getattr(value, f.name) != f.default)
-    arguments = ", ".join(f"{f.name}={_source(getattr(value, f.name))}" for f in given)
-    package = "ps.schedules" if isinstance(value, Schedule) else "ps"
-    return f"{package}.{type(value).__name__}({arguments})"
 
 
 def check_name(name: Any) -> None:
