@@ -244,7 +244,7 @@ class Inventory:
         """
         with self._lock, self.blaming_successor():
             self._write(self.manifest)  # This settles any doubt about the one on disk.
-            self.folder.sync([*self.manifest.files(), f"head-{self._epoch}.json"])
+            self.folder.sync([*sorted(self.manifest.files()), f"head-{self._epoch}.json"])
             needed = {self._manifest_file, *self.manifest.files()}
             for file, epoch in epochs(self.folder).items():
                 if epoch <= self._epoch and file not in needed and not file.startswith("owner-"):
