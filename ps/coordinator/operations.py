@@ -46,9 +46,14 @@ class OperationQueue:
         """Returns an upload that wakes the callers of `outcome` when it wants a piece."""
         return Upload(self._changed, self._clock)
 
-    def add(self, key: str, make: Callable[[], Operation]) -> Operation:
-        """Queues an operation, unless an earlier copy of the request has, under the same key."""
+    def add(self, key: str, make: Callable[[], Operation], *, again: bool = False) -> Operation:
+        """Queues an operation, unless an earlier copy of the request has, under the same key.
+
+        With `again`, an earlier one that has succeeded does not count.
+        """
         with self._changed:
+            if again and (old := self._operations.get(key)) and not (old.run or old.error):
+                del self._operations[key]
             if key not in self._operations:
                 self._operations[key] = make()
                 self._changed.notify_all()

@@ -248,7 +248,8 @@ class Coordinator:
             )
 
         key = f"create {create.id} {request.namespace} {create.spec}"
-        operation = self._operations.add(key, make)
+        # With no id, a success that nobody has collected may be of a name that was dropped since.
+        operation = self._operations.add(key, make, again=not create.id)
         if operation.upload:
             operation.upload.offer(create.first_row, payload, hold_seconds(request))
         return self._operations.outcome(key, operation, hold_seconds(request))

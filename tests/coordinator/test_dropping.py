@@ -1,10 +1,13 @@
 """`drop`, and the workers that still have the old declaration."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import ps
 from ps.protocol import dropped
+from ps.protocol.messages import Wait
 from tests.cluster.support import wait_until
 from tests.local import LocalCluster
 from tests.scans import contents, scanned
@@ -142,3 +145,19 @@ def test_an_old_worker_is_refused_once_its_dropped_names_are_forgotten():
 def test_no_name_can_collide_with_what_a_restore_loads(shared_cluster):
     with shared_cluster.connect() as client, pytest.raises(ps.InvalidError, match="reserved"):
         counter(client, "\0~\0count")
+
+
+def test_a_name_is_created_again_though_nobody_collected_its_first_creation():
+    with LocalCluster(1) as cluster, cluster.connect() as client:
+        queue = cluster.coordinator._coordinator._operations
+
+        def held_too_long(key, operation, *_, **__):
+            """The client's repeat then finds the name in the catalog, and asks no further."""
+            wait_until(lambda: operation.run is None)
+            raise Wait("it is still being created")
+
+        with mock.patch.object(queue, "outcome", held_too_long):
+            counter(client)
+        client.drop("count")
+        counter(client)
+        assert list(client.parameters()) == ["count"]
