@@ -25,6 +25,7 @@ def create(
     `values` is flat, and for a table has a row for each id.
     """
     request = Create(spec=json.dumps(spec.declaration()), split_bytes=_split_bytes())
+    request.known_version = directory.view.layout.version
 
     def ask(payload: Bytes) -> Reply:
         message = directory.message(Request(create=request), payload)

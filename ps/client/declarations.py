@@ -182,15 +182,17 @@ class CatalogClient:
             directory.load(self._session.deadline())
         if spec.name in directory.view.entries:
             return False
-        values = declaration.first_values()
+        values, version = declaration.first_values(), directory.view.layout.version
         try:
             with may_still(f"{spec.name!r} may still be created; repeating the call is safe"):
                 return creating.create(directory, spec, values, ids, self._session.deadline())
         except ConflictError:  # Another worker was quicker. The caller compares the two.
             directory.load(self._session.deadline())
-            if spec.name not in directory.view.entries:
+            if spec.name in directory.view.entries:
+                return False
+            if directory.view.layout.version == version:
                 raise
-            return False
+        return self._create_if_missing(declaration)  # The client had not heard of a drop.
 
     def _adopt(self, spec: Spec, *, check: bool) -> None:
         entry = self._directory.look_up(spec.name, self._session.deadline())

@@ -16,12 +16,14 @@ from ps.coordinator.restoring import CheckpointLoader
 from ps.coordinator.shard_caller import ShardCaller
 from ps.coordinator.state import ClusterState, EditOutcome
 from ps.coordinator.state_file import StateFile
-from ps.errors import Error, InvalidError
+from ps.errors import ConflictError, Error, InvalidError
 from ps.optim.data import optimizer_from_json
 from ps.protocol.altering import altered, differences
 from ps.protocol.catalog import Entry, replaced_name
 from ps.protocol.control import GetStatus, StoreEdit
+from ps.protocol.dropped import with_names
 from ps.protocol.messages import Retry, error_from, from_payload, status_of
+from ps.protocol.spec import Spec
 from ps.protocol.v1.ps_pb2 import Alter, Drop, Reply, Restore
 
 _ID_BYTES = 64
@@ -40,6 +42,15 @@ class Editor:
     ) -> None:
         self._state_file, self._caller = state_file, caller
         self._resharder, self._loader = resharder, loader
+        # For the latest drops, this has the map's version before each. It is not stored, because
+        # late requests do not outlive their connection.
+        self._dropped: dict[str, int] = {}
+
+    def check_not_dropped(self, spec: Spec, known_version: int) -> None:
+        """Refuses a create that began before its name was dropped. 0 is an unknown version."""
+        before = self._dropped.get(spec.qualified_name, -1)
+        if 0 < known_version <= before < self._state_file.state.layout.version:
+            raise ConflictError(f"{spec.name!r} was dropped after this request was first sent")
 
     def drop(self, namespace: str, request: Drop) -> Reply:
         return self._once(request.id, lambda state: self._dropping(state, namespace, request))
@@ -88,6 +99,7 @@ class Editor:
             statuses = self._caller.tell(range(state.layout.shards), GetStatus()).values()
             used = {name for one in statuses for name, part in one.stores.items() if part.step}
             dropped = [name for name in dropped if name not in used]
+        self._dropped = with_names(self._dropped, dropped, state.layout.version)
         return CatalogEdit(request.id, dropped=dropped)
 
 

@@ -243,11 +243,14 @@ class Coordinator:
         def make() -> Operation:
             upload = self._operations.new_upload() if create.id else None
             value = upload or payload.copy()
-            return Operation(
-                lambda: Reply(created=self._catalog.create(spec, create, value)), upload
-            )
 
-        key = f"create {create.id} {request.namespace} {create.spec}"
+            def run() -> Reply:
+                self._editor.check_not_dropped(spec, create.known_version)
+                return Reply(created=self._catalog.create(spec, create, value))
+
+            return Operation(run, upload)
+
+        key = f"create {create.id} {create.known_version} {request.namespace} {create.spec}"
         # With no id, a success that nobody has collected may be of a name that was dropped since.
         operation = self._operations.add(key, make, again=not create.id)
         if operation.upload:

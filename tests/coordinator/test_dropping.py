@@ -8,11 +8,13 @@ import pytest
 import ps
 from ps.protocol import dropped
 from ps.protocol.messages import Wait
+from ps.protocol.v1.ps_pb2 import Create, Request
 from tests.cluster.support import wait_until
 from tests.local import LocalCluster
 from tests.scans import contents, scanned
 from tests.training import counter, ones
 
+SPEC = '{"name": "t", "kind": "table", "shape": [1], "optimizer": null}'
 IDS = np.arange(60)
 BAGS = ps.Bags(IDS.reshape(3, 20))
 
@@ -156,8 +158,23 @@ def test_a_name_is_created_again_though_nobody_collected_its_first_creation():
             wait_until(lambda: operation.run is None)
             raise Wait("it is still being created")
 
+        create = Request(create=Create(spec=SPEC))  # It has no version, as in the first release.
         with mock.patch.object(queue, "outcome", held_too_long):
-            counter(client)
-        client.drop("count")
-        counter(client)
-        assert list(client.parameters()) == ["count"]
+            client._ask(create)
+        client.drop("t")
+        assert client._ask(create).reply.created
+
+
+def test_a_late_repeat_of_a_create_does_not_bring_a_dropped_name_back():
+    with LocalCluster(1) as cluster, cluster.connect(namespace="n") as client:
+        unaware = cluster.connect(namespace="n")
+        known = client._directory.view.layout.version
+        create = Request(create=Create(spec=SPEC, known_version=known))
+        client._ask(create)
+        client.drop("t")
+        with pytest.raises(ps.ConflictError, match="dropped after"):
+            client._ask(create)
+        assert client.parameters() == {}
+        with unaware:
+            unaware.create_table("t", 2, optimizer=None)
+        assert client.parameters()["t"]["shape"] == [2]

@@ -225,18 +225,20 @@ class Parameter(_message.Message):
     def __init__(self, spec: _Optional[str] = ..., home: _Optional[int] = ..., created: _Optional[int] = ..., restored: _Optional[int] = ...) -> None: ...
 
 class Create(_message.Message):
-    __slots__ = ("spec", "rows", "split_bytes", "id", "first_row")
+    __slots__ = ("spec", "rows", "split_bytes", "id", "first_row", "known_version")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     SPLIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_VERSION_FIELD_NUMBER: _ClassVar[int]
     spec: str
     rows: int
     split_bytes: int
     id: str
     first_row: int
-    def __init__(self, spec: _Optional[str] = ..., rows: _Optional[int] = ..., split_bytes: _Optional[int] = ..., id: _Optional[str] = ..., first_row: _Optional[int] = ...) -> None: ...
+    known_version: int
+    def __init__(self, spec: _Optional[str] = ..., rows: _Optional[int] = ..., split_bytes: _Optional[int] = ..., id: _Optional[str] = ..., first_row: _Optional[int] = ..., known_version: _Optional[int] = ...) -> None: ...
 
 class Inspect(_message.Message):
     __slots__ = ()
