@@ -2,6 +2,7 @@
 
 MESSAGE_BYTES = 8 << 30  # This bounds the tensors of one request to, or reply from, one shard.
 PIECE_BYTES = 8 << 20  # A larger initial value travels in pieces of this size.
+ATTACHMENT_BYTES = 2 << 30  # This bounds a worker's own part of a checkpoint.
 HEADER_BYTES = 4 << 20  # This bounds everything in a message but its tensors.
 # These bound the requests that one process is receiving or serving at a time: the bytes of their
 # tensors, and their number.

@@ -1,6 +1,5 @@
 """The public client, which checks each call's arguments and runs the calls in order."""
 
-import os
 import secrets
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +15,7 @@ from ps.arrays import NO_INTS, Floats
 from ps.bags import BagGradient, Bags, Features
 from ps.client import arguments
 from ps.client.call_queue import CallQueue
+from ps.client.checkpoints import CheckpointClient, Path
 from ps.client.declarations import CatalogClient, Declaration, may_still, warn_if_wiped
 from ps.client.session import Session
 from ps.errors import InvalidError
@@ -28,14 +28,12 @@ from ps.protocol.messages import Answer
 from ps.protocol.namespaces import DEFAULT
 from ps.protocol.scans import ScanBatch, ScanPlan
 from ps.protocol.spec import DEFAULT_COUNTERS, DEFAULT_INIT, SOURCES
-from ps.protocol.v1.ps_pb2 import Erase, Inspect, Request, Restore, Save, Scale
+from ps.protocol.v1.ps_pb2 import Erase, Inspect, Request, Scale
 from ps.slices import GradientSlice, as_choice, as_flag, as_ids, as_integer
-from ps.storage.fs.paths import absolute, as_path
 
 Gradients: TypeAlias = Mapping[str, ArrayLike | GradientSlice | BagGradient]
 Wanted: TypeAlias = Mapping[str, ArrayLike | Bags | Features | None]
 Rates: TypeAlias = Mapping[str, float] | None
-Path: TypeAlias = str | os.PathLike[str]
 
 
 class Client:
@@ -50,6 +48,7 @@ class Client:
         self._session, self._directory = session, session.directory
         self._calls = CallQueue()
         self._catalog = CatalogClient(session, self._calls)
+        self._checkpoints = CheckpointClient(session, self._calls, self._catalog)
         # A script that ends without closing must not keep its group waiting.
         self._close = weakref.finalize(self, self._calls.close, session.close)
 
@@ -310,18 +309,7 @@ class Client:
         what has changed since is written. Returns the checkpoint's "path", and the "bytes" and
         table "rows" that were written.
         """
-        with self._calls:
-            self._session.settle(self._session.deadline())
-        save = Save(id=secrets.token_hex(8), path=self._path(path))
-        if base is not None:
-            save.base = self._path(base)
-        if names is not None:
-            save.names.extend(arguments.as_names(names))
-        with may_still(f"The checkpoint may still be written to {save.path}, with later pushes"):
-            saved = dict(self._ask(Request(save=save)).json())
-        with self._calls:
-            self._session.audit(self._session.deadline())
-        return saved
+        return self._checkpoints.save(path, base, names)
 
     def restore(
         self,
@@ -336,12 +324,7 @@ class Client:
         `rename` gives some another name. Training goes on while they load, and then all are put in
         place at one step; after an error, none is. Returns their names in the cluster.
         """
-        restore = Restore(path=self._path(path))
-        if names is not None:
-            restore.names.extend(arguments.as_names(names))
-        if rename is not None:
-            restore.rename.update(arguments.renaming(rename))
-        return self._catalog.restore(restore)
+        return self._checkpoints.restore(path, names, rename)
 
     def erase(self) -> dict[str, Any]:
         """Rewrite the state folder, so that no file holds what has been deleted or dropped.
@@ -416,8 +399,3 @@ class Client:
         self._calls.check()
         message = self._directory.message(request)
         return self._directory.coordinator.call(message, self._session.deadline())
-
-    def _path(self, path: Path) -> str:
-        """Makes a path absolute, unless the cluster has a checkpoint root to resolve it against."""
-        text = as_path(path)
-        return as_path(absolute(text)) if self._directory.any_path else text

@@ -20,7 +20,7 @@ from ps.errors import (
 )
 from ps.kernels import wire
 from ps.optim.data import to_json
-from ps.protocol.altering import ALTERABLE, altered, check_same, differences
+from ps.protocol.altering import ALTERABLE, altered, check_same, differences, differs_in_rate_alone
 from ps.protocol.catalog import Entry
 from ps.protocol.messages import to_payload
 from ps.protocol.spec import Spec
@@ -79,6 +79,8 @@ class CatalogClient:
 
     def __init__(self, session: Session, calls: CallQueue) -> None:
         self._session, self._directory, self._calls = session, session.directory, calls
+        # If this is set, a name that is declared again at another rate takes that rate.
+        self.follows_rates = False
         self._restore_hooks: list[weakref.WeakMethod[Callable[[], None]]] = []
 
     @property
@@ -169,10 +171,19 @@ class CatalogClient:
         names = [name for name, entry in entries.items() if serial and entry.restored == serial]
         self._directory.declared.update({name: entries[name].created for name in names})
         with may_still("The restore itself has taken effect"):
-            for hook in self._restore_hooks:
-                if method := hook():
-                    method()
+            self._call_restore_hooks()
         return names
+
+    def follow_restore(self) -> None:
+        """Does for a restore that another client has made what follows one of this client's."""
+        self._calls.check()
+        self._directory.load(self._session.deadline())
+        self._call_restore_hooks()
+
+    def _call_restore_hooks(self) -> None:
+        for hook in self._restore_hooks:
+            if method := hook():
+                method()
 
     def _create_if_missing(self, declaration: Declaration) -> bool:
         self._calls.check()
@@ -222,6 +233,8 @@ class CatalogClient:
         try:
             for old, _ in pairs:
                 altered(old, settings[old.name], reset_state=False)
+            if self.follows_rates:
+                pairs = [(old, new) for old, new in pairs if not differs_in_rate_alone(old, new)]
             if on_conflict == "error" and pairs:
                 remedy = 'on_conflict="update", which keeps the state'
                 check_same(*pairs[0])

@@ -9,20 +9,25 @@ import hashlib
 import logging
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
+from ps import limits
+from ps.arrays import NO_BYTES, Bytes
 from ps.coordinator.shard_caller import ShardCaller
 from ps.coordinator.state import ClusterState, LastCheckpoint
 from ps.coordinator.state_file import StateFile
-from ps.errors import ConflictError, Error, NotFoundError, UnavailableError
+from ps.errors import ConflictError, Error, LimitError, NotFoundError, UnavailableError
 from ps.kernels.index.tags import GENERATION_MASK
 from ps.protocol.catalog import Entry, StoreRecord
 from ps.protocol.clock import Clock
 from ps.protocol.control import BeginSave, CancelSave, HoldRounds, PollSave, SaveBegun
+from ps.protocol.messages import Answer, to_payload
+from ps.protocol.v1.ps_pb2 import ReadAttachment, Reply, Save
 from ps.protocol.view import LEADER
 from ps.settings import Settings
+from ps.storage.checkpoint.attachment import read_piece, write_attachment
 from ps.storage.checkpoint.manifest import (
     Checkpoint,
     Manifest,
@@ -31,8 +36,10 @@ from ps.storage.checkpoint.manifest import (
     prune,
 )
 from ps.storage.checkpoint.state import CheckpointState
+from ps.storage.checkpoint.weights import find_checkpoint
 from ps.storage.fs.failures import NoAnswerError
 from ps.storage.fs.folder import Folder, Opener
+from ps.storage.fs.paths import resolve
 
 _ATTEMPTS = 8  # A shard that restarts spoils one attempt.
 _HOLD_SECONDS = 15.0  # Rounds go on by themselves after this long, should the coordinator die.
@@ -59,10 +66,11 @@ class _Save(NamedTuple):
     path: str
     base: Checkpoint | None
     based: list[str]  # These names build on the base. There is none unless some do.
+    attachment: Bytes = NO_BYTES
 
 
 class Checkpointer:
-    """Directs the shards through a save. Only the coordinator's working thread may call it."""
+    """Directs the shards through a save. Only the coordinator's working thread may save."""
 
     def __init__(
         self,
@@ -77,13 +85,36 @@ class Checkpointer:
         self._periodic_at = clock.monotonic()  # When the last periodic save ended.
         self.periodic_error: str | None = None  # Why it failed. Any thread may read this.
 
+    def prepare(self, namespace: str, request: Save, payload: Bytes) -> Callable[[], Answer]:
+        """Checks a client's request, and returns the work that answers it."""
+        if len(payload) > limits.ATTACHMENT_BYTES:
+            raise LimitError(f"an attachment may have at most {limits.ATTACHMENT_BYTES:,} bytes")
+        root, names, attachment = self._settings.checkpoint_root, request.names[:], payload.copy()
+        path = resolve(request.path, root)
+        base = resolve(request.base, root) if request.base else None
+        reply = Reply(pieces=-(-len(attachment) // limits.PIECE_BYTES))
+        return lambda: Answer(
+            reply, to_payload(self.save(namespace, path, base, names, attachment))
+        )
+
+    def read_attachment(self, request: ReadAttachment) -> Answer:
+        checkpoint = find_checkpoint(request.path, self._settings.checkpoint_root, self._opener)
+        manifest = checkpoint.manifest
+        reply = Reply(pieces=len(manifest.attachment), checkpoint=manifest.id)
+        return Answer(reply, read_piece(checkpoint, request.piece) if reply.pieces else NO_BYTES)
+
     def save(
-        self, namespace: str, path: str, base_path: str | None = None, names: Sequence[str] = ()
+        self,
+        namespace: str,
+        path: str,
+        base_path: str | None = None,
+        names: Sequence[str] = (),
+        attachment: Bytes = NO_BYTES,
     ) -> SaveResult:
         """Saves these names, or all. With a base, it saves what has changed since that."""
         started = self._clock.monotonic()
         try:
-            save = self._plan(namespace, path, base_path, names)
+            save = self._plan(namespace, path, base_path, names)._replace(attachment=attachment)
             saved = self._save(save)
         except Error as error:
             seconds = self._clock.monotonic() - started
@@ -168,6 +199,8 @@ class Checkpointer:
         manifest = None
         try:
             if manifest := self._write_chunks(state, id_, save):
+                attached = write_attachment(folder, id_, save.attachment, self._caller.advance)
+                manifest = replace(manifest, chunks=[*manifest.chunks, *attached])
                 commit_checkpoint(folder, manifest, self._opener)
         except NoAnswerError:
             raise  # The manifest may still arrive, and would need its chunks.
@@ -184,7 +217,7 @@ class Checkpointer:
     def _write_chunks(self, state: ClusterState, id_: str, save: _Save) -> Manifest | None:
         """Has the shards write. Returns the manifest for their chunks, unless one restarted."""
         caller, shards = self._caller, range(state.layout.shards)
-        namespace, entries, path, base, based = save
+        namespace, entries, path, base, based, _ = save
         names = [entries[name].spec.qualified_name for name in dict.fromkeys([*based, *entries])]
         begin = BeginSave(
             id_,

@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 class Operation:
     """One piece of slow work that a client has asked for, and then its outcome."""
 
-    # It returns a `Reply` or JSON data, and is None once it has finished.
+    # It returns an `Answer`, a `Reply` or JSON data, and is None once it has finished.
     run: Callable[[], object] | None
     upload: Upload | None = None  # A create has one if its first value comes in pieces.
     result: object = None
@@ -80,6 +80,8 @@ class OperationQueue:
         if operation.error:
             raise operation.error
         result = operation.result
+        if isinstance(result, Answer):
+            return result
         return Answer(result) if isinstance(result, Reply) else Answer.of_json(result)
 
     def run_next(self) -> bool:

@@ -45,6 +45,8 @@ class CheckpointLoader:
     def load(self, namespace: str, request: Restore) -> CatalogEdit:
         """Returns the edit that puts the loaded stores in place. After an error, `clean_up`."""
         checkpoint = find_checkpoint(request.path, self._root, self._opener)
+        if request.checkpoint not in ("", checkpoint.manifest.id):
+            raise ConflictError(f"a later save replaced {checkpoint.path} meanwhile; try again")
         specs, state = _chosen(checkpoint, namespace, request), self._state_file.state
         check_room(state, specs.values())
         if not specs:

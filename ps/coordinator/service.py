@@ -167,14 +167,12 @@ class Coordinator:
         if kind == "create":
             return self._create(request, payload)
         if kind == "save":
-            root, save = self._settings.checkpoint_root, request.save
-            path, base = resolve(save.path, root), resolve(save.base, root) if save.base else None
-            run: Callable[[], object] = partial(
-                self._checkpointer.save, namespace, path, base, save.names[:]
-            )
-            return self._await(
-                request, f"save {save.id} {namespace} {path}", run, keep=bool(save.id)
-            )
+            save, prepare = request.save, self._checkpointer.prepare
+            key = f"save {save.id} {namespace} {save.path}"
+            added = self._operations.add(key, lambda: Operation(prepare(namespace, save, payload)))
+            return self._operations.outcome(key, added, hold_seconds(request), keep=bool(save.id))
+        if kind == "read_attachment":
+            return self._checkpointer.read_attachment(request.read_attachment)
         if kind == "scale":
             scale = request.scale
             shards = as_integer(scale.shards, "shards", 1, limits.SHARDS)

@@ -40,6 +40,13 @@ def differences(spec: Spec, other: Spec) -> list[str]:
     return [key for key in mine if mine[key] != theirs[key]]
 
 
+def differs_in_rate_alone(spec: Spec, other: Spec) -> bool:
+    old, new = spec.optimizer, other.optimizer
+    if old is None or new is None or differences(spec, other) != ["optimizer"]:
+        return False
+    return replace(old, lr=new.lr) == new
+
+
 def check_same(spec: Spec, other: Spec) -> None:
     """Raises `ConflictError`, naming the differences, unless `other` declares the same."""
     if not (keys := differences(spec, other)):

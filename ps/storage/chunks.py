@@ -18,6 +18,7 @@ from ps.storage.fs.failures import NoAnswerError, damaged, missing
 from ps.storage.fs.folder import Folder
 
 _FILE = re.compile(r"chunk-(?P<prefix>[\w.-]+)-\d{4}-\d{6,}\.safetensors", re.ASCII)
+ATTACHMENT = "attachment"  # A chunk of this kind has a worker's bytes, and belongs to no name.
 WORTH_A_THREAD = 1 << 20  # A chunk of at least this many bytes is worth handing to a thread.
 _SYNCED_AT_ONCE = 8  # So many files are synced between two signs of progress.
 

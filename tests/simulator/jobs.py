@@ -249,7 +249,10 @@ class Script(Workload):
         names = random.sample([*self.model], random.randint(1, len(self.model)))
         names = names if random.random() < 0.3 else None
         base = random.choice([None, *self._saves, *[*self._saves][-1:] * 3])
-        self.insist(lambda: client.save(path, base=base, names=names))
+        attachment = random.randbytes(random.choice([0, 0, 100]))
+        self.insist(lambda: client._checkpoints.save(path, base, names, attachment))
+        assert self.insist(lambda: client._checkpoints.attachment(path)).data == attachment
+        self.events["attachment"] += bool(attachment)
         self._saves[path] = copy.deepcopy({name: self.model[name] for name in names or self.model})
         self.events["save names" if names else "increment" if base else "save"] += 1
 

@@ -23,7 +23,7 @@ EXPECTED = [
     *("worker's pause", "dropped worker", "shared sync"),
     *("Script async", "Script sync", "Race async", "scan", "delete", "reset rows", "erase"),
     *("alter", "reset state", "freeze", "eviction", "drop table", "created again"),
-    *("save names", "restore", "rename", "stale worker", "push during an edit"),
+    *("save names", "attachment", "restore", "rename", "stale worker", "push during an edit"),
 ]
 
 

@@ -28,7 +28,7 @@ class Frame(_message.Message):
     def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("cluster", "shard", "epoch", "map_version", "wait_seconds", "namespace", "revision", "describe", "create", "inspect", "save", "scale", "drop", "alter", "restore", "erase", "pull", "push", "attend", "apply", "list_ids", "read_rows", "control")
+    __slots__ = ("cluster", "shard", "epoch", "map_version", "wait_seconds", "namespace", "revision", "describe", "create", "inspect", "save", "scale", "drop", "alter", "restore", "erase", "read_attachment", "pull", "push", "attend", "apply", "list_ids", "read_rows", "control")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,7 @@ class Request(_message.Message):
     ALTER_FIELD_NUMBER: _ClassVar[int]
     RESTORE_FIELD_NUMBER: _ClassVar[int]
     ERASE_FIELD_NUMBER: _ClassVar[int]
+    READ_ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
     PUSH_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +69,7 @@ class Request(_message.Message):
     alter: Alter
     restore: Restore
     erase: Erase
+    read_attachment: ReadAttachment
     pull: Pull
     push: Push
     attend: Attend
@@ -75,10 +77,10 @@ class Request(_message.Message):
     list_ids: ListIds
     read_rows: ReadRows
     control: Control
-    def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., namespace: _Optional[str] = ..., revision: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., alter: _Optional[_Union[Alter, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., erase: _Optional[_Union[Erase, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., list_ids: _Optional[_Union[ListIds, _Mapping]] = ..., read_rows: _Optional[_Union[ReadRows, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
+    def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., namespace: _Optional[str] = ..., revision: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., alter: _Optional[_Union[Alter, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., erase: _Optional[_Union[Erase, _Mapping]] = ..., read_attachment: _Optional[_Union[ReadAttachment, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., list_ids: _Optional[_Union[ListIds, _Mapping]] = ..., read_rows: _Optional[_Union[ReadRows, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "message", "progress", "unsure", "view", "state", "next_row", "created", "last_hash", "restored", "lost", "diverged", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
+    __slots__ = ("status", "message", "progress", "unsure", "view", "state", "next_row", "created", "last_hash", "restored", "pieces", "checkpoint", "lost", "diverged", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OK: _ClassVar[Reply.Status]
@@ -122,6 +124,8 @@ class Reply(_message.Message):
     CREATED_FIELD_NUMBER: _ClassVar[int]
     LAST_HASH_FIELD_NUMBER: _ClassVar[int]
     RESTORED_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     DIVERGED_FIELD_NUMBER: _ClassVar[int]
     SPARE_MEMORY_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +145,8 @@ class Reply(_message.Message):
     created: bool
     last_hash: int
     restored: int
+    pieces: int
+    checkpoint: str
     lost: int
     diverged: _containers.RepeatedScalarFieldContainer[str]
     spare_memory: int
@@ -150,7 +156,7 @@ class Reply(_message.Message):
     counted: bool
     applied: bool
     square_sums: _containers.MessageMap[str, Sum]
-    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., unsure: bool = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., next_row: _Optional[int] = ..., created: bool = ..., last_hash: _Optional[int] = ..., restored: _Optional[int] = ..., lost: _Optional[int] = ..., diverged: _Optional[_Iterable[str]] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
+    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., unsure: bool = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., next_row: _Optional[int] = ..., created: bool = ..., last_hash: _Optional[int] = ..., restored: _Optional[int] = ..., pieces: _Optional[int] = ..., checkpoint: _Optional[str] = ..., lost: _Optional[int] = ..., diverged: _Optional[_Iterable[str]] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
 
 class Describe(_message.Message):
     __slots__ = ("known_version", "known_parameters", "client", "number", "acknowledged")
@@ -256,6 +262,14 @@ class Save(_message.Message):
     names: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., base: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class ReadAttachment(_message.Message):
+    __slots__ = ("path", "piece")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    piece: int
+    def __init__(self, path: _Optional[str] = ..., piece: _Optional[int] = ...) -> None: ...
+
 class Scale(_message.Message):
     __slots__ = ("id", "shards")
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -303,7 +317,7 @@ class Alter(_message.Message):
     def __init__(self, id: _Optional[str] = ..., reset_state: bool = ..., created: _Optional[_Mapping[str, int]] = ..., only_different: bool = ...) -> None: ...
 
 class Restore(_message.Message):
-    __slots__ = ("id", "path", "names", "rename")
+    __slots__ = ("id", "path", "names", "rename", "checkpoint")
     class RenameEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -315,11 +329,13 @@ class Restore(_message.Message):
     PATH_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
     RENAME_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     id: str
     path: str
     names: _containers.RepeatedScalarFieldContainer[str]
     rename: _containers.ScalarMap[str, str]
-    def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., rename: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    checkpoint: str
+    def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., rename: _Optional[_Mapping[str, str]] = ..., checkpoint: _Optional[str] = ...) -> None: ...
 
 class Erase(_message.Message):
     __slots__ = ("id",)

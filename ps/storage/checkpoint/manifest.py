@@ -9,7 +9,7 @@ from typing import Any, Self
 from ps.errors import ConflictError, Error, NotFoundError, StorageError
 from ps.protocol.catalog import ChunkEntry, StoreRecord
 from ps.storage.checkpoint.state import CheckpointState
-from ps.storage.chunks import Chunk, parse_entry, prefix_of, read_chunks, remove_files
+from ps.storage.chunks import ATTACHMENT, Chunk, parse_entry, prefix_of, read_chunks, remove_files
 from ps.storage.fs import paths
 from ps.storage.fs.documents import DRAFT, field, read_document, write_document
 from ps.storage.fs.failures import NoAnswerError, damaged, parsing
@@ -30,6 +30,16 @@ class Manifest:
     state: CheckpointState
     chunks: list[ChunkEntry]
     base: tuple[str, str] | None = None  # The absolute path and the id of an increment's base.
+
+    @property
+    def attachment(self) -> list[ChunkEntry]:
+        """The pieces of the bytes that a worker has added, in order."""
+        return [entry for entry in self.chunks if entry.kind == ATTACHMENT]
+
+    @property
+    def version(self) -> int:
+        """The lowest format version that can express it."""
+        return 3 if self.attachment else self.state.version
 
     def to_json(self, path: str) -> dict[str, Any]:
         """The base is stored relative to the checkpoint's `path`, so that both can be moved."""
@@ -180,7 +190,7 @@ def commit_checkpoint(folder: Folder, manifest: Manifest, opener: Opener = open_
         )
     try:
         data = manifest.to_json(folder.path)
-        write_document(folder, MANIFEST, _KIND, data, version=manifest.state.version)
+        write_document(folder, MANIFEST, _KIND, data, version=manifest.version)
     except NoAnswerError as error:
         raise NoAnswerError(f"{error}; the checkpoint may yet turn out to be complete") from error
     remove_files(folder, [file for file in sorted(present - needed) if prefix_of(file)])

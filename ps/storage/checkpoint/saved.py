@@ -15,6 +15,7 @@ from ps.kernels.initial import initial_rows
 from ps.kernels.pooling import features_of, pool_from
 from ps.protocol.scans import ScanBatch, ScanPlan
 from ps.slices import as_ids
+from ps.storage.checkpoint.attachment import read_attachment
 from ps.storage.checkpoint.weights import Weights, find_checkpoint, lookup
 from ps.storage.fs.paths import as_path
 
@@ -94,6 +95,12 @@ class SavedModel:
         if not len(stored):
             return np.zeros(wanted.shape, np.bool_)
         return lookup(stored, wanted.reshape(-1))[1].reshape(wanted.shape)
+
+    def _step(self, name: str) -> int:
+        return self._checkpoint.record(name).step
+
+    def _attachment(self) -> bytes:
+        return read_attachment(self._checkpoint)
 
 
 def _batches(weights: Weights, plan: ScanPlan) -> Iterator[ScanBatch]:
