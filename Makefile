@@ -8,9 +8,11 @@ READY := $(VENV)/.ready
 setup: $(READY)
 
 # The stub generator is kept apart and old, because stubs need a runtime as new as their generator.
+# TorchRec would bring FBGEMM's CUDA build, so requirements-dev.txt names its needs one by one.
 $(READY): pyproject.toml requirements-dev.txt constraints-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints-dev.txt -r requirements-dev.txt -e '.[train]'
+	$(BIN)/pip install --quiet -c constraints-dev.txt -r requirements-dev.txt -e '.[train,lightning]'
+	$(BIN)/pip install --quiet -c constraints-dev.txt --no-deps torchrec tensordict
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/protoc grpcio-tools==1.66.2
 	touch $@
 

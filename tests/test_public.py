@@ -23,7 +23,8 @@ def signature(function):
 
 
 def python_names():
-    for module in (ps, ps.torch, ps.caffe2, ps.schedules):
+    torch_modules = ps.torch, ps.torch.accelerate, ps.torch.lightning
+    for module in (ps, *torch_modules, ps.caffe2, ps.schedules):
         for name in sorted(module.__all__):
             full, value = f"{module.__name__}.{name}", getattr(module, name)
             if inspect.isclass(value) and issubclass(value, Exception):
@@ -32,7 +33,7 @@ def python_names():
                 yield full  # never constructed by users
             else:
                 yield full + signature(value)
-            if value in (ps.Client, ps.Cluster, ps.SavedModel) or module is ps.torch:
+            if value in (ps.Client, ps.Cluster, ps.SavedModel) or module in torch_modules:
                 for key, member in sorted(vars(value).items()):
                     if not key.startswith("_"):
                         yield f"{full}.{key}{signature(member) if callable(member) else ''}"

@@ -24,9 +24,10 @@ from ps.protocol.altering import ALTERABLE, altered, check_same, differences, di
 from ps.protocol.catalog import Entry
 from ps.protocol.messages import to_payload
 from ps.protocol.spec import Spec
-from ps.protocol.v1.ps_pb2 import Alter, Drop, Reply, Request, Restore
+from ps.protocol.v1.ps_pb2 import Alter, Drop, Inspect, Reply, Request, Restore
 from ps.slices import as_choice, as_values
 
+_STEPS_SECONDS = 3.0
 ON_CONFLICT = ("error", "update", "reset")
 
 
@@ -141,6 +142,19 @@ class CatalogClient:
         """From now on the client means by these names whatever has them now."""
         for spec in specs:
             self._adopt(spec, check=False)
+
+    def steps(self) -> dict[str, int]:
+        """Returns each name's step count, or nothing unless the whole cluster answers soon."""
+        message = self._directory.message(Request(inspect=Inspect()))
+        try:
+            self._calls.check()
+            answer = self._directory.coordinator.attempt(message, _STEPS_SECONDS)
+        except Error:
+            return {}
+        status = answer.json() if answer.reply.status == Reply.OK else None
+        if not status or any(shard["state"] != "serving" for shard in status["shards"]):
+            return {}
+        return {name: about["step"] for name, about in status["parameters"].items()}
 
     def after_restore(self, method: Callable[[], None]) -> None:
         """Has a bound method called after each restore by this client, while its object lives."""

@@ -2,8 +2,8 @@
 
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -13,10 +13,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ps.arrays import Floats
 from ps.errors import ConflictError, InvalidError, NotFoundError
 from ps.protocol.spec import Spec
+from ps.storage.checkpoint.saved import SavedModel
+from ps.torch.compiling import eager
 from ps.torch.gradient import drop_gradient
+from ps.torch.local import LocalState, load_entries
 from ps.torch.names import catalog_of
 from ps.torch.reader import ParameterProvider, RowReader
+from ps.torch.structure import check_origins, dense_of, places, tables_of
 from ps.torch.table import TableModule
+from ps.torch.unsourced import UnsourcedLayers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,55 +30,108 @@ Model = TypeVar("Model", bound=nn.Module)
 _readers: Any = WeakIdKeyDictionary()
 
 
-def bind(client: ParameterProvider, model: Model, *, source: str = "weights") -> Model:
+class Sources(NamedTuple):
+    """Where each part of a model gets its values from."""
+
+    specs: dict[str, Spec]
+    tables: list[TableModule]
+    served: dict[str, nn.Parameter]  # The parameters that the servers hold, by their names there.
+    local: dict[str, Any]  # The entries that `ps.torch.save` has kept, by their plain keys.
+    unsourced: dict[str, nn.Parameter]  # The parameters that neither has.
+
+
+@eager
+def bind(
+    client: ParameterProvider, model: Model, *, source: str = "weights", strict: bool = True
+) -> Model:
     """Makes `model` read the values of a client or of `ps.load(path)`. It changes none of them.
 
     The dense parameters are copied now, so call it again to refresh them, as after another
-    client's restore; those that the servers do not hold stay as they are. An optimizer on the same
-    client goes on training the model. `source` may be "ema" or "teacher".
+    client's restore. A checkpoint from `ps.torch.save` also brings the buffers and local layers.
+    Layers that come from nowhere stay as they are, and unless `strict=False` they must have been
+    trained or loaded. An optimizer on the same client goes on training the model. `source` may be
+    "ema" or "teacher".
     """
-    specs = specs_of(client)
-    tables = tables_of(model)
+    found = find_sources(client, model, source, strict)
+    values = pull_served(client, found, source)
+    unsourced = UnsourcedLayers(model, found.tables, found.unsourced if strict else {})
+    if found.local:
+        load_entries(model, found.local)
+    reader = attach(client, found.tables, found.served.values(), source)
+    load_dense(reader, found.served, values)
+    unsourced.watch(reader)
+    if found.local:
+        for table in found.tables:
+            table._note_layers()
+    elif layer := without_statistics(model):
+        warnings.warn(
+            f"layer {layer!r} has no running statistics, because the servers hold no buffers:"
+            " save with ps.torch.save, or load the trained model's state_dict before bind",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return model
+
+
+def find_sources(
+    client: ParameterProvider,
+    model: nn.Module,
+    source: str = "weights",
+    strict: bool = True,
+    saved: LocalState | None = None,
+) -> Sources:
+    """Checks that the model fits what the client has, and changes nothing."""
+    specs, tables = specs_of(client), tables_of(model)
+    check_origins(tables)
     for table in tables:
         own = table._reader
         awaited = own and (own.client, own.source) == (client, source) and table.name in own.missing
         if table.name in specs or not awaited:
             check_table(table, specs)
-    dense = dense_of(model)
-    held = {name: p for name, p in dense.items() if name in specs}
-    absent = [name for name in dense if name not in specs]
-    unread = [name for name, spec in specs.items() if not spec.is_table and name not in dense]
-    if absent and unread:
+    if isinstance(client, SavedModel) and (data := client._attachment()):
+        saved = LocalState.from_bytes(data, client)
+    local, names = (saved.model, saved.served) if saved else ({}, {})
+    if saved:
+        if strict:
+            saved.check(model, whole=False)
+        saved.check_shapes(model)
+    served, unsourced = {}, {}
+    for own_name, parameter in dense_of(model).items():
+        key = own_name.replace("_checkpoint_wrapped_module.", "")  # A `state_dict` lacks that part.
+        if (name := names.get(key, own_name)) in specs and (
+            key not in local or source != "weights"
+        ):
+            served[name] = parameter
+        elif key not in local:
+            unsourced[own_name] = parameter
+    unread = [name for name, spec in specs.items() if not spec.is_table and name not in served]
+    if unsourced and unread and strict:
         raise NotFoundError(
-            f"the model's parameter {absent[0]!r} was never trained there, while {unread[0]!r}"
-            " was: bind the model that the optimizer had, under the same attribute names"
+            f"the model's parameter {next(iter(unsourced))!r} was never trained there, while"
+            f" {unread[0]!r} was: bind the model that the optimizer had, under the same attribute"
+            " names"
         )
-    for name, parameter in held.items():
+    for name, parameter in served.items():
         if specs[name].is_table or tuple(specs[name].shape) != tuple(parameter.shape):
             raise ConflictError(
                 f"parameter {name!r} has shape {tuple(parameter.shape)} in the model and"
                 f" {tuple(specs[name].shape)} where it was trained: build the same model, or"
                 f" discard the trained one with client.drop({name!r})"
             )
+    return Sources(specs, tables, served, local, unsourced)
+
+
+def pull_served(client: ParameterProvider, found: Sources, source: str) -> Mapping[str, Floats]:
+    """Returns the dense parameters' values, also of names that have been created anew."""
     if catalog := catalog_of(client):
-        catalog.adopt(specs[n] for n in (*held, *(table.name for table in tables)) if n in specs)
-    values = client.pull_many(dict.fromkeys(held), source=source) if held else {}
-    load_dense(attach(client, tables, held.values(), source), held, values)
-    for name, module in model.named_modules():
-        if isinstance(module, _BatchNorm) and module.num_batches_tracked == 0:
-            warnings.warn(
-                f"layer {name!r} has no running statistics, because the servers hold no buffers:"
-                " load the trained model's state_dict before bind",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-            break
-    return model
+        names = (*found.served, *(table.name for table in found.tables))
+        catalog.adopt(found.specs[name] for name in names if name in found.specs)
+    return client.pull_many(dict.fromkeys(found.served), source=source) if found.served else {}
 
 
 def attach(
     client: ParameterProvider,
-    tables: list[TableModule],
+    tables: Collection[TableModule],
     dense: Iterable[nn.Parameter],
     source: str = "weights",
 ) -> RowReader:
@@ -82,9 +140,10 @@ def attach(
     readers = [table._reader for table in tables] or [_readers[p]() for p in dense if p in _readers]
     same = (r for r in readers if r is not None and r.client is client and r.source == source)
     reader = next(same, None) or RowReader(client, source)
+    reader.start_afresh()
     for table in tables:
         if table._reader is not reader:
-            table._reader = reader
+            table._reader, table._gradient = reader, None
             drop_gradient(table.handle)
     for parameter in dense:
         _readers[parameter] = weakref.ref(reader)
@@ -94,7 +153,7 @@ def attach(
 
 def specs_of(client: ParameterProvider) -> dict[str, Spec]:
     if not hasattr(client, "pull_many"):
-        raise InvalidError(f"the first argument must be a client, not {type(client).__name__}")
+        raise InvalidError(f"give a client or ps.load(path), not {type(client).__name__}")
     return {name: Spec.from_json(spec) for name, spec in client.parameters().items()}
 
 
@@ -113,42 +172,24 @@ def check_table(table: TableModule, specs: Mapping[str, Spec]) -> None:
         )
 
 
-def tables_of(model: nn.Module) -> list[TableModule]:
-    if not isinstance(model, nn.Module):
-        raise InvalidError(f"give the model itself, an nn.Module, not {type(model).__name__}")
-    return [module for module in model.modules() if isinstance(module, TableModule)]
-
-
-def named_parameters(model: nn.Module, prefix: str = "") -> dict[str, nn.Parameter]:
-    """Returns the parameters by name, without the prefixes that DDP and `torch.compile` add."""
-    while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        model = model.module
-    named = {prefix + name: p for name, p in model.named_parameters(recurse=False)}
-    for name, child in model.named_children():
-        named |= named_parameters(child, prefix if name == "_orig_mod" else f"{prefix}{name}.")
-    return named
-
-
-def dense_of(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Returns the parameters that servers can hold. A tied one has only its first name."""
-    first: dict[nn.Parameter, str] = {}
-    for name, parameter in named_parameters(model).items():
-        if isinstance(parameter, nn.UninitializedParameter):
-            raise InvalidError(f"parameter {name!r} is lazy and has no shape yet: give it one")
-        if parameter.is_complex():
-            raise InvalidError(f"parameter {name!r} is complex: store it as two real ones")
-        if parameter.numel() and parameter.is_floating_point():
-            first.setdefault(parameter, name)
-    return {name: parameter for parameter, name in first.items()}
-
-
 def load_dense(reader: RowReader, dense: Mapping[str, Any], values: Mapping[str, Floats]) -> None:
     """Copies pulled values into the parameters, and notes versions to detect local changes."""
     reader.names.note(dense)
     with torch.no_grad():
         for name, parameter in dense.items():
-            value = values[name]
-            parameter.copy_(torch.from_numpy(value if value.flags.writeable else value.copy()))
+            parameter.copy_(as_tensor(values[name]))
             # An inference tensor has no version, and cannot be trained.
             if not parameter.is_inference():
                 reader.versions[name] = parameter._version
+
+
+def as_tensor(value: Floats) -> torch.Tensor:
+    return torch.from_numpy(value if value.flags.writeable else value.copy())
+
+
+def without_statistics(model: nn.Module) -> str | None:
+    """Returns the name of the first batch norm that has seen no batch."""
+    for prefix, module in places(model):
+        if isinstance(module, _BatchNorm) and module.num_batches_tracked == 0:
+            return prefix[:-1] or type(module).__name__
+    return None

@@ -1,77 +1,88 @@
-"""Clips gradients by their joint norm, those of the tables included."""
+"""Clips gradients directly, without PyTorch's detour through each handle's `.grad`."""
 
 import math
-import warnings
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from ps.arrays import Floats, aligned_floats
-from ps.bags import Bags
 from ps.errors import InvalidError
-from ps.kernels.cpu.sums import sum_rows
-from ps.kernels.grouping import distinct, transposed
-from ps.kernels.pooling import groups_of
-from ps.torch.gradient import by_table, gradient_of
-from ps.torch.optimizer import served_parameters
+from ps.torch.compiling import eager
+from ps.torch.gradient import TableGradient, gradient_of
+from ps.torch.optimizer import live_optimizers
+from ps.torch.replicas import is_sharded
+
+Parameters = nn.Module | Tensor | Iterable[Tensor]
 
 
+@eager
 @torch.no_grad()
 def clip_grad_norm_(
-    parameters: nn.Module | Tensor | Iterable[Tensor],
+    parameters: Parameters,
     max_norm: float,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """Works like `torch.nn.utils.clip_grad_norm_`, which cannot see a table's gradient.
+    """Works like `torch.nn.utils.clip_grad_norm_`, and takes `model.parameters()` or the model.
 
-    It takes `model.parameters()` or the model. A row that was read several times counts once,
-    with the sum of its gradients. Returns this worker's norm before clipping.
+    A row that was read several times counts once, with the sum of its gradients. Returns the norm
+    before clipping. That is this worker's own, unless it includes layers under DDP or FSDP.
     """
     if not max_norm >= 0:
         raise InvalidError(f"max_norm must not be negative, and is {max_norm!r}")
-    if isinstance(parameters, nn.Module):
-        parameters = parameters.parameters()
-    given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    tables = [gradient for gradient in map(gradient_of, given) if gradient is not None]
-    dense = [p.grad for p in given if p.grad is not None and p.numel()]
-    if tables and _has_replicas(given):
-        warnings.warn(
-            "each worker has its own norm of the tables' gradients, so clipping them together with"
-            " dense layers makes DDP's replicas drift apart: clip the two in separate calls",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-    pieces = [grad.coalesce().values() if grad.is_sparse else grad for grad in dense]
-    pieces += [_summed(*part) for part in by_table(tables).values()]
-    order = float(norm_type)
-    norms = [torch.linalg.vector_norm(p.float(), order).cpu() for p in pieces if p.numel()]
+    tables, dense = _divide(parameters)
+    served = {p for optimizer in live_optimizers() for p in optimizer._dense.values()}
+    under_ddp = any(table.group.replicas.under_ddp for table in tables)
+    agreed, order = any(under_ddp or p not in served for p in dense), float(norm_type)
+    norms = [_dense_norm(grad, order) for grad in dense.values()]
+    norms += [torch.tensor(table.group.norm(table, order, agreed=agreed)) for table in tables]
     total = torch.linalg.vector_norm(torch.stack(norms), order) if norms else torch.tensor(0.0)
     if error_if_nonfinite and not math.isfinite(total):
         raise InvalidError(f"the gradients' norm is {float(total)}, so they cannot be clipped")
     factor = float(max_norm / (total + 1e-6))
     if factor < 1:
-        for grad in dense:
+        for grad in dense.values():
             grad.mul_(factor)
         for table in tables:
-            for _, values in table.parts():
-                torch.from_numpy(values).mul_(factor)
+            parts = table.parts()
+            table.replace(
+                parts, [part.mapped(lambda values: values.mul_(factor)) for part in parts]
+            )
     return total
 
 
-def _has_replicas(parameters: list[Tensor]) -> bool:
-    """Says whether other processes may keep their own copies of some of these, as under DDP."""
-    group = torch.distributed
-    if not (group.is_available() and group.is_initialized() and group.get_world_size() > 1):
-        return False
-    served = served_parameters()
-    return any(p.grad is not None and p.numel() and p not in served for p in parameters)
+@eager
+@torch.no_grad()
+def clip_grad_value_(parameters: Parameters, clip_value: float) -> None:
+    """Works like `torch.nn.utils.clip_grad_value_`, and takes `model.parameters()` or the model.
+
+    A row that was read several times is clipped once, after its gradients have been added.
+    """
+    if not clip_value >= 0:
+        raise InvalidError(f"clip_value must not be negative, and is {clip_value!r}")
+    (tables, dense), limit = _divide(parameters), float(clip_value)
+    for parameter, grad in dense.items():
+        if grad.is_sparse:
+            parameter.grad = grad = grad.coalesce()
+        (grad.values() if grad.is_sparse else grad).clamp_(-limit, limit)
+    for table in tables:
+        parts = table.parts()
+        table.replace(parts, table.clamped(parts, lambda rows: rows.clamp_(-limit, limit)))
 
 
-def _summed(bags: Bags, values: Floats) -> Tensor:
-    """Returns the summed gradient of each distinct id."""
-    ids, places = distinct(bags.ids)
-    sums = aligned_floats(len(ids), values.shape[1])
-    sum_rows(values, transposed(groups_of(bags, places), len(ids)), sums)
-    return torch.from_numpy(sums)
+def _divide(parameters: Parameters) -> tuple[list[TableGradient], dict[Tensor, Tensor]]:
+    """Returns the tables' gradients, and that of each dense parameter that has one."""
+    if isinstance(parameters, nn.Module):
+        parameters = parameters.parameters()
+    given = dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters)
+    tables = [gradient for gradient in map(gradient_of, given) if gradient is not None]
+    return tables, {p: p.grad for p in given if p.grad is not None and p.numel()}
+
+
+def _dense_norm(grad: Tensor, order: float) -> Tensor:
+    values = grad.coalesce().values() if grad.is_sparse else grad
+    if not values.numel():
+        return torch.tensor(0.0)
+    norm = torch.linalg.vector_norm(values.float(), order)
+    whole: Tensor = norm.full_tensor() if is_sharded(norm) else norm
+    return whole.cpu()

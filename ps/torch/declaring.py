@@ -10,6 +10,7 @@ from ps.arrays import Floats
 from ps.client.declarations import Declaration
 from ps.errors import ConflictError, InvalidError
 from ps.optim import Optimizer as ServerOptimizer
+from ps.torch.replicas import is_sharded
 from ps.torch.table import TableModule
 
 
@@ -43,6 +44,8 @@ def _of_table(table: TableModule, rule: ServerOptimizer | None) -> Declaration:
 
 def _of_parameter(name: str, parameter: Tensor, rule: ServerOptimizer) -> Declaration:
     """Checks the value and lets go of it, so that main memory holds one copy at a time at most."""
+    if is_sharded(parameter):
+        raise InvalidError(f"FSDP has sharded {name!r}: give dense=False, and a stock optimizer")
     if parameter.is_meta:
         raise InvalidError(f"parameter {name!r} is on the meta device: give it values first")
     if parameter.is_inference() and not torch.is_inference_mode_enabled():

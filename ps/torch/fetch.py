@@ -1,6 +1,8 @@
 """What one lookup asks the shards for, and how its output is made from their answer."""
 
-from typing import NamedTuple
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -42,6 +44,18 @@ class Fetch:
             self.feature = Feature(unchecked_bags(ids), aligned_floats(len(ids), request.dim))
         else:
             self.feature = Feature(request.bags, request.destination())
+
+    def copy(self) -> Self:
+        """Returns a finished fetch with rows of its own, since a model may overwrite its output."""
+        twin = copy.copy(self)
+        twin.request = self.request._replace(out=None)
+        twin.feature = Feature(self.feature.bags, aligned_floats(*self.feature.out.shape))
+        twin.feature.out[:] = self.feature.out
+        return twin
+
+    @staticmethod
+    def all_serve(fetches: Sequence["Fetch"], requests: Sequence[RowRequest]) -> bool:
+        return len(fetches) == len(requests) and all(map(Fetch.serves, fetches, requests))
 
     def serves(self, request: RowRequest) -> bool:
         """Says whether these rows can answer `request`.

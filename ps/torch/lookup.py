@@ -17,9 +17,11 @@ from ps.bags import Bags, unchecked_bags
 from ps.errors import InvalidError
 from ps.kernels import copying
 from ps.kernels.routing.bags import weight_gradients
+from ps.torch.compiling import check_not_transformed, eager
 from ps.torch.fetch import Fetch, RowRequest
-from ps.torch.gradient import TableGradient, gradient_of
+from ps.torch.gradient import TableGradient
 from ps.torch.memory import empty_rows, to_device, to_host
+from ps.torch.parts import Part
 from ps.torch.reader import RowReader
 from ps.torch.table import TableModule
 
@@ -31,6 +33,8 @@ class Lookup(NamedTuple):
     bags: Bags
     weights: Tensor | None = None  # These are the bags' weights, if they need a gradient.
     finish: Callable[[Tensor], Tensor] | None = None  # This turns the pooled rows into the output.
+    # If only some of the ids learn, this has the same bags with only those.
+    learning: Bags | None = None
 
     def request(self, out: Floats | None = None) -> RowRequest:
         table, by_id = self.table, self.weights is not None
@@ -48,10 +52,10 @@ class _OutputColumns(NamedTuple):
 
     @classmethod
     def of(cls, lookup: Lookup, start: int = 0) -> "_OutputColumns":
-        table, bags, weights, _ = lookup
-        handle = table.handle
-        gradient = gradient_of(handle) if handle.requires_grad else None
-        return cls(slice(start, start + table.dim), bags, handle, gradient, weights)
+        table, bags, weights, _, learning = lookup
+        span, handle = slice(start, start + table.dim), table.handle
+        bags = bags if learning is None else learning
+        return cls(span, bags, handle, table._gradient_through(handle), weights)
 
 
 def run(lookups: Sequence[Lookup]) -> list[Tensor]:
@@ -60,9 +64,7 @@ def run(lookups: Sequence[Lookup]) -> list[Tensor]:
         return []
     requests = [lookup.request() for lookup in lookups]
     outputs = []
-    for lookup, request, fetch in zip(
-        lookups, requests, _reader_of(lookups).fetch(requests), strict=True
-    ):
+    for lookup, request, fetch in zip(lookups, requests, _fetch(lookups, requests), strict=True):
         part = _OutputColumns.of(lookup)
         output = _to_graph(fetch.pooled(request), [part], [fetch])
         outputs.append(_cast(lookup.finish(output) if lookup.finish else output, part.handle))
@@ -86,7 +88,7 @@ def run_concatenated(lookups: Sequence[Lookup], names: Sequence[str]) -> Tensor:
     requests = [
         lookup.request(rows[:, start : start + lookup.table.dim]) for lookup, start in placed
     ]
-    fetches = _reader_of(lookups).fetch(requests)
+    fetches = _fetch(lookups, requests)
     for request, fetch in zip(requests, fetches, strict=True):
         fetch.pooled(request)
     parts = [_OutputColumns.of(lookup, start) for lookup, start in placed]
@@ -103,6 +105,13 @@ def prefetch_rows(lookups: Sequence[Lookup], *, with_step: bool) -> None:
             request._replace(by_id=True) if lookup.table._weights_may_follow else request
         )
     _reader_of(lookups).prefetch(requests, with_step=with_step)
+
+
+def _fetch(lookups: Sequence[Lookup], requests: Sequence[RowRequest]) -> list[Fetch]:
+    gradient = next((lookup.table._gradient for lookup in lookups if lookup.table._gradient), None)
+    if gradient is not None:
+        gradient.group.note_forward()
+    return _reader_of(lookups).fetch(requests)
 
 
 def _reader_of(lookups: Sequence[Lookup]) -> RowReader:
@@ -134,10 +143,11 @@ def _cast(output: Tensor, handle: Tensor) -> Tensor:
 
 def _to_graph(rows: Floats, parts: list[_OutputColumns], fetches: list[Fetch]) -> Tensor:
     """Returns the rows on the model's device, in the autograd graph if anything learns there."""
-    inputs = [part.handle for part in parts if part.gradient is not None]
+    inputs = [part.gradient.handle for part in parts if part.gradient is not None]
     inputs += [part.weights for part in parts if part.weights is not None]
     if not (inputs and torch.is_grad_enabled()):
         return to_device(rows, parts[0].handle.device)
+    check_not_transformed(fetches[0].request.name if fetches else "")
     kept = [fetch for fetch, part in zip(fetches, parts, strict=False) if part.weights is not None]
     tensor: Tensor = _Pooled.apply(*inputs, rows, parts, kept)  # type: ignore[no-untyped-call]
     return tensor
@@ -161,6 +171,7 @@ class _Pooled(torch.autograd.Function):
         return to_device(rows, ctx.parts[0].handle.device)
 
     @staticmethod
+    @eager
     def backward(ctx: Any, grad: Tensor) -> Any:
         parts: list[_OutputColumns] = ctx.parts
         # These are copies, because the caller may overwrite its gradient before the step.
@@ -174,7 +185,7 @@ class _Pooled(torch.autograd.Function):
         for (position, gradient), leaf in zip(trained[::-1], leaves[::-1], strict=True):
             if _accumulates(leaf):
                 bags = parts[position].bags
-                gradient.add(bags.summed, bags.gradient_of_sums(copies()[position]))
+                gradient.add(Part(bags.summed, bags.gradient_of_sums(copies()[position])))
         weighted = [position for position, part in enumerate(parts) if part.weights is not None]
         saved, learned = iter(ctx.saved_tensors if weighted else ()), []
         for position in weighted:
@@ -185,7 +196,11 @@ class _Pooled(torch.autograd.Function):
                 dots = weight_gradients(rows, places, part.bags.bounds, copies()[position])
                 found = torch.from_numpy(dots)
             learned.append(found.to(part.weights))
-        return *[None] * len(trained), *learned, None, None, None
+        # A hook on a parameter expects a tensor. The optimizer warns that it has missed the rows.
+        empty = [
+            torch.zeros_like(g.handle) if g.handle._backward_hooks else None for _, g in trained
+        ]
+        return *empty, *learned, None, None, None
 
 
 def _weight_gradients_in_torch(part: _OutputColumns, grad: Tensor, rows: Floats) -> Tensor:

@@ -1,7 +1,7 @@
 """The modules that read a table."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, Unpack, cast
 
 import numpy as np
 import torch
@@ -10,23 +10,21 @@ from torch import Tensor, nn
 from ps.bags import POOLS, Bags, unchecked_bags
 from ps.errors import InvalidError
 from ps.kernels.grouping import distinct
-from ps.torch.gradient import gradient_of
-from ps.torch.inputs import MODES, has_tangent, integers, read_bags
+from ps.torch.compiling import eager
+from ps.torch.inputs import MODES, arguments_of, has_tangent, is_nested, read_bags, read_ids
 from ps.torch.lookup import Lookup, prefetch_rows, run, run_concatenated
 from ps.torch.memory import crosses_bus
 from ps.torch.table import TableModule, TableOptions
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 
-
-def _eager(method: Method) -> Method:
-    """Keeps `torch.compile` from tracing into the client."""
-    return cast(Method, torch.compiler.disable(method))  # type: ignore[no-untyped-call]
+def check_pool(pool: object, place: str = "") -> None:
+    if pool not in POOLS:
+        raise InvalidError(f"{place}pool must be worker or shards, not {pool!r}")
 
 
 def _sends_distinct(table: TableModule) -> bool:
     """Says whether to send each id's row to the device once, and add up its gradients there."""
-    gradient = gradient_of(table.handle)
+    gradient = table._gradient
     return crosses_bus(table.handle.device) and (gradient is None or gradient.adds_duplicates)
 
 
@@ -37,10 +35,11 @@ class Embedding(TableModule):
     with no optimizer. The other options are those of `Client.create_table`.
     """
 
-    @_eager
+    @eager
     def forward(self, input: Tensor) -> Tensor:
         return run([self._lookup(input)])[0]
 
+    @eager
     def prefetch(self, input: Tensor, *, with_step: bool = False) -> None:
         """Fetches rows for a later forward pass on the same ids.
 
@@ -50,21 +49,43 @@ class Embedding(TableModule):
         prefetch_rows([self._lookup(input)], with_step=with_step)
 
     def _lookup(self, input: object) -> Lookup:
-        ids = integers(input, self.name)
+        ids = read_ids(input, self.name)
         shape, bags = (*ids.shape, self.dim), unchecked_bags(ids.reshape(-1))
-        if self.padding_idx is not None:
-            bags = bags.keeping(bags.ids != self.padding_idx)
-        if not _sends_distinct(self):
-            return Lookup(self, bags, finish=None if ids.ndim == 1 else lambda x: x.view(shape))
-        found, places = distinct(bags.ids)
-        rows = np.full(ids.size, len(found))  # The padding reads the one empty bag, at the end.
-        rows[bags.sizes > 0] = places
+        reads_padding = self._reads_padding()
+        if not reads_padding:
+            bags = self._without_padding(bags)
 
-        def spread(sent: Tensor) -> Tensor:
-            return nn.functional.embedding(torch.from_numpy(rows).to(sent.device), sent).view(shape)
+        def shaped(rows: Tensor) -> Tensor:
+            return _nested_like(input, rows.view(shape)) if is_nested(input) else rows.view(shape)
 
-        bounds = np.append(np.arange(len(found) + 1), len(found))
-        return Lookup(self, unchecked_bags(found, bounds), finish=spread)
+        if _sends_distinct(self):
+            found, places = distinct(bags.ids)
+            rows = np.full(ids.size, len(found))  # The padding reads the one empty bag, at the end.
+            rows[bags.sizes > 0] = places
+
+            def spread(sent: Tensor) -> Tensor:
+                return shaped(nn.functional.embedding(torch.from_numpy(rows).to(sent.device), sent))
+
+            bags = unchecked_bags(found, np.append(np.arange(len(found) + 1), len(found)))
+            finish: Callable[[Tensor], Tensor] | None = spread
+        else:
+            finish = None if ids.ndim == 1 and not is_nested(input) else shaped
+        return Lookup(
+            self, bags, None, finish, self._without_padding(bags) if reads_padding else None
+        )
+
+    def _reads_padding(self) -> bool:
+        """Says whether the padding reads a stored row, as that of `nn.Embedding` need not be 0."""
+        if self.num_embeddings is None or self.padding_idx is None or self._reader is None:
+            return False
+        return self._reader.has_row(self.name, self.padding_idx)
+
+    def _without_padding(self, bags: Bags) -> Bags:
+        return bags if self.padding_idx is None else bags.keeping(bags.ids != self.padding_idx)
+
+
+def _nested_like(nested: Any, values: Tensor) -> Tensor:
+    return torch.nested.nested_tensor_from_jagged(values, nested.offsets().to(values.device))
 
 
 class EmbeddingBag(TableModule):
@@ -92,18 +113,18 @@ class EmbeddingBag(TableModule):
         super().__init__(name, dim, padding_idx=padding_idx, freeze=freeze, **options)
         if mode not in MODES:
             raise InvalidError(f"table {name!r}: mode must be sum, mean or max, not {mode!r}")
-        if pool not in POOLS:
-            raise InvalidError(f"table {name!r}: pool must be worker or shards, not {pool!r}")
+        check_pool(pool, f"table {name!r}: ")
         self.mode = mode
         self.pool = pool
         self.include_last_offset = include_last_offset
 
-    @_eager
+    @eager
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         return run([self._lookup(input, offsets, per_sample_weights)])[0]
 
+    @eager
     def prefetch(
         self,
         input: Tensor,
@@ -187,8 +208,8 @@ class EmbeddingBagCollection(nn.Module):
         pool: str | None = None,
     ) -> None:
         super().__init__()
-        if pool is not None and pool not in POOLS:
-            raise InvalidError(f"pool must be worker or shards, not {pool!r}")
+        if pool is not None:
+            check_pool(pool)
         modules = list(tables.values() if isinstance(tables, Mapping) else tables)
         for module in modules:
             if not isinstance(module, Embedding | EmbeddingBag):
@@ -196,7 +217,8 @@ class EmbeddingBagCollection(nn.Module):
                     f"a collection holds ps.torch.EmbeddingBag and Embedding, not {module!r}"
                 )
         features = list(tables) if isinstance(tables, Mapping) else [m.name for m in modules]
-        self._features = dict(zip(features, modules, strict=True))
+        # It has places and not modules, because `nn.DataParallel` replaces those in its replicas.
+        self._features = {feature: place for place, feature in enumerate(features)}
         if len(self._features) < len(modules):
             raise InvalidError("a table is in the list twice: give a dict that names the features")
         for module in modules:
@@ -209,14 +231,20 @@ class EmbeddingBagCollection(nn.Module):
         if feature not in self._features:
             known = ", ".join(map(repr, self._features))
             raise InvalidError(f"the collection has no feature {feature!r}; it has {known}")
-        return self._features[feature]
+        return cast(Embedding | EmbeddingBag, self.tables._modules[str(self._features[feature])])
 
-    @_eager
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        # A pickle of the first release has the modules here.
+        self._features = {feature: place for place, feature in enumerate(self._features)}
+
+    @eager
     def forward(self, features: Mapping[str, Any], *, concat: bool = False) -> Any:
         if concat:
             return run_concatenated(self._lookups(features), list(features))
         return dict(zip(features, run(self._lookups(features)), strict=True))
 
+    @eager
     def prefetch(self, features: Mapping[str, Any], *, with_step: bool = False) -> None:
         """Works like `Embedding.prefetch`, for the features of a later forward pass."""
         prefetch_rows(self._lookups(features), with_step=with_step)
@@ -225,11 +253,7 @@ class EmbeddingBagCollection(nn.Module):
         lookups = []
         for feature, given in features.items():
             module = self[feature]
-            # A DataLoader's collation turns tuples into lists.
-            several = isinstance(given, tuple) or (
-                isinstance(given, list) and given and isinstance(given[0], Tensor)
-            )
-            arguments = given if several else (given,)
+            arguments = arguments_of(given)
             if not 1 <= len(arguments) <= (3 if isinstance(module, EmbeddingBag) else 1):
                 raise InvalidError(
                     f"feature {feature!r} has {len(arguments)} arguments: give ids, or for a bag"

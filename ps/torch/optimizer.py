@@ -1,32 +1,41 @@
 """The PyTorch optimizer that sends a model's gradients to the servers, which apply them."""
 
+import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ps.arrays import Floats
-from ps.bags import BagGradient
-from ps.errors import InvalidError
+from ps.client.declarations import Declaration
+from ps.errors import ConflictError, InvalidError
 from ps.optim import Optimizer as ServerOptimizer
 from ps.slices import GradientSlice
-from ps.torch.binding import attach, check_table, dense_of, load_dense, specs_of, tables_of
+from ps.torch.binding import as_tensor, attach, check_table, load_dense, specs_of
+from ps.torch.compiling import eager
 from ps.torch.declaring import declarations_of
-from ps.torch.gradient import NO_SCALER, TableGradient, by_table, gradient_of
+from ps.torch.gradient import GradientGroup, TableGradient, gradient_of
 from ps.torch.memory import host_floats
 from ps.torch.names import catalog_of
+from ps.torch.scaling import forget_scaler, unscale
 from ps.torch.selection import Key, assign_optimizers
+from ps.torch.state_dicts import check_optimizer_state, fill_optimizer_state, watch_loads
+from ps.torch.stock import watch_stock_optimizers
+from ps.torch.structure import check_origins, clash, dense_of, tables_of
+from ps.torch.table import TableModule
 
 if TYPE_CHECKING:
     from ps.client.client import Client
 
-# `_live_lock` guards this set of all the optimizers in the process.
-_live: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+# `_live_lock` guards these keys, which are all the optimizers in the process, oldest first.
+_live: "weakref.WeakKeyDictionary[Optimizer, None]" = weakref.WeakKeyDictionary()
 _live_lock = threading.Lock()
 
 
@@ -52,11 +61,6 @@ class Optimizer(torch.optim.Optimizer):
     `client.alter` can change, until a scheduler or the script sets the entry's "lr".
     """
 
-    _pushes_tables = True  # The hook in `ps.torch.gradient` tells ours from stock ones by this.
-    # This makes a GradScaler set `found_inf` on the optimizer, by which `step` detects and refuses
-    # it.
-    _step_supports_amp_scaling = True
-
     def __init__(
         self,
         client: "Client",
@@ -71,8 +75,11 @@ class Optimizer(torch.optim.Optimizer):
             raise InvalidError(
                 f"training needs a client from ps.connect, not {type(client).__name__}"
             )
-        rules = assign_optimizers(model, optimizer, overrides or {}, dense, parameters)
         tables = tables_of(model)
+        for table in tables:
+            _check_handle(table)
+        check_origins(tables)
+        rules = assign_optimizers(model, optimizer, overrides or {}, dense, parameters)
         self._client = client
         self._tables = [table for table in tables if table.handle in rules and not table.freeze]
         self._frozen = [table for table in tables if table.freeze]
@@ -88,7 +95,10 @@ class Optimizer(torch.optim.Optimizer):
             for rule in self._rules
         ]
         super().__init__(groups, {"lr": optimizer.lr})
-        self.register_load_state_dict_pre_hook(_warn_of_state)
+        self.register_load_state_dict_pre_hook(check_optimizer_state)
+        self.register_load_state_dict_post_hook(fill_optimizer_state)
+        fill_optimizer_state(self)
+        self._expects_restore = False  # Other workers may yet repeat this one's `ps.torch.load`.
         self._clashing_name: str | None = None
         self._scheduled: set[int] = set()  # The groups whose rate the script has taken over.
         self._overridden: dict[str, float] = {}  # The servers' rates that it has warned of.
@@ -110,14 +120,39 @@ class Optimizer(torch.optim.Optimizer):
         # Nothing can be refused from here on, so the model may be changed.
         self._reader = attach(client, tables, self._dense.values())
         self._reader.missing = missing
-        self._gradients = [
-            gradient_of(table.handle) or TableGradient(table.name, table.handle)
-            for table in self._tables
-        ]
+        for table in self._tables:
+            table._gradient = gradient_of(table.handle) or TableGradient(table.name, table.handle)
+        self._gradients = [cast(TableGradient, table._gradient) for table in self._tables]
+        self._gradient_group = GradientGroup(self._gradients, local_layers=not self._dense)
+        watch_stock_optimizers(Optimizer)
+        watch_loads(model)
         load_dense(self._reader, self._dense, values)
         self._follow_rules()
-        catalog.after_restore(self._catch_up)
+        catalog.after_restore(self._after_restore)
         self._flag_name_clashes()
+        self._hand_over(tables, created=claimed - specs.keys())
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Has a GradScaler call `step` even to skip it, which a synchronous round needs.
+
+        Only the scaler is told so. Lightning would take it to mean that the gradients cannot be
+        unscaled beforehand, and refuse to clip them.
+        """
+        return isinstance(sys._getframe(1).f_locals.get("self"), torch.amp.GradScaler)
+
+    def _hand_over(self, tables: list[TableModule], created: set[str]) -> None:
+        """Frees the weights that the tables were converted from, and warns of half a model."""
+        for table in tables:
+            step = table._layers_step
+            if step is not None and self._reader.warn_if_other_step(table.name, step, created):
+                break
+        for table in tables:
+            table._note_layers()
+            if table._rows_released and table.name in created:
+                self._reader.doubts["rows"] = partial(_warn_of_new_rows, table.name)
+            if table.num_embeddings is not None and table._options.pop("rows", None):
+                table._rows_released = True
 
     def _flag_name_clashes(self) -> None:
         """Tells older optimizers on this client if one of their names now has a second parameter.
@@ -128,14 +163,24 @@ class Optimizer(torch.optim.Optimizer):
             for other in _live:
                 if other._client is self._client:
                     taken = (n for n, p in self._dense.items() if other._dense.get(n, p) is not p)
-                    other._clashing_name = next(taken, other._clashing_name)
-            _live.add(self)
+                    theirs = {table.name: table._origin for table in other._tables}
+                    tables = (t.name for t in self._tables if clash(t._origin, theirs.get(t.name)))
+                    other._clashing_name = next(chain(taken, tables), other._clashing_name)
+            _live[self] = None
 
+    @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Pushes every gradient and pulls the dense parameters, in one round trip.
 
         With no gradient at all it still takes part in a synchronous round.
         """
+        try:
+            return self._step(closure)
+        except BaseException:
+            forget_scaler(self)
+            raise
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         self._check_usable()
         self._warn_of_misuse()
         self._thread = threading.get_ident()
@@ -143,15 +188,14 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        gradients: dict[str, Any] = {
-            name: BagGradient(*part) for name, part in by_table(self._gradients).items()
-        }
         live = {n: p for n, p in self._dense.items() if p.requires_grad or p.grad is not None}
-        for name, parameter in live.items():
-            if (grad := parameter.grad) is not None:
-                gradients[name] = _to_pushable(grad)
-        names = self._reader.names
-        if restored := names.restored(self._dense):
+        gradients: dict[str, Any] = {}
+        if unscale(self, self._gradient_group, live.values()):
+            gradients |= self._gradient_group.to_push()
+            gradients |= {n: _to_pushable(p.grad) for n, p in live.items() if p.grad is not None}
+        names, expected = self._reader.names, self._expects_restore
+        changed = self._changed_here(live)
+        if restored := [] if expected else names.restored(self._dense):
             gradients, live = {}, live | {name: self._dense[name] for name in restored}
         rates = self._rates(gradients)
         reply = self._reader.step(
@@ -161,8 +205,8 @@ class Optimizer(torch.optim.Optimizer):
         )
         for gradient in self._gradients:
             gradient.mark_pushed()
-        changed = [name for name, p in live.items() if p._version != self._reader.versions[name]]
-        late = names.restored(self._dense)
+        self._expects_restore = False
+        late = [] if expected else names.restored(self._dense)
         load_dense(self._reader, live, reply)
         self._catch_up()  # The reply lacks the parameters that are not being trained.
         if restored or (late and gradients):
@@ -172,17 +216,19 @@ class Optimizer(torch.optim.Optimizer):
                 f" weights before that; they {fate}. To go on exactly, call"
                 " ps.torch.bind(client, model) on each worker after a restore",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=5,
             )
         if changed:
             warnings.warn(
                 f"a change made to {changed[0]!r} in this process was replaced by the servers'"
-                " value: make it before creating the optimizer, or with client.assign",
+                " value: make it before creating the optimizer, with client.assign, or with"
+                " ps.torch.load",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=5,
             )
         return loss
 
+    @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
         for gradient in self._gradients:
             gradient.clear()
@@ -200,6 +246,15 @@ class Optimizer(torch.optim.Optimizer):
                 " or make a second ps.torch.Optimizer with parameters="
             )
         super().add_param_group(param_group)
+
+    def _changed_here(self, live: Mapping[str, Tensor]) -> list[str]:
+        """Returns the parameters that have been written to, and now differ from the servers'."""
+        written = [name for name, p in live.items() if p._version != self._reader.versions[name]]
+        if not written:
+            return []
+        self._reader.names.check(written)
+        served = self._client.pull_many(dict.fromkeys(written))
+        return [n for n in written if not torch.equal(as_tensor(served[n]).to(live[n]), live[n])]
 
     def _rates(self, names: Iterable[str]) -> dict[str, float] | None:
         """Returns, by name, the rates that a scheduler or the script has set."""
@@ -222,7 +277,7 @@ class Optimizer(torch.optim.Optimizer):
                     f" script sets param_groups[{index}]['lr'], which replaces it: change the"
                     " rate there",
                     RuntimeWarning,
-                    stacklevel=4,
+                    stacklevel=6,
                 )
         return rates or None
 
@@ -232,6 +287,25 @@ class Optimizer(torch.optim.Optimizer):
         for gradient in self._gradients:
             if (entry := entries.get(gradient.name)) and (rule := entry.spec.optimizer):
                 gradient.adds_duplicates = rule.slice_dedup == "sum"
+
+    def _keep_rules(self) -> None:
+        """Gives the shards this optimizer's rules again, where a restore has brought others."""
+        catalog = self._client._catalog
+        wanted = [
+            Declaration(replace(catalog.entries[name].spec, optimizer=self._rules[i], dormant=None))
+            for name, i in self._group.items()
+            if name in catalog.entries and catalog.entries[name].spec.optimizer != self._rules[i]
+        ]
+        if wanted:
+            try:
+                catalog.declare(wanted, "update")
+            except ConflictError:  # The saved state means nothing to these rules.
+                catalog.declare(wanted, "reset")
+            self._follow_rules()
+
+    def _after_restore(self) -> None:
+        self._reader.just_restored = True
+        self._catch_up()
 
     def _catch_up(self) -> None:
         """Gives the model the servers' rules and restored values, if it is safe to change it now.
@@ -246,15 +320,16 @@ class Optimizer(torch.optim.Optimizer):
             load_dense(self._reader, dense, self._client.pull_many(dict.fromkeys(dense)))
 
     def _check_usable(self) -> None:
-        if hasattr(self, "found_inf"):
-            del self.found_inf  # The scaler would have removed these if this step had returned.
-            vars(self).pop("grad_scale", None)
-            raise InvalidError(NO_SCALER)
         for table, gradient in zip(self._tables, self._gradients, strict=True):
-            if gradient_of(table.handle) is not gradient:
+            _check_handle(table)
+            # FSDP leaves a stand-in in the handle's place until it shards the model again.
+            if table._gradient is not gradient or not (
+                gradient.sharded or table.handle is gradient.handle
+            ):
                 raise InvalidError(
                     f"table {table.name!r} was bound elsewhere, or its parameters replaced, after"
-                    " this optimizer was made: bind a copy.deepcopy of the model instead"
+                    " this optimizer was made: make it after FSDP or to_empty, and bind only a"
+                    " copy.deepcopy of the model"
                 )
 
     def _warn_of_misuse(self) -> None:
@@ -270,26 +345,43 @@ class Optimizer(torch.optim.Optimizer):
             problems.append(
                 f"two models on this client have a parameter {name!r}, so they train one value:"
                 " unless they are replicas, put both in one nn.ModuleDict and give that to each"
-                " optimizer, with parameters="
+                " optimizer, with parameters=; convert them together, or each with a prefix="
             )
+        if problem := self._gradient_group.replicas.mismatch(
+            self._client.mode, self._client.workers
+        ):
+            problems.append(problem)
         for problem in problems:
-            warnings.warn(problem, RuntimeWarning, stacklevel=4)
+            warnings.warn(problem, RuntimeWarning, stacklevel=6)
 
 
-def served_parameters() -> set[Tensor]:
-    """Returns the dense parameters that some optimizer in this process trains on the servers."""
+def live_optimizers() -> list[Optimizer]:
     with _live_lock:
-        return {parameter for optimizer in _live for parameter in optimizer._dense.values()}
+        return list(_live)
 
 
-def _warn_of_state(_: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
-    if state_dict.get("state"):
-        warnings.warn(
-            "only the rates are taken from this state_dict: the servers keep their own optimizer"
-            " state, which client.save and restore= carry over",
-            RuntimeWarning,
-            stacklevel=3,
+def _check_handle(table: TableModule) -> None:
+    """Refuses the tools that would clear a table's gradient before every step."""
+    handle = table._parameters.get("handle")
+    if hasattr(handle, "_in_backward_optimizers"):
+        raise InvalidError(
+            f"table {table.name!r} has an optimizer in its backward pass: leave that out, and give"
+            " the rule to ps.torch.Optimizer"
         )
+    if handle is None or hasattr(handle, "_fsdp_flattened"):
+        raise InvalidError(
+            f"FullyShardedDataParallel has taken over table {table.name!r}: list the tables in its"
+            " ignored_modules, or use fully_shard"
+        )
+
+
+def _warn_of_new_rows(name: str) -> None:
+    warnings.warn(
+        f"table {name!r} has started from initial rows, because the weights that it was converted"
+        " from went to an earlier table: bring the model over with ps.torch.save and ps.torch.load",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 def _to_pushable(grad: Tensor) -> Floats | GradientSlice:

@@ -1,23 +1,37 @@
 """Pulls rows for all the table modules of one bound model, and keeps the prefetched ones."""
 
 import contextlib
+import enum
 import threading
+import warnings
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, Self
 
 from ps.arrays import Floats
 from ps.bags import Features
 from ps.errors import ConflictError, InvalidError, NotFoundError
 from ps.protocol.catalog import Entry
+from ps.storage.checkpoint.saved import SavedModel
 from ps.torch.fetch import Fetch, RowRequest
-from ps.torch.names import BoundNames
+from ps.torch.names import BoundNames, catalog_of
+from ps.torch.recompute import KeptRows
 
 PullArguments = dict[str, Features | None]
 
+UNKNOWN_STEP = -1
 _MAX_PREFETCHES = 16  # This bounds the memory of prefetches that no forward pass claims.
+
+
+class Change(enum.Enum):
+    """What a call of `load_state_dict` does to a model's dense layers."""
+
+    NONE = enum.auto()
+    IN_PLACE = enum.auto()  # The dict is the model's own, and has been filled with other values.
+    OTHER = enum.auto()
 
 
 class ParameterProvider(Protocol):
@@ -42,8 +56,7 @@ class _Prefetch:
     entries: Mapping[str, Entry]  # The catalog as it was known when the rows were asked for.
 
     def serves(self, requests: Sequence[RowRequest]) -> bool:
-        same = self.sent and len(requests) == len(self.fetches)
-        return same and all(map(Fetch.serves, self.fetches, requests))
+        return self.sent and Fetch.all_serve(self.fetches, requests)
 
 
 class RowReader:
@@ -60,23 +73,95 @@ class RowReader:
         # `_lock` guards this queue, and the fields of its entries.
         self._prefetches: deque[_Prefetch] = deque(maxlen=_MAX_PREFETCHES)
         self._lock = threading.Lock()
+        # These checks run before the next lookup, and again until they no longer raise.
+        self.doubts: dict[str, Callable[[], None]] = {}
+        self.warned_of_load: object = None  # The last call of `load_state_dict` that has warned.
+        self.load_change: tuple[object, Change] = None, Change.OTHER  # The last call, and its kind.
+        self.just_restored = False  # Nothing has been pushed since a restore.
+        self._kept = KeptRows()
+        self._has_row: dict[tuple[str, int], bool] = {}
+        self._pushes = [0]  # The steps that have trained its tables. Copies see the same list.
+        self._copied_at: int | None = None  # In a copy, this is how many there had been.
+        self._steps: tuple[object, dict[str, int]] = None, {}
 
     def __deepcopy__(self, memo: object) -> Self:
         """Lets a copy of a model read the same rows, with prefetches of its own."""
         copy = type(self)(self.client, self.source)
         copy.names.bound.update(self.names.bound)
+        copy.doubts.update(self.doubts)
+        copy._pushes = self._pushes
+        copy._copied_at = self._pushes[0] if self._copied_at is None else self._copied_at
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         # It is pickled as None, because neither a connection nor its token belongs in a file.
         return type(None), ()
 
+    def start_afresh(self) -> None:
+        """Forgets what it knew of the model and the rows, because the two have just been bound."""
+        self.doubts.clear()
+        self._has_row.clear()
+        self._kept.clear()
+        if self._copied_at is not None:
+            self._pushes, self._copied_at = [0], None
+
+    def note_current(self) -> None:
+        """Records that the model's layers belong to the rows as they are now."""
+        if self._copied_at is not None:
+            self._copied_at = self._pushes[0]
+
+    def step_of(self, name: str, call: object) -> int:
+        """Returns a table's step count, or `UNKNOWN_STEP`. It asks once for each `call` object."""
+        if self._steps[0] is not call:
+            catalog, client = catalog_of(self.client), self.client
+            saved = client._steps() if isinstance(client, SavedModel) else {}
+            self._steps = call, catalog.steps() if catalog else saved
+        return self._steps[1].get(name, UNKNOWN_STEP)
+
+    def warn_if_other_step(self, name: str, step: int, call: object) -> bool:
+        """Warns if a table is known not to be at the layers' step, and returns whether it did."""
+        if step == UNKNOWN_STEP or (now := self.step_of(name, call)) in (step, UNKNOWN_STEP):
+            return False
+        _warn_of_half(f"belong to step {step} of table {name!r}, but its rows are at step {now}")
+        return True
+
+    def warn_if_trained(self, name: str, call: object) -> bool:
+        """Does the same for layers of an unknown step. After a restore they are taken to fit."""
+        if self.just_restored or (now := self.step_of(name, call)) <= 0:
+            return False
+        _warn_of_half(f"are being replaced, but the rows of table {name!r} stay at step {now}")
+        return True
+
+    def has_row(self, name: str, id_: int) -> bool:
+        """Says whether the id had a stored row when this was first asked after binding."""
+        if (name, id_) not in self._has_row:
+            self.create_missing([name])
+            self._has_row[name, id_] = bool(self.client.contains(name, [id_])[0])  # type: ignore[attr-defined]
+        return self._has_row[name, id_]
+
     def fetch(self, requests: Sequence[RowRequest]) -> list[Fetch]:
         """Returns a finished fetch for each request, from a matching prefetch or a new pull."""
-        self._create_missing(requests)
         names = [request.name for request in requests]
+        self.create_missing(names)
+        if self.doubts or self._copied_at is not None:
+            self._settle_doubts(names[0])
         with self._checking(names):
-            return self._fetch(requests, names)
+            pull = partial(self._fetch, requests, names)
+            return self._kept.fetch(requests, pull)
+
+    def _settle_doubts(self, name: str) -> None:
+        for key, check in list(self.doubts.items()):
+            check()
+            self.doubts.pop(key, None)
+        if self._copied_at not in (None, self._pushes[0]):
+            self.start_afresh()
+            warnings.warn(
+                f"this copy of a model reads the live rows of {name!r}, which have been trained"
+                " since it was made. To keep a model as it is, use ps.torch.save or materialize; to"
+                " average one, give the optimizer ema= and bind the copy with source='ema'",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _fetch(self, requests: Sequence[RowRequest], names: list[str]) -> list[Fetch]:
         with self._lock:
@@ -102,7 +187,7 @@ class RowReader:
         pull_async = getattr(self.client, "pull_async", None)
         if pull_async is None or self.source != "weights":
             return  # The forward pass will read the rows itself.
-        self._create_missing(requests)
+        self.create_missing(request.name for request in requests)
         fetches, entries = [Fetch(request) for request in requests], self.names.entries
         with self._checking([request.name for request in requests]):
             if with_step:
@@ -130,6 +215,9 @@ class RowReader:
         entries = self.names.entries
         with self._checking([*pushed, *pulled, *wanted]):
             reply = exchange(wanted)
+        self._kept.clear()
+        self._pushes[0] += bool(pushed)
+        self.just_restored = False
         with self._lock:
             for entry in list(self._prefetches):
                 if entry in waiting:
@@ -150,12 +238,21 @@ class RowReader:
             self.names.check(names, refused=True)
             raise
 
-    def _create_missing(self, requests: Sequence[RowRequest]) -> None:
-        for request in requests if self.missing else ():
-            if (create := self.missing.get(request.name)) is not None:
+    def create_missing(self, names: Iterable[str]) -> None:
+        for name in names if self.missing else ():
+            if (create := self.missing.get(name)) is not None:
                 create()
-                self.names.note([request.name])
-                self.missing.pop(request.name, None)
+                self.names.note([name])
+                self.missing.pop(name, None)
+
+
+def _warn_of_half(what: str) -> None:
+    warnings.warn(
+        f"the model's dense layers {what}, because a state_dict holds no rows. Use ps.torch.save"
+        " and ps.torch.load, or the integration in ps.torch.lightning or ps.torch.accelerate",
+        RuntimeWarning,
+        stacklevel=3,
+    )
 
 
 def _pull_arguments(fetches: Sequence[Fetch]) -> PullArguments:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ps.errors import InvalidError
 from ps.optim import Optimizer as ServerOptimizer
-from ps.torch.binding import dense_of, named_parameters, tables_of
+from ps.torch.structure import dense_of, named_parameters, tables_of
 
 Key = str | nn.Module | Tensor
 _STOCK_TABLES = (nn.Embedding, nn.EmbeddingBag)
@@ -37,6 +37,7 @@ def assign_optimizers(
         keys = [parameters] if isinstance(parameters, str | nn.Module | Tensor) else parameters
         wanted = set().union(*(_selected(model, key, "parameters") for key in keys))
         chosen = [parameter for parameter in chosen if parameter in wanted]
+    chosen = list(dict.fromkeys(chosen))
     if not chosen:
         raise InvalidError(
             "there is nothing to put on the servers: the model needs a ps.torch table,"

@@ -162,3 +162,28 @@ def test_a_release_reads_a_checkpoint_unless_it_uses_something_new(ask, tmp_path
         client.save(tmp_path / "new")
     with pytest.raises(ps.Error, match="format version 2, newer than"):
         ask(f"ps.load({str(tmp_path / 'new')!r})")
+
+
+PICKLER = """
+import sys, torch, ps.torch
+shared = ps.torch.Embedding("t", 2, init=ps.Constant(1.0))
+tables = ps.torch.EmbeddingBagCollection({"b": ps.torch.EmbeddingBag("u", 2), "a": shared})
+torch.save((tables, tables.state_dict()), sys.argv[1])
+"""
+
+
+def test_a_model_that_a_release_pickled_trains_here(release, tmp_path):
+    import torch
+
+    import ps.torch
+
+    environment = os.environ | {"PYTHONPATH": str(release)}
+    command = [sys.executable, "-c", PICKLER, tmp_path / "model.pt"]
+    subprocess.run(command, cwd=release, env=environment, check=True)
+    tables, state = torch.load(tmp_path / "model.pt", weights_only=False)
+    tables.load_state_dict(state)
+    with LocalCluster(1) as cluster, cluster.connect() as client:
+        optimizer = ps.torch.Optimizer(client, tables, ps.Sgd(0.25))
+        tables({"a": torch.tensor([7])})["a"].sum().backward()
+        optimizer.step()
+        assert client.pull("t", [7]).tolist() == [[0.75, 0.75]]

@@ -231,3 +231,43 @@ def test_bad_inputs_are_refused(client):
             bag(*arguments)
     with pytest.raises(ps.InvalidError, match="needs mode='sum'"):
         bind(client, EmbeddingBag("t", 2))(ids, [0], torch.ones(4))
+
+
+def jagged(*rows):
+    return torch.nested.nested_tensor([torch.tensor(row) for row in rows], layout=torch.jagged)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted"])
+def test_a_bag_takes_nested_tensors(client, mode):
+    twin = nn.EmbeddingBag(6, 3, mode=mode.replace("weighted", "sum"), padding_idx=2)
+    ids = jagged([1, 2, 3], [1])
+    weights = ids * 0.5 if mode == "weighted" else None
+    ours = EmbeddingBag.from_pretrained("t", twin, freeze=False)
+    Optimizer(client, ours, ps.Sgd())
+    for module in (ours, ps.torch.materialize(ours, client)):
+        torch.testing.assert_close(module(ids, None, weights), twin(ids, None, weights))
+
+
+def test_an_embedding_takes_a_nested_tensor(client):
+    twin, ids = nn.Embedding(6, 3), jagged([1, 2, 3], [1])
+    ours = Embedding.from_pretrained("t", twin)
+    Optimizer(client, ours, ps.Sgd())
+    assert not (ours(ids) - twin(ids)).values().any()
+    with pytest.raises(ps.InvalidError, match="jagged, and be"):
+        ours(torch.nested.nested_tensor([torch.tensor([1]), torch.tensor([1, 2])]))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted"])
+def test_ids_after_the_last_offset_belong_to_no_bag(client, mode):
+    twin = nn.EmbeddingBag(6, 3, mode=mode.replace("weighted", "sum"), include_last_offset=True)
+    ours = EmbeddingBag.from_pretrained("t", twin, freeze=False)
+    optimizer = Optimizer(client, ours, ps.Sgd(1.0))
+    ids, offsets = torch.tensor([1, 3, 2, 0, 99]), torch.tensor([0, 2, 3])
+    weights = torch.rand(5, requires_grad=True) if mode == "weighted" else None
+    output = ours(ids, offsets, weights)
+    expected = twin(ids[:3], offsets, None if weights is None else weights[:3])
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(ps.torch.materialize(ours, client)(ids, offsets, weights), expected)
+    output.sum().backward()
+    optimizer.step()
+    assert not client.contains("t", [99]) and (weights is None or not weights.grad[3:].any())

@@ -1,6 +1,5 @@
 """`ps.torch.Optimizer` and clipping, against PyTorch's optimizers."""
 
-import operator
 from contextlib import nullcontext
 
 import numpy as np
@@ -11,25 +10,7 @@ from torch.optim import lr_scheduler
 
 import ps
 from ps.torch import Embedding, Optimizer, clip_grad_norm_
-from tests.torch.twins import DeepFM, assert_same, batch, loss_of, on_servers, requests, train
-
-
-@pytest.fixture
-def twin():
-    return DeepFM()
-
-
-@pytest.fixture
-def model(twin):
-    return on_servers(twin)
-
-
-@pytest.fixture
-def pairs(client, model, twin):
-    return [
-        (model, Optimizer(client, model, ps.Sgd(0.5))),
-        (twin, torch.optim.SGD(twin.parameters(), 0.5)),
-    ]
+from tests.torch.twins import assert_same, batch, loss_of, requests, train
 
 
 @pytest.mark.parametrize(
@@ -111,25 +92,6 @@ def test_clipping(client, model, twin, pairs, order, limit):
         optimizer.step()
     torch.testing.assert_close(*norms)
     assert_same(client, model, twin, atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
-        lambda model: nn.utils.clip_grad_value_(model.parameters(), 1.0),
-        lambda model: [grad.data.div_(2) for grad in grads(model)],
-        lambda model: [grad.data.clamp_(-1, 1) for grad in grads(model)],
-        lambda model: [operator.imul(grad, 2) for grad in grads(model)],
-        lambda model: [operator.itruediv(grad, 2) for grad in grads(model)],
-        lambda model: torch._foreach_mul_(grads(model), 2),
-    ],
-)
-def test_a_change_to_grad_warns_that_it_misses_the_tables(client, model, change):
-    Optimizer(client, model, ps.Sgd(0.5))
-    loss_of(model, *batch(0)).backward()
-    with pytest.warns(RuntimeWarning, match="ps.torch.clip_grad_norm_"):
-        change(model)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -356,21 +318,6 @@ def test_a_local_change_that_gets_lost_is_reported(client, model):
     nn.init.ones_(model.bias)
     with pytest.warns(RuntimeWarning, match="'bias'"):
         optimizer.step()
-
-
-@pytest.mark.parametrize("stepped", ["ours", "dense only", "stock", "fused"])
-def test_a_grad_scaler_is_refused(client, model, twin, stepped):
-    optimizer = Optimizer(client, model, ps.Sgd(0.5))
-    stock = stock_sgd(model, fused=stepped == "fused")
-    scaler = torch.amp.GradScaler("cpu")
-    loss = model.bias.sum() if stepped == "dense only" else loss_of(model, *batch(0))
-    scaler.scale(loss).backward()
-    with pytest.raises(ps.InvalidError, match="bfloat16"):
-        scaler.step(stock if stepped in ("stock", "fused") else optimizer)
-    assert_same(client, model, twin, atol=0)
-    train(model, optimizer, 1)
-    train(twin, stock_sgd(twin), 1)
-    assert_same(client, model, twin)
 
 
 def test_bad_arguments_create_nothing(client, model):

@@ -30,6 +30,22 @@ class DeepFM(nn.Module):
         return self.bias + self.wide(ids).sum((1, 2)) + pairs + self.mlp(fields.flatten(1))[:, 0]
 
 
+class Normed(DeepFM):
+    """It has buffers, so that the shards cannot hold all of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(1))  # FSDP takes no scalar.
+        self.mlp.insert(1, nn.BatchNorm1d(16))
+
+
+def scores(model, step=99, size=32):
+    with torch.no_grad():
+        found = model.eval()(*batch(step, size)[:2])
+    model.train()
+    return found
+
+
 def on_servers(twin):
     """A copy of the model with each table replaced by ours, under the attribute's name."""
     model = copy.deepcopy(twin)

@@ -96,8 +96,8 @@ class SavedModel:
             return np.zeros(wanted.shape, np.bool_)
         return lookup(stored, wanted.reshape(-1))[1].reshape(wanted.shape)
 
-    def _step(self, name: str) -> int:
-        return self._checkpoint.record(name).step
+    def _steps(self) -> dict[str, int]:
+        return {name: one.step for name, one in self._checkpoint.manifest.state.parameters.items()}
 
     def _attachment(self) -> bytes:
         return read_attachment(self._checkpoint)
