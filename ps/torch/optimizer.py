@@ -24,6 +24,7 @@ from ps.torch.declaring import declarations_of
 from ps.torch.gradient import GradientGroup, TableGradient, gradient_of
 from ps.torch.memory import host_floats
 from ps.torch.names import catalog_of
+from ps.torch.rates import ScriptRates
 from ps.torch.scaling import forget_scaler, unscale
 from ps.torch.selection import Key, assign_optimizers
 from ps.torch.state_dicts import check_optimizer_state, fill_optimizer_state, watch_loads
@@ -100,8 +101,7 @@ class Optimizer(torch.optim.Optimizer):
         fill_optimizer_state(self)
         self._expects_restore = False  # Other workers may yet repeat this one's `ps.torch.load`.
         self._clashing_name: str | None = None
-        self._scheduled: set[int] = set()  # The groups whose rate the script has taken over.
-        self._overridden: dict[str, float] = {}  # The servers' rates that it has warned of.
+        self._rates = ScriptRates(self._rules, self._group)
         self._thread = threading.get_ident()  # The thread that trains the model.
 
         specs = specs_of(client)
@@ -197,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
         changed = self._changed_here(live)
         if restored := [] if expected else names.restored(self._dense):
             gradients, live = {}, live | {name: self._dense[name] for name in restored}
-        rates = self._rates(gradients)
+        rates = self._rates.for_push(gradients, self.param_groups, names.entries)
         reply = self._reader.step(
             gradients,
             live,
@@ -255,31 +255,6 @@ class Optimizer(torch.optim.Optimizer):
         self._reader.names.check(written)
         served = self._client.pull_many(dict.fromkeys(written))
         return [n for n in written if not torch.equal(as_tensor(served[n]).to(live[n]), live[n])]
-
-    def _rates(self, names: Iterable[str]) -> dict[str, float] | None:
-        """Returns, by name, the rates that a scheduler or the script has set."""
-        for index, (group, rule) in enumerate(zip(self.param_groups, self._rules, strict=True)):
-            if "initial_lr" in group or float(group["lr"]) != rule.lr:  # A scheduler adds that key.
-                self._scheduled.add(index)
-        rates, entries = {}, self._reader.names.entries
-        for name in names if self._scheduled else ():
-            if (index := self._group[name]) not in self._scheduled:
-                continue
-            rate, declared = float(self.param_groups[index]["lr"]), self._rules[index].lr
-            current = entries[name].spec.optimizer if name in entries else None
-            served = current.lr if current else declared
-            if not rate == declared == served:
-                rates[name] = rate
-            if served not in (declared, rate, self._overridden.get(name)):
-                self._overridden[name] = served
-                warnings.warn(
-                    f"the rate of {name!r} was altered to {served} on the servers, but this"
-                    f" script sets param_groups[{index}]['lr'], which replaces it: change the"
-                    " rate there",
-                    RuntimeWarning,
-                    stacklevel=6,
-                )
-        return rates or None
 
     def _follow_rules(self) -> None:
         """Tells the tables how the servers' rules, which may have been altered, take duplicates."""
