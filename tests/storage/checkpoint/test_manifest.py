@@ -166,9 +166,9 @@ def test_a_path_with_no_checkpoint_says_what_is_there(top):
 def test_a_newer_manifest_is_refused_by_name(top):
     save(top, "a", [ONE])
     top.write(
-        "manifest.json", [top.read("manifest.json").replace(b'"version": 1', b'"version": 3')]
+        "manifest.json", [top.read("manifest.json").replace(b'"version": 1', b'"version": 4')]
     )
-    with pytest.raises(StorageError, match=r"manifest\.json has format version 3.*upgrade"):
+    with pytest.raises(StorageError, match=r"manifest\.json has format version 4.*upgrade"):
         Checkpoint.open(top.path)
 
 
