@@ -18,7 +18,7 @@ class ConflictError(InvalidError):
 
 
 class AuthError(Error):
-    """The token or a certificate is missing or wrong."""
+    """The token or a certificate is missing or wrong, or the token allows only reading."""
 
 
 class WrongTokenError(AuthError):

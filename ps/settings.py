@@ -16,6 +16,7 @@ class Settings:
 
     state_dir: str
     token: str = field(repr=False)
+    read_token: str | None = field(default=None, repr=False)
     # This is random for each launch. It tells a restarted process from one of a second cluster.
     run: str
     durability: str = "log"

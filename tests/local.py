@@ -17,11 +17,13 @@ class LocalCluster:
         self._temporary = None if state_dir else tempfile.mkdtemp(prefix="shardwell-test-")
         self._device, self._count = device, shards
         self.token = settings.pop("token", None) or tokens.new_token()
+        self.read_token = tokens.new_token()
         if settings.get("restore"):
             settings["restore"] = str(settings["restore"])
         self.settings = Settings(
             state_dir=str(state_dir or self._temporary),
             token=self.token,
+            read_token=self.read_token,
             run=secrets.token_hex(16),
             **settings,
         )

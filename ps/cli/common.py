@@ -57,7 +57,7 @@ def connect(
             raise InvalidError("name the cluster with --address, --state-dir or SHARDWELL_ADDRESS")
         return ps.connect(address, mode="async", timeout=timeout, namespace=namespace)
     found = up_files.read(state_dir)
-    token = up_files.read_token(state_dir)
+    token = up_files.token(state_dir)
     return ps.connect(
         found.address,
         mode="async",

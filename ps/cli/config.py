@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 from ps.cluster.launcher import launch
 from ps.errors import InvalidError
 from ps.tls import Tls
-from ps.transport.security.tokens import check_token
+from ps.transport.security.tokens import token_in
 
 if TYPE_CHECKING:
     import yaml
 
-_PATHS = ("state_dir", "restore", "checkpoint_root", "checkpoint_dir", "token_file")
+_TOKEN_FILES = {"token_file": "token", "read_token_file": "read_token"}
+_PATHS = ("state_dir", "restore", "checkpoint_root", "checkpoint_dir", *_TOKEN_FILES)
 _TLS_PATHS = ("ca", "cert", "key")
 _TLS_KEYS = (*_TLS_PATHS, "mutual", "server_name")
 _NUMBERS = {
@@ -25,17 +26,15 @@ _VARIABLE = re.compile(r"\$\{\w+\}|^\$\w+(/|$)")
 def read_config(path: Path) -> dict[str, Any]:
     """Returns the file's options as arguments for `ps.launch`.
 
-    Relative paths start at the file's own folder. `token_file` names a file with the token.
+    Relative paths start at the file's own folder. `token_file` and `read_token_file` name files
+    with the tokens.
     """
     options = _resolve_paths(_load(path), _PATHS, path)
-    if (token_file := options.pop("token_file", None)) is not None:
-        if "token" in options:
-            raise InvalidError(f"{path} has both token and token_file; keep one")
-        try:
-            text = Path(token_file).expanduser().read_text("utf-8-sig", "replace")
-            options["token"] = check_token(text.strip())
-        except (OSError, TypeError, ValueError) as error:
-            raise InvalidError(f"cannot read the token_file of {path}: {error}") from None
+    for key, option in _TOKEN_FILES.items():
+        if (token_file := options.pop(key, None)) is not None:
+            if option in options:
+                raise InvalidError(f"{path} has both {option} and {key}; keep one")
+            options[option] = token_in(token_file, f"the {key} of {path}")
     if (tls := options.get("tls")) is not None:
         if not isinstance(tls, dict) or any(key not in _TLS_KEYS for key in tls):
             raise InvalidError(f"tls in {path} takes only the keys {', '.join(_TLS_KEYS)}")

@@ -58,6 +58,7 @@ def up(
         "shards": launch_config.shards,
         "state_dir": launch_config.settings.state_dir,
         "token_file": str(Path(launch_config.settings.state_dir, up_files.TOKEN)),
+        "read_token_file": str(Path(launch_config.settings.state_dir, up_files.READ_TOKEN)),
         "pid": supervisor.process.pid,
     }
     try:

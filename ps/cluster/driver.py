@@ -57,11 +57,16 @@ def _start_exporter(config: LaunchConfig, actor_pool: ActorPool) -> str | None:
     """Starts the metrics server if one was asked for, and returns its address."""
     if config.metrics_port is None:
         return None
-    from ps.cluster.exporter import Exporter
+    from ps.cluster.metrics import exposition
+    from ps.node.exporter import Exporter
 
     settings = config.settings
     return Exporter(
-        actor_pool.status, actor_pool.host, config.metrics_port, settings.token, settings.tls
+        lambda: exposition(actor_pool.status()),
+        actor_pool.host,
+        config.metrics_port,
+        [settings.token, str(settings.read_token)],
+        settings.tls,
     ).address
 
 

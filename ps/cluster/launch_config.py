@@ -123,9 +123,11 @@ def _settings(options: Mapping[str, Any], *, local: bool) -> Settings:
     if every is not None and periodic is None and given is None:
         raise InvalidError("checkpoint_every needs a checkpoint_dir or a state_dir to save into")
     root = _optional(options, "checkpoint_root", checks.location)
+    token = _token(options["token"])
     return Settings(
         state_dir=state_dir,
-        token=_token(options["token"]),
+        token=token,
+        read_token=_read_token(options["read_token"], token),
         run=run,
         durability=as_choice(options["durability"], "durability", DURABILITIES),
         restore=_optional(options, "restore", checks.location),
@@ -146,6 +148,14 @@ def _token(token: Any) -> str:
     if token is None:  # Clients prefer the variable to the token file, so the cluster must too.
         token = os.environ.get("SHARDWELL_TOKEN") or tokens.new_token()
     return tokens.check_token(token)
+
+
+def _read_token(given: Any, token: str) -> str:
+    if given is None:
+        given = os.environ.get("SHARDWELL_READ_TOKEN") or tokens.derive_read_token(token)
+    if tokens.check_token(given) == token:
+        raise InvalidError("read_token must differ from token, or its holders could write")
+    return str(given)
 
 
 def _tls(tls: Any) -> Tls | None:

@@ -119,6 +119,11 @@ class Cluster:
         return self._supervisor.config.settings.token
 
     @property
+    def read_token(self) -> str:
+        """A token that can only pull, scan, follow and read the status."""
+        return str(self._supervisor.config.settings.read_token)
+
+    @property
     def metrics_address(self) -> str | None:
         """The HOST:PORT of the Prometheus metrics, if `metrics_port` was given."""
         return self._supervisor.metrics_address
@@ -161,6 +166,7 @@ def launch(
     durability: str = _default(Settings.durability),
     restore: Location | None = None,
     token: str | None = None,
+    read_token: str | None = None,
     tls: Tls | None = _default(None),
     host: str | None = _default(None),
     port: int = _default(Settings.port),
@@ -182,7 +188,7 @@ def launch(
 
     A used `state_dir` keeps the options of its last launch, and a log message names them. An
     argument that is given wins, even with its default value. `ray_address`, `nodes`, `host`,
-    `restore`, `token` and `timeout` hold for one launch only.
+    `restore`, `timeout` and the tokens hold for one launch only.
 
     Args:
         shards: The number of shards, which may exceed that of the cores. By default it is as many
@@ -196,6 +202,8 @@ def launch(
             the loss of a node. "checkpoint": neither, until the next snapshot.
         restore: The path or URL of a checkpoint to start from. It fills the default namespace.
         token: What clients must present. By default SHARDWELL_TOKEN, or else a random one.
+        read_token: What clients that may only read present. By default SHARDWELL_READ_TOKEN, or
+            else one that is derived from `token`.
         tls: Certificates, at the same paths on every node. By default from the environment.
         host: For a private Ray, an address of this machine to listen on in place of loopback.
         port: The coordinator's port. 0 picks a free one.

@@ -1,14 +1,11 @@
 """Turns a cluster's status into Prometheus metrics."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from prometheus_client import Metric, generate_latest
-from prometheus_client.registry import Collector
+from prometheus_client import Metric
 
+from ps.node.metrics import Data, families, render, summary
 from ps.protocol.namespaces import DEFAULT
-
-Data = dict[str, Any]
 
 # Each of these tables maps a key of the status to its metric's name, type and help text.
 _CLUSTER = {
@@ -63,81 +60,46 @@ _SHARD = {
     ),
 }
 _LATENCIES = {"pull_seconds": "Time to serve a pull.", "push_seconds": "Time to serve a push."}
-_QUANTILES = {"p50": "0.5", "p90": "0.9", "p99": "0.99"}
 # Kubernetes' Prometheus attaches a label "namespace" of its own.
 _NAMESPACE_LABEL = "ps_namespace"
-
-Sample = tuple[dict[str, str], Data]  # A sample is a set of labels and the data that they describe.
 
 
 def exposition(status: Data | None) -> bytes:
     """Returns Prometheus's text format. `status` is None while the coordinator is down."""
-    return generate_latest(_StatusCollector(status))
+    return render(_metrics(status))
 
 
-class _StatusCollector(Collector):
-    """Presents one status to prometheus_client as metric families."""
-
-    def __init__(self, status: Data | None) -> None:
-        self._status = status
-
-    def collect(self) -> Iterator[Metric]:
-        status = self._status
-        up = {"up": ("coordinator_up", "gauge", "1 while the coordinator answers.")}
-        yield from _families(up, [({}, {"up": status is not None})])
-        if status is None:
-            return
-        unknown = {"skew": None} if status["partial"] else {}
-        failed = {"failed": bool((status["checkpoint"] or {}).get("error"))}
-        yield from _families(_CLUSTER, [({}, status | unknown | failed)])
-        namespaces = [
-            ({} if name == DEFAULT else {_NAMESPACE_LABEL: name}, data)
-            for name, data in status["namespaces"].items()
-        ]
-        yield from _families(
-            _CHECKPOINT, [(labels, own["checkpoint"]) for labels, own in namespaces]
-        )
-        groups = [
-            (labels | {"mode": group["mode"]}, group | {"present": len(group["ranks"])})
-            for labels, own in namespaces
-            if (group := own["group"])
-        ]
-        if groups:
-            yield from _families(_GROUP, groups)
-        # A sum over some shards would look like lost rows, and a step of 0 like a counter's reset.
-        parameters = [
-            (labels | {"parameter": name}, {"partial": True} if data["partial"] else data)
-            for labels, own in namespaces
-            for name, data in own["parameters"].items()
-        ]
-        yield from _families(_PARAMETER, parameters)
-        shards = [
-            ({"shard": str(shard["index"])}, shard | {"up": shard["state"] == "serving"})
-            for shard in status["shards"]
-        ]
-        yield from _families(_SHARD, shards)
-        for key, text in _LATENCIES.items():
-            yield _summary(key, text, shards)
-
-
-def _families(table: dict[str, tuple[str, str, str]], samples: list[Sample]) -> Iterator[Metric]:
-    for key, (name, kind, text) in table.items():
-        family = Metric(f"shardwell_{name}", text, kind)
-        for labels, data in samples:
-            if data.get(key) is not None:
-                suffix = "_total" if kind == "counter" else ""
-                family.add_sample(family.name + suffix, labels, float(data[key]))
-        yield family
-
-
-def _summary(key: str, text: str, shards: list[Sample]) -> Metric:
-    family = Metric(f"shardwell_shard_{key}", text, "summary")
-    for labels, shard in shards:
-        if latency := shard.get(key):
-            for name, quantile in _QUANTILES.items():
-                known = latency["count"] and latency[name] is not None
-                value = latency[name] if known else float("nan")
-                family.add_sample(family.name, labels | {"quantile": quantile}, value)
-            for part in ("sum", "count"):
-                family.add_sample(f"{family.name}_{part}", labels, latency[part])
-    return family
+def _metrics(status: Data | None) -> Iterator[Metric]:
+    up = {"up": ("coordinator_up", "gauge", "1 while the coordinator answers.")}
+    yield from families(up, [({}, {"up": status is not None})])
+    if status is None:
+        return
+    unknown = {"skew": None} if status["partial"] else {}
+    failed = {"failed": bool((status["checkpoint"] or {}).get("error"))}
+    yield from families(_CLUSTER, [({}, status | unknown | failed)])
+    namespaces = [
+        ({} if name == DEFAULT else {_NAMESPACE_LABEL: name}, data)
+        for name, data in status["namespaces"].items()
+    ]
+    yield from families(_CHECKPOINT, [(labels, own["checkpoint"]) for labels, own in namespaces])
+    groups = [
+        (labels | {"mode": group["mode"]}, group | {"present": len(group["ranks"])})
+        for labels, own in namespaces
+        if (group := own["group"])
+    ]
+    if groups:
+        yield from families(_GROUP, groups)
+    # A sum over some shards would look like lost rows, and a step of 0 like a counter's reset.
+    parameters = [
+        (labels | {"parameter": name}, {"partial": True} if data["partial"] else data)
+        for labels, own in namespaces
+        for name, data in own["parameters"].items()
+    ]
+    yield from families(_PARAMETER, parameters)
+    shards = [
+        ({"shard": str(shard["index"])}, shard | {"up": shard["state"] == "serving"})
+        for shard in status["shards"]
+    ]
+    yield from families(_SHARD, shards)
+    for key, text in _LATENCIES.items():
+        yield summary(f"shard_{key}", key, text, shards)

@@ -113,7 +113,8 @@ def _supervise(request: StartCluster, launcher: Channel, cleanup: contextlib.Exi
     cleanup.callback(tokens.withdraw, ready.address)
     cleanup.callback(_stop_driver, driver)
     if request.writes_up_files:
-        up_files.write(state_dir, _cluster_info(config, ready), config.settings.token)
+        info, settings = _cluster_info(config, ready), config.settings
+        up_files.write(state_dir, info, settings.token, str(settings.read_token))
     launcher.send(ready)
     may_detach = request.writes_up_files
     if may_detach and monitor.wait(driver, launcher) is launcher and launcher.receive(Detach):

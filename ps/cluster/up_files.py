@@ -20,6 +20,7 @@ from ps.tls import Tls
 VERSION = 1
 INFO = "up.json"
 TOKEN = "up.token"
+READ_TOKEN = "up.read-token"
 LOCK = "up.lock"
 STOP = "up.stop"
 
@@ -69,8 +70,9 @@ def require_up(state_dir: Path) -> None:
         raise NotFoundError(f"no cluster is up in {state_dir}; start one with `shardwell up`")
 
 
-def write(state_dir: Path, info: ClusterInfo, token: str) -> None:
+def write(state_dir: Path, info: ClusterInfo, token: str, read_token: str) -> None:
     _replace(state_dir / TOKEN, token)
+    _replace(state_dir / READ_TOKEN, read_token)
     _replace(state_dir / INFO, json.dumps({"version": VERSION, **dataclasses.asdict(info)}))
 
 
@@ -90,15 +92,15 @@ def read(state_dir: Path) -> ClusterInfo:
         raise StorageError(f"cannot read {path}: {error}") from None
 
 
-def read_token(state_dir: Path) -> str | None:
+def token(state_dir: Path, name: str = TOKEN) -> str | None:
     try:
-        return (state_dir / TOKEN).read_text()
+        return (state_dir / name).read_text()
     except (OSError, ValueError):
         return None
 
 
 def remove(state_dir: Path) -> None:
-    for name in (INFO, TOKEN, STOP):
+    for name in (INFO, TOKEN, READ_TOKEN, STOP):
         (state_dir / name).unlink(missing_ok=True)
 
 

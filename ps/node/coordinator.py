@@ -11,6 +11,7 @@ from ps.coordinator.provisioner import Provisioner
 from ps.coordinator.service import Coordinator
 from ps.errors import LaunchError
 from ps.node.state_dir_lock import StateDirLock
+from ps.node.tokens import handlers_of
 from ps.settings import Settings
 from ps.transport.addresses import split_address
 from ps.transport.network import Network
@@ -62,10 +63,9 @@ class CoordinatorNode:
         for attempts_left in reversed(range(_BIND_ATTEMPTS)):
             try:
                 return Server(
-                    self._coordinator.handle,
+                    handlers_of(settings, self._coordinator.handle),
                     host=host,
                     port=last_port or settings.port or secrets.choice(_PORTS),
-                    token=settings.token,
                     tls=settings.tls,
                     direct=False,
                 )

@@ -15,6 +15,7 @@ from ps.kernels.backend import Backend, DeviceLostError
 from ps.kernels.devices import open_backend
 from ps.node import machine
 from ps.node.state_dir_lock import StateDirLock
+from ps.node.tokens import handlers_of
 from ps.protocol.control import MemoryShare, ProcessFacts, ShardAssignment
 from ps.protocol.peer import Peer
 from ps.protocol.transport import Allocate, Endpoint
@@ -73,7 +74,7 @@ class ShardNode:
         self._core = machine.core_to_pin(place, neighbours)
         self._this_thread = threading.local()  # It has `pinned` once the thread has been.
         self._server = Server(
-            self._handle, host=host, token=settings.token, tls=settings.tls, direct=True
+            handlers_of(settings, self._handle), host=host, tls=settings.tls, direct=True
         )
         self._server.set_healthy(False)
         self._registration.endpoint = self._server.endpoint

@@ -18,6 +18,7 @@ _ERRORS: dict[Reply.Status, type[errors.Error]] = {  # Each comes before its bas
     Reply.DEVICE: errors.DeviceError,
     Reply.LAUNCH: errors.LaunchError,
     Reply.UNAVAILABLE: errors.UnavailableError,
+    Reply.FORBIDDEN: errors.AuthError,
 }
 
 

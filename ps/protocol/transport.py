@@ -4,7 +4,7 @@ A message is a *header* (a serialised `Request` or `Reply`) and a *payload* (raw
 transport reads neither. Every payload that it hands over starts on an 8-byte boundary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from ps.arrays import Bytes
@@ -74,3 +74,5 @@ It takes a header, a payload and `allocate`, and returns the reply's header and 
 request's payload may be read-only, and is valid until the handler returns. `allocate` gives memory
 for the reply's payload, at most once per request, and never overlaps the request's.
 """
+
+Handlers = Mapping[str, Handler]  # Each token that a server takes, with what answers its holders.

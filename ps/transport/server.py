@@ -1,4 +1,4 @@
-"""A server that answers with one handler on every transport."""
+"""A server that answers alike on every transport."""
 
 import contextlib
 import ipaddress
@@ -6,7 +6,7 @@ import logging
 import socket
 
 from ps.errors import LaunchError
-from ps.protocol.transport import Endpoint, Handler
+from ps.protocol.transport import Endpoint, Handlers
 from ps.tls import Tls
 from ps.transport.addresses import join_address
 from ps.transport.direct import memfd, shared_memory
@@ -20,35 +20,31 @@ _log = logging.getLogger(__name__)
 
 
 class Server:
-    """Serves a handler on `host` from the moment it is made, and starts out healthy.
+    """Serves on `host` from the moment it is made, and starts out healthy.
 
     `port` is gRPC's. With `direct`, and no TLS, it also serves the direct protocol, on a free port
     and over shared memory. A server on all interfaces gives this machine's name in its `endpoint`.
+
+    A connection's requests go to the handler of the token that it came with.
     """
 
     def __init__(
-        self,
-        handler: Handler,
-        *,
-        host: str,
-        port: int = 0,
-        token: str,
-        tls: Tls | None = None,
-        direct: bool,
+        self, handlers: Handlers, *, host: str, port: int = 0, tls: Tls | None = None, direct: bool
     ) -> None:
-        check_token(token)
+        for token in handlers:
+            check_token(token)
         with _bind(host, port) as trial:  # gRPC would not say why it cannot listen.
             ip = trial.getsockname()[0]
         name = socket.gethostname() if ipaddress.ip_address(ip).is_unspecified else host
         tcp = local = ""
         with contextlib.ExitStack() as parts:
-            self._grpc = GrpcServer(handler, join_address(ip, port), token, tls)
+            self._grpc = GrpcServer(handlers, join_address(ip, port), tls)
             parts.callback(self._grpc.close)
             if direct and tls is None:
                 listener = _bind(ip, 0)
                 avoid_pacing(listener)
                 direct_port = listener.getsockname()[1]
-                parts.callback(DirectServer(listener, Wire, str(direct_port), handler, token).close)
+                parts.callback(DirectServer(listener, Wire, str(direct_port), handlers).close)
                 tcp = join_address(name, direct_port)
             if tcp and (reason := memfd.why_unavailable()):
                 _log.warning("workers on this host will use TCP, not shared memory: %s", reason)
@@ -56,9 +52,7 @@ class Server:
                 local, listener = shared_memory.new_socket_name(), socket.socket(socket.AF_UNIX)
                 listener.bind("\0" + local)
                 parts.callback(
-                    DirectServer(
-                        listener, shared_memory.SharedMemoryWire, local, handler, token
-                    ).close
+                    DirectServer(listener, shared_memory.SharedMemoryWire, local, handlers).close
                 )
             self._parts = parts.pop_all()
         self.endpoint = Endpoint(join_address(name, self._grpc.port), tcp, local)

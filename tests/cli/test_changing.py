@@ -180,7 +180,7 @@ def test_status_shows_every_namespace(client, cluster):
 def test_down_saves_every_namespace(client, cluster, tmp_path, monkeypatch):
     found = SimpleNamespace(address=cluster.address, tls=None, checkpoints=str(tmp_path))
     monkeypatch.setattr(up_files, "read", lambda _: found)
-    monkeypatch.setattr(up_files, "read_token", lambda _: cluster.token)
+    monkeypatch.setattr(up_files, "token", lambda _: cluster.token)
     monkeypatch.setattr(operate, "_stop", lambda _: None)
     words = "--namespace", "default", "--path", tmp_path / "last", "--json"
     done = shardwell("down", "--state-dir", tmp_path, *words).json

@@ -91,7 +91,7 @@ def test_in_the_foreground_with_mutual_tls_a_signal_keeps_even_unlogged_pushes(s
             run = Adam(client)
             run.step()
         assert "1 of 1 shards serving" in shardwell("status", "--state-dir", state).stdout
-        assert scrape(up["metrics_address"], up_files.read_token(state), tls)[0] == 200
+        assert scrape(up["metrics_address"], up_files.token(state), tls)[0] == 200
         processes = family(process.pid)
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0

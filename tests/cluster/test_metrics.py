@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 import ps
-from ps.cluster.exporter import REQUEST_BYTES, Exporter
 from ps.cluster.metrics import exposition
 from ps.errors import LaunchError
+from ps.node.exporter import REQUEST_BYTES, Exporter
 from ps.transport.addresses import split_address
 from tests.cluster.support import Adam
 from tests.deploy.tools import DEPLOY, call, tool
@@ -139,7 +139,7 @@ def test_an_alert_fires_when_the_whole_cluster_is_gone(tmp_path):
 
 @pytest.fixture(scope="module")
 def exporter():
-    return Exporter(lambda: None, "127.0.0.1", 0, TOKEN, None)
+    return Exporter(lambda: exposition(None), "127.0.0.1", 0, [TOKEN], None)
 
 
 def test_the_port_needs_the_token(exporter):
@@ -163,7 +163,7 @@ def test_malformed_and_stalled_callers_hold_up_nobody(exporter, noise):
 
 
 def test_it_follows_tls(tls):
-    address = Exporter(lambda: None, "127.0.0.1", 0, TOKEN, tls).address
+    address = Exporter(lambda: exposition(None), "127.0.0.1", 0, [TOKEN], tls).address
     assert scrape(address, TOKEN, tls)[0] == 200
     for lesser in (None, ps.Tls(ca=tls.ca)):
         with pytest.raises((OSError, http.client.HTTPException)):
@@ -173,4 +173,4 @@ def test_it_follows_tls(tls):
 def test_a_taken_port_is_named(exporter):
     port = split_address(exporter.address)[1]
     with pytest.raises(LaunchError, match=f"port {port}; choose another metrics_port"):
-        Exporter(lambda: None, "127.0.0.1", port, TOKEN, None)
+        Exporter(lambda: exposition(None), "127.0.0.1", port, [TOKEN], None)

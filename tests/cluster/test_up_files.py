@@ -22,10 +22,12 @@ def test_version_1_is_read_and_written(tmp_path):
     with up_files.claim(tmp_path):
         shutil.copy(FIXTURE, tmp_path)
         assert up_files.read(tmp_path) == EXPECTED
-        up_files.write(tmp_path, EXPECTED, "hunter2")
+        up_files.write(tmp_path, EXPECTED, "hunter2", "reader")
         assert (tmp_path / up_files.INFO).read_text() == FIXTURE.read_text().strip()
-        assert up_files.read_token(tmp_path) == "hunter2"
-        assert (tmp_path / up_files.TOKEN).stat().st_mode & 0o777 == 0o600
+        assert up_files.token(tmp_path) == "hunter2"
+        assert up_files.token(tmp_path, up_files.READ_TOKEN) == "reader"
+        for name in (up_files.TOKEN, up_files.READ_TOKEN):
+            assert (tmp_path / name).stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("text", ['{"version": 2}', '{"version": 1}', "[]", "", '{"version": "1"}'])
@@ -38,7 +40,7 @@ def test_a_newer_or_damaged_record_is_refused_by_name(tmp_path, text):
 
 def test_what_a_crash_left_is_no_cluster_and_stops_no_later_one(tmp_path):
     with up_files.claim(tmp_path):
-        up_files.write(tmp_path, EXPECTED, "hunter2")
+        up_files.write(tmp_path, EXPECTED, "hunter2", "reader")
         (tmp_path / up_files.STOP).touch()
         with pytest.raises(LaunchError, match="in use"):
             up_files.claim(tmp_path)

@@ -36,9 +36,9 @@ def stranger_in_place_of(cluster, index, tls=None):
     host, port = split_address(endpoint.address)
     direct = split_address(endpoint.tcp)
     with (
-        contextlib.closing(Server(echo, host=host, port=port, token=TOKEN, tls=tls, direct=False)),
+        contextlib.closing(Server({TOKEN: echo}, host=host, port=port, tls=tls, direct=False)),
         contextlib.closing(
-            DirectServer(socket.create_server(direct), Wire, str(direct[1]), echo, TOKEN)
+            DirectServer(socket.create_server(direct), Wire, str(direct[1]), {TOKEN: echo})
         ),
     ):
         yield

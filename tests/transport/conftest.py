@@ -20,9 +20,9 @@ def serve():
     with contextlib.ExitStack() as servers:
         servers.callback(WAKE.set)
 
-        def start(handler=echo, **options):
-            options = {"host": "127.0.0.1", "token": TOKEN, "direct": True} | options
-            return servers.enter_context(contextlib.closing(Server(handler, **options)))
+        def start(handler=echo, token=TOKEN, **options):
+            options = {"host": "127.0.0.1", "direct": True} | options
+            return servers.enter_context(contextlib.closing(Server({token: handler}, **options)))
 
         yield start
 

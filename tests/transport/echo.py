@@ -57,6 +57,6 @@ def echo_process():
 
 
 if __name__ == "__main__":
-    server = Server(echo, host="127.0.0.1", token=TOKEN, direct=True)
+    server = Server({TOKEN: echo}, host="127.0.0.1", direct=True)
     print(json.dumps(server.endpoint), flush=True)
     sys.stdin.read()

@@ -30,8 +30,8 @@ from ps.transport.server import Server
 from tests.transport.echo import TOKEN, echo, exchange, noise
 
 tls = Tls(**json.loads(sys.argv[1]))
-plain = Server(echo, host="127.0.0.1", token=TOKEN, direct=True)
-secure = Server(echo, host="127.0.0.1", token=TOKEN, direct=True, tls=tls)
+plain = Server({TOKEN: echo}, host="127.0.0.1", direct=True)
+secure = Server({TOKEN: echo}, host="127.0.0.1", direct=True, tls=tls)
 
 def connect(kind):
     if kind == "tls":

@@ -23,7 +23,7 @@ from ps.transport.network import Network
 from ps.transport.server import Server
 
 endpoint, token = Endpoint(*json.loads(sys.argv[1])), os.environ["TOKEN"]
-own = Server(lambda h, p, a: (h, p), host="127.0.0.1", token=token, direct=True)
+own = Server({token: lambda h, p, a: (h, p)}, host="127.0.0.1", direct=True)
 
 def connect_all():
     return [

@@ -28,7 +28,7 @@ class Frame(_message.Message):
     def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("cluster", "shard", "epoch", "map_version", "wait_seconds", "namespace", "revision", "describe", "create", "inspect", "save", "scale", "drop", "alter", "restore", "erase", "read_attachment", "pull", "push", "attend", "apply", "list_ids", "read_rows", "control")
+    __slots__ = ("cluster", "shard", "epoch", "map_version", "wait_seconds", "namespace", "revision", "describe", "create", "inspect", "save", "scale", "drop", "alter", "restore", "erase", "read_attachment", "pull", "push", "attend", "apply", "list_ids", "read_rows", "list_changes", "control")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class Request(_message.Message):
     APPLY_FIELD_NUMBER: _ClassVar[int]
     LIST_IDS_FIELD_NUMBER: _ClassVar[int]
     READ_ROWS_FIELD_NUMBER: _ClassVar[int]
+    LIST_CHANGES_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     shard: int
@@ -76,11 +77,12 @@ class Request(_message.Message):
     apply: Apply
     list_ids: ListIds
     read_rows: ReadRows
+    list_changes: ListChanges
     control: Control
-    def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., namespace: _Optional[str] = ..., revision: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., alter: _Optional[_Union[Alter, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., erase: _Optional[_Union[Erase, _Mapping]] = ..., read_attachment: _Optional[_Union[ReadAttachment, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., list_ids: _Optional[_Union[ListIds, _Mapping]] = ..., read_rows: _Optional[_Union[ReadRows, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
+    def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., namespace: _Optional[str] = ..., revision: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., alter: _Optional[_Union[Alter, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., erase: _Optional[_Union[Erase, _Mapping]] = ..., read_attachment: _Optional[_Union[ReadAttachment, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., list_ids: _Optional[_Union[ListIds, _Mapping]] = ..., read_rows: _Optional[_Union[ReadRows, _Mapping]] = ..., list_changes: _Optional[_Union[ListChanges, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "message", "progress", "unsure", "view", "state", "next_row", "created", "last_hash", "restored", "pieces", "checkpoint", "lost", "diverged", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
+    __slots__ = ("status", "message", "progress", "unsure", "view", "state", "next_row", "created", "last_hash", "restored", "pieces", "checkpoint", "changes", "lost", "diverged", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OK: _ClassVar[Reply.Status]
@@ -95,6 +97,7 @@ class Reply(_message.Message):
         LAUNCH: _ClassVar[Reply.Status]
         UNAVAILABLE: _ClassVar[Reply.Status]
         INTERNAL: _ClassVar[Reply.Status]
+        FORBIDDEN: _ClassVar[Reply.Status]
     OK: Reply.Status
     WAIT: Reply.Status
     RETRY: Reply.Status
@@ -107,6 +110,7 @@ class Reply(_message.Message):
     LAUNCH: Reply.Status
     UNAVAILABLE: Reply.Status
     INTERNAL: Reply.Status
+    FORBIDDEN: Reply.Status
     class SquareSumsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +130,7 @@ class Reply(_message.Message):
     RESTORED_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     DIVERGED_FIELD_NUMBER: _ClassVar[int]
     SPARE_MEMORY_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +152,7 @@ class Reply(_message.Message):
     restored: int
     pieces: int
     checkpoint: str
+    changes: Changes
     lost: int
     diverged: _containers.RepeatedScalarFieldContainer[str]
     spare_memory: int
@@ -156,7 +162,7 @@ class Reply(_message.Message):
     counted: bool
     applied: bool
     square_sums: _containers.MessageMap[str, Sum]
-    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., unsure: bool = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., next_row: _Optional[int] = ..., created: bool = ..., last_hash: _Optional[int] = ..., restored: _Optional[int] = ..., pieces: _Optional[int] = ..., checkpoint: _Optional[str] = ..., lost: _Optional[int] = ..., diverged: _Optional[_Iterable[str]] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
+    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., unsure: bool = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., next_row: _Optional[int] = ..., created: bool = ..., last_hash: _Optional[int] = ..., restored: _Optional[int] = ..., pieces: _Optional[int] = ..., checkpoint: _Optional[str] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., lost: _Optional[int] = ..., diverged: _Optional[_Iterable[str]] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
 
 class Describe(_message.Message):
     __slots__ = ("known_version", "known_parameters", "client", "number", "acknowledged")
@@ -173,7 +179,7 @@ class Describe(_message.Message):
     def __init__(self, known_version: _Optional[int] = ..., known_parameters: _Optional[int] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., acknowledged: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("cluster", "map_version", "shards", "owners", "parameters", "first_parameter", "parameter_count", "applied", "ready", "any_path", "lost", "unlogged", "namespace")
+    __slots__ = ("cluster", "map_version", "shards", "owners", "parameters", "first_parameter", "parameter_count", "applied", "ready", "any_path", "lost", "unlogged", "namespace", "read_only", "serving")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     MAP_VERSION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -187,6 +193,8 @@ class View(_message.Message):
     LOST_FIELD_NUMBER: _ClassVar[int]
     UNLOGGED_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    READ_ONLY_FIELD_NUMBER: _ClassVar[int]
+    SERVING_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     map_version: int
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
@@ -200,7 +208,9 @@ class View(_message.Message):
     lost: _containers.RepeatedScalarFieldContainer[int]
     unlogged: bool
     namespace: str
-    def __init__(self, cluster: _Optional[str] = ..., map_version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., first_parameter: _Optional[int] = ..., parameter_count: _Optional[int] = ..., applied: _Optional[_Iterable[int]] = ..., ready: bool = ..., any_path: bool = ..., lost: _Optional[_Iterable[int]] = ..., unlogged: bool = ..., namespace: _Optional[str] = ...) -> None: ...
+    read_only: bool
+    serving: bool
+    def __init__(self, cluster: _Optional[str] = ..., map_version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., first_parameter: _Optional[int] = ..., parameter_count: _Optional[int] = ..., applied: _Optional[_Iterable[int]] = ..., ready: bool = ..., any_path: bool = ..., lost: _Optional[_Iterable[int]] = ..., unlogged: bool = ..., namespace: _Optional[str] = ..., read_only: bool = ..., serving: bool = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("address", "epoch", "tcp", "local", "failure", "message")
@@ -394,6 +404,34 @@ class ReadRows(_message.Message):
     name: str
     columns: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, name: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ListChanges(_message.Message):
+    __slots__ = ("journal", "position")
+    JOURNAL_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    journal: int
+    position: int
+    def __init__(self, journal: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
+
+class Changes(_message.Message):
+    __slots__ = ("journal", "position", "gap", "names", "parts", "counts", "steps", "more")
+    JOURNAL_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    GAP_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    MORE_FIELD_NUMBER: _ClassVar[int]
+    journal: int
+    position: int
+    gap: bool
+    names: _containers.RepeatedScalarFieldContainer[str]
+    parts: _containers.RepeatedScalarFieldContainer[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    steps: _containers.RepeatedScalarFieldContainer[int]
+    more: bool
+    def __init__(self, journal: _Optional[int] = ..., position: _Optional[int] = ..., gap: bool = ..., names: _Optional[_Iterable[str]] = ..., parts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., steps: _Optional[_Iterable[int]] = ..., more: bool = ...) -> None: ...
 
 class State(_message.Message):
     __slots__ = ("step", "sum", "sparse")

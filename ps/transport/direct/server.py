@@ -8,7 +8,7 @@ import threading
 from ps import limits
 from ps.arrays import NO_BYTES
 from ps.errors import Error, LimitError
-from ps.protocol.transport import Handler
+from ps.protocol.transport import Handler, Handlers
 from ps.transport import server_limits
 from ps.transport.direct.wire import MALFORMED, OVER_LIMIT, Wire
 from ps.transport.framing import MalformedError
@@ -32,14 +32,12 @@ class DirectServer:
         listener: socket.socket,
         wire_class: type[Wire],
         listener_name: str,
-        handler: Handler,
-        token: str,
+        handlers: Handlers,
     ) -> None:
         self._listener = listener
         self._wire_class = wire_class
         self._listener_name = listener_name
-        self._handler = handler
-        self._token = token
+        self._handlers = handlers
         self._connections = ConnectionLimiter(limits.CONNECTIONS)
         self._closed = threading.Event()
         listener.setblocking(True)
@@ -86,12 +84,12 @@ class DirectServer:
     def _serve(self, wire: Wire) -> None:
         try:
             wire.alarm.set(server_limits.HANDSHAKE_SECONDS)
-            proof = handshake.challenge(wire, self._token, self._listener_name)
+            token, proof = handshake.challenge(wire, self._handlers, self._listener_name)
             self._connections.trust(wire.hang_up)
             wire.serving = True
             wire.watch_progress()
             wire.write(proof)
-            self._answer_requests(wire)
+            self._answer_requests(wire, self._handlers[token])
         except (OSError, Error) as error:
             _log.debug("a %s connection ended: %s", wire.kind, error)
         except Exception:
@@ -99,14 +97,14 @@ class DirectServer:
         finally:
             self._disconnect(wire)
 
-    def _answer_requests(self, wire: Wire) -> None:
+    def _answer_requests(self, wire: Wire, handler: Handler) -> None:
         admitted: list[int] = []  # It holds the size of the request that `IN_FLIGHT` counts.
 
         def admit(size: int) -> None:
             IN_FLIGHT.enter(size)
             admitted.append(size)
 
-        handler, allocate, alarm = self._handler, wire.outgoing.take, wire.alarm
+        allocate, alarm = wire.outgoing.take, wire.alarm
         try:
             while True:
                 alarm.clear()

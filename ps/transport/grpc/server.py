@@ -1,7 +1,6 @@
 """The server's end of gRPC, with a thread for each stream."""
 
 import contextlib
-import hmac
 import logging
 import os
 import threading
@@ -14,7 +13,7 @@ import grpc
 
 from ps import limits
 from ps.errors import InvalidError, LaunchError, LimitError
-from ps.protocol.transport import Handler
+from ps.protocol.transport import Handler, Handlers
 from ps.tls import Tls
 from ps.transport import server_limits
 from ps.transport.alarms import Alarm
@@ -23,6 +22,7 @@ from ps.transport.framing import MalformedError, check_sizes
 from ps.transport.grpc import frames
 from ps.transport.grpc.health import Health
 from ps.transport.security.handshake import WRONG_TOKEN
+from ps.transport.security.tokens import bearer
 from ps.transport.server_limits import IN_FLIGHT, ConnectionLimiter, too_many_connections
 
 PING_SECONDS = 20.0  # A ping follows this much silence, and has twice as long to be answered.
@@ -53,15 +53,14 @@ class _ThreadPerCall(ThreadPoolExecutor):
 
 
 class GrpcServer:
-    """Serves `Exchange` to clients that hold the token, and the health service to anyone."""
+    """Serves `Exchange` to clients that hold a token, and the health service to anyone."""
 
-    def __init__(self, handler: Handler, address: str, token: str, tls: Tls | None) -> None:
+    def __init__(self, handlers: Handlers, address: str, tls: Tls | None) -> None:
         # No child of a server uses gRPC's runtime, whose fork handlers would log, and may abort it.
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         credentials = _credentials(tls) if tls else None
         self.health = Health()
-        self._handler = handler
-        self._token = token.encode()
+        self._handlers = handlers
         self._connections = ConnectionLimiter(limits.CONNECTIONS)
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             frames.METHOD: grpc.stream_stream_rpc_method_handler(self._exchange)
@@ -86,13 +85,14 @@ class GrpcServer:
         self._server.stop(None).wait(_STOP_SECONDS)
 
     def _exchange(self, stream: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        if not self._has_token(context):
+        authorization = str(dict(context.invocation_metadata()).get("authorization", ""))
+        if (token := bearer(authorization, self._handlers)) is None:
             context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
         if not self._connections.admit(context.cancel, trusted=True):
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, too_many_connections())
         try:
             context.send_initial_metadata((frames.ACCEPTED,))
-            with contextlib.closing(_ExchangeCall(self._handler, context)) as call:
+            with contextlib.closing(_ExchangeCall(self._handlers[token], context)) as call:
                 for raw in stream:
                     yield from call.answer(raw, stream)
         except LimitError as error:
@@ -106,12 +106,6 @@ class GrpcServer:
             context.abort(grpc.StatusCode.INTERNAL, "the server failed; see its log")
         finally:
             self._connections.leave(context.cancel)
-
-    def _has_token(self, context: grpc.ServicerContext) -> bool:
-        header = str(dict(context.invocation_metadata()).get("authorization", ""))
-        scheme, _, token = header.partition(" ")
-        right = hmac.compare_digest(token.encode(errors="replace"), self._token)
-        return right and scheme.lower() == "bearer"
 
 
 class _ExchangeCall:

@@ -11,6 +11,7 @@ or the name of its unix socket). So the token is never sent, and a proof is of n
 import hmac
 import secrets
 import struct
+from collections.abc import Iterable
 
 from ps.errors import LimitError, WrongTokenError
 from ps.transport.buffered_socket import BufferedSocket
@@ -25,16 +26,19 @@ WRONG_TOKEN = "the token is wrong; pass the cluster's as token= or in SHARDWELL_
 _NO_PROOF = bytes(32)
 
 
-def challenge(connection: BufferedSocket, token: str, listener_name: str) -> bytes:
-    """Check a client, and return the proof that the server must send to let it begin."""
+def challenge(
+    connection: BufferedSocket, tokens: Iterable[str], listener_name: str
+) -> tuple[str, bytes]:
+    """Check a client. Return its token, and the proof that the server must send to let it begin."""
     ours = secrets.token_bytes(32)
     connection.write(GREETING.pack(MAGIC, VERSION, True, ours))
     magic, version, theirs, proof = ANSWER.unpack(connection.read(ANSWER.size))
     _check_version(magic, version)
-    if not hmac.compare_digest(proof, _proof(token, b"client", ours + theirs, listener_name)):
-        connection.write(_NO_PROOF)
-        raise WrongTokenError(WRONG_TOKEN)
-    return _proof(token, b"server", ours + theirs, listener_name)
+    for token in tokens:
+        if hmac.compare_digest(proof, _proof(token, b"client", ours + theirs, listener_name)):
+            return token, _proof(token, b"server", ours + theirs, listener_name)
+    connection.write(_NO_PROOF)
+    raise WrongTokenError(WRONG_TOKEN)
 
 
 def answer(connection: BufferedSocket, token: str, listener_name: str) -> None:

@@ -1,12 +1,15 @@
 """Cluster tokens, and the files through which the same user's processes find them."""
 
 import contextlib
+import hashlib
+import hmac
 import ipaddress
 import logging
 import os
 import secrets
 import stat
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
@@ -22,6 +25,29 @@ _log = logging.getLogger(__name__)
 
 def new_token() -> str:
     return secrets.token_hex(32)
+
+
+def derive_read_token(token: str) -> str:
+    """Return the read token that goes with a token, so that the two last equally long.
+
+    The function is slow on purpose, because a reader could otherwise search for a weak token.
+    """
+    return hashlib.scrypt(token.encode(), salt=b"shardwell read", n=1 << 14, r=8, p=1).hex()[:64]
+
+
+def bearer(authorization: str, tokens: Iterable[str]) -> str | None:
+    """Return the one of the tokens that an Authorization header presents, if any."""
+    scheme, _, given = authorization.partition(" ")
+    shown = given.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+    return next((token for token in tokens if hmac.compare_digest(shown, token.encode())), None)
+
+
+def token_in(path: str | os.PathLike[str], what: str) -> str:
+    """Return the token in a file that a user has written. An error calls the file `what`."""
+    try:
+        return check_token(Path(path).expanduser().read_text("utf-8-sig", "replace").strip())
+    except (OSError, TypeError, ValueError) as error:
+        raise InvalidError(f"cannot read {what}: {error}") from None
 
 
 def check_token(token: str) -> str:

@@ -1,23 +1,22 @@
-"""Serves the metrics over HTTP to those who have the token.
+"""Serves the metrics over HTTP to those who have a token.
 
 prometheus_client's own server checks no token, and gives each silent caller a thread for ever.
 """
 
 import asyncio
 import contextlib
-import hmac
 import http.client
 import io
 import ssl
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from http import HTTPStatus
 
 from ps import limits
-from ps.cluster.metrics import Data, exposition
 from ps.errors import LaunchError
 from ps.tls import Tls
 from ps.transport.addresses import join_address
+from ps.transport.security.tokens import bearer
 
 REQUEST_BYTES = 16 << 10
 _REQUEST_SECONDS = 5.0
@@ -25,15 +24,21 @@ _REPLY_SECONDS = 30.0
 
 
 class Exporter:
-    """An HTTP server for `/metrics`. It runs on a thread of its own until the process ends."""
+    """An HTTP server for `/metrics`, whose text `render` gives. It runs on a thread of its own."""
 
     def __init__(
-        self, status: Callable[[], Data | None], host: str, port: int, token: str, tls: Tls | None
+        self,
+        render: Callable[[], bytes],
+        host: str,
+        port: int,
+        tokens: Collection[str],
+        tls: Tls | None,
     ) -> None:
-        self._status = status
-        self._token = token.encode()
+        self._render, self._tokens = render, tokens
         self._callers = 0  # This counts open connections, and only the event loop uses it.
-        loop = asyncio.new_event_loop()
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = loop = self._runner.get_loop()
+        self._closing = asyncio.Event()
         opening = asyncio.start_server(
             self._serve,
             host,
@@ -45,12 +50,22 @@ class Exporter:
         try:
             self._server = loop.run_until_complete(opening)
         except OSError as error:
-            loop.close()
+            self._runner.close()
             raise LaunchError(
                 f"cannot serve metrics on port {port}; choose another metrics_port: {error}"
             ) from None
         self.address = join_address(host, self._server.sockets[0].getsockname()[1])
-        threading.Thread(target=loop.run_forever, name="metrics", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="metrics", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+
+    def _run(self) -> None:
+        with self._runner:  # Leaving it cancels the calls under way.
+            self._runner.run(self._closing.wait())
+            self._server.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._callers += 1
@@ -79,9 +94,7 @@ class Exporter:
             return HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
         except (ValueError, http.client.HTTPException):
             return HTTPStatus.BAD_REQUEST
-        scheme, _, token = str(headers.get("Authorization", "")).partition(" ")
-        right = hmac.compare_digest(token.strip().encode(errors="replace"), self._token)
-        if not right or scheme.lower() != "bearer":
+        if bearer(str(headers.get("Authorization", "")), self._tokens) is None:
             return HTTPStatus.UNAUTHORIZED
         if target.partition(b"?")[0] != b"/metrics":
             return HTTPStatus.NOT_FOUND
@@ -89,9 +102,9 @@ class Exporter:
 
     async def _reply(self, code: HTTPStatus) -> bytes:
         if code is HTTPStatus.OK:
-            body = await asyncio.to_thread(lambda: exposition(self._status()))
+            body = await asyncio.to_thread(self._render)
         else:
-            body = b"GET /metrics with the header 'Authorization: Bearer <the cluster's token>'\n"
+            body = b"GET /metrics with the header 'Authorization: Bearer <the token>'\n"
         header = [
             f"HTTP/1.1 {code.value} {code.phrase}",
             "Content-Type: text/plain; version=0.0.4; charset=utf-8",
