@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from ps.client.client import Client
     from ps.cluster import Cluster, launch
     from ps.connection import connect
+    from ps.serving.server import ModelServer, serve
     from ps.storage.checkpoint.saved import SavedModel, load
 
 __all__ = [
@@ -74,6 +75,7 @@ __all__ = [
     "LaunchError",
     "LimitError",
     "LostPushWarning",
+    "ModelServer",
     "NonFiniteWarning",
     "Normal",
     "NotFoundError",
@@ -91,16 +93,19 @@ __all__ = [
     "launch",
     "load",
     "schedules",
+    "serve",
 ]
 
 # These are loaded on first use, so that `import ps` does not load numba, gRPC or PyTorch.
 _LAZY = {
     "Client": "ps.client.client",
     "Cluster": "ps.cluster",
+    "ModelServer": "ps.serving.server",
     "SavedModel": "ps.storage.checkpoint.saved",
     "connect": "ps.connection",
     "launch": "ps.cluster",
     "load": "ps.storage.checkpoint.saved",
+    "serve": "ps.serving.server",
 }
 
 sys.modules["ps.schedules"] = schedules  # This makes `from ps.schedules import ...` work too.

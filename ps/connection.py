@@ -1,20 +1,20 @@
 """Connects a worker to a cluster, with settings from its arguments and the environment."""
 
-import math
-import numbers
 import os
 import secrets
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from ps import limits
 from ps.client.client import Client
 from ps.client.session import ClientOptions, Session
 from ps.errors import AuthError, InvalidError
 from ps.kernels.wire import ENCODINGS
-from ps.protocol.clock import SYSTEM_CLOCK
-from ps.protocol.namespaces import DEFAULT, as_namespace
-from ps.slices import as_choice, as_integer
+from ps.protocol.clock import SYSTEM_CLOCK, Clock
+from ps.protocol.namespaces import as_namespace
+from ps.slices import as_choice, as_integer, as_seconds
 from ps.tls import Tls
 from ps.transport.addresses import join_address, split_address
 from ps.transport.network import Network
@@ -22,7 +22,7 @@ from ps.transport.security.tokens import find_token
 
 
 def connect(
-    address: str | None = None,
+    address: str | Sequence[str] | None = None,
     *,
     mode: str | None = None,
     rank: int | None = None,
@@ -35,8 +35,10 @@ def connect(
     tls: Tls | None = None,
     namespace: str | None = None,
 ) -> Client:
-    """Connect to the cluster at `address` (default: `SHARDWELL_ADDRESS`).
+    """Connect to the cluster at `address` (default: `SHARDWELL_ADDRESS`), or to a model server.
 
+    address: several model servers may be given, as a list or with commas between them. The client
+        keeps to the first that answers, and turns to the next when that one fails.
     mode: "async" applies each push as it comes. "sync" averages one push from every worker into a
         single update. Default: `SHARDWELL_MODE`, else "async".
     rank, workers: this worker's place in its group. Default: `RANK` and `WORLD_SIZE`.
@@ -50,29 +52,60 @@ def connect(
     namespace: each has its own names, group of workers and checkpoints, so that jobs can share a
         cluster. It is no barrier between users. Default: `SHARDWELL_NAMESPACE`, else "default".
     """
-    address = address or os.environ.get("SHARDWELL_ADDRESS")
-    if not address:
-        raise InvalidError("no address: pass cluster.address, or set SHARDWELL_ADDRESS")
-    address = join_address(*split_address(address))
+    addresses = _addresses(address or os.environ.get("SHARDWELL_ADDRESS"))
     options = _options(mode, rank, workers, max_staleness, timeout, wire)
-    if namespace is None:
-        namespace = os.environ.get("SHARDWELL_NAMESPACE", "").strip() or DEFAULT
-    options = replace(options, namespace=as_namespace(namespace))
-    if token is None:
-        token = os.environ.get("SHARDWELL_TOKEN", "").strip() or find_token(address)
-    network = Network(token, transport=transport, tls=tls or Tls.from_environment())
+    options = replace(options, namespace=given_namespace(namespace) or "")
+    tls = tls or Tls.from_environment()
+    session = open_session(addresses, options, find_token_of(addresses, token), tls, transport)
+    if session.membership:
+        beats = session.membership.keep_beating
+        threading.Thread(target=beats, name="shardwell-heartbeat", daemon=True).start()
+    return Client(session)
+
+
+def open_session(
+    addresses: Sequence[str],
+    options: ClientOptions,
+    token: str | None,
+    tls: Tls | None,
+    transport: str = "auto",
+    clock: Clock = SYSTEM_CLOCK,
+) -> Session:
+    address, network = ",".join(addresses), Network(token, transport=transport, tls=tls)
     try:
-        session = Session(address, secrets.token_hex(8), options, network, SYSTEM_CLOCK)
+        return Session(address, secrets.token_hex(8), options, network, clock)
     except AuthError as error:
         if token:
             raise
         raise AuthError(
             f"found no token for {address}: pass token=, or set SHARDWELL_TOKEN ({error})"
         ) from None
-    if session.membership:
-        beats = session.membership.keep_beating
-        threading.Thread(target=beats, name="shardwell-heartbeat", daemon=True).start()
-    return Client(session)
+
+
+def find_token_of(addresses: Sequence[str], token: str | None) -> str | None:
+    """Returns the given token, or else the environment's, or else the one left on this host."""
+    if token is not None:
+        return token
+    if token := os.environ.get("SHARDWELL_TOKEN", "").strip():
+        return token
+    if len(found := {find_token(address) for address in addresses} - {None}) > 1:
+        raise InvalidError("these servers have different tokens; start them all with the same one")
+    return found.pop() if found else None
+
+
+def given_namespace(namespace: str | None) -> str | None:
+    """Checks the given namespace, or else the environment's. Returns None if there is neither."""
+    if namespace is None:
+        namespace = os.environ.get("SHARDWELL_NAMESPACE", "").strip() or None
+    return None if namespace is None else as_namespace(namespace)
+
+
+def _addresses(given: object) -> list[str]:
+    if not given:
+        raise InvalidError("no address: pass cluster.address, or set SHARDWELL_ADDRESS")
+    listed: Any = given.split(",") if isinstance(given, str) else given
+    listed = listed if isinstance(listed, list | tuple) else [listed]
+    return list(dict.fromkeys(join_address(*split_address(address)) for address in listed))
 
 
 def _options(
@@ -106,15 +139,12 @@ def _options(
     workers = as_integer(rank + 1 if workers is None else workers, "workers", 1, most)
     if rank >= workers:
         raise InvalidError(f"rank must be below workers, but they are {rank} and {workers}")
-    real = isinstance(timeout, numbers.Real) and not isinstance(timeout, bool)
-    if not (real and timeout > 0 and math.isfinite(timeout)):
-        raise InvalidError(f"timeout must be a positive, finite number of seconds: {timeout!r}")
     return ClientOptions(
         mode=mode,
         rank=rank,
         workers=workers,
         max_staleness=max_staleness,
-        timeout=float(timeout),
+        timeout=as_seconds(timeout, "timeout"),
         wire=as_choice(wire, "wire", ENCODINGS),
     )
 

@@ -18,6 +18,7 @@ BUCKET_BITS = 12
 BUCKETS = 1 << BUCKET_BITS
 BUCKET_SHIFT = np.uint64(64 - BUCKET_BITS)
 BUCKET_HASHES = 1 << (64 - BUCKET_BITS)  # A bucket has so many consecutive hashes.
+ALL_BUCKETS = np.ones(BUCKETS, np.bool_)  # This marks every bucket as owned.
 SPREAD = -1  # The home of a table or parameter of which every shard holds a part.
 
 _Runs = TypeVar("_Runs", int, Ints)

@@ -77,6 +77,15 @@ def as_integer(value: Any, what: str, low: int, high: int) -> int:
     return int(value)
 
 
+def as_seconds(value: Any, what: str, *, zero: bool = False) -> float:
+    """Checks a length of time, which must be positive unless `zero` is allowed."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and math.isfinite(value) and (value > 0 or (zero and value == 0))):
+        kind = "non-negative" if zero else "positive"
+        raise InvalidError(f"{what} must be a {kind}, finite number of seconds: {value!r}")
+    return float(value)
+
+
 def as_flag(value: Any, what: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InvalidError(f"{what} must be True or False, not {value!r:.80}")

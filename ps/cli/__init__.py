@@ -5,7 +5,19 @@ import sys
 
 import typer
 
-from ps.cli import catalog, checkpoint, export, ids, operate, predict, rows, run, status, train
+from ps.cli import (
+    catalog,
+    checkpoint,
+    export,
+    ids,
+    operate,
+    predict,
+    rows,
+    run,
+    serve,
+    status,
+    train,
+)
 from ps.cli.common import printable
 from ps.errors import Error, InvalidError
 
@@ -18,6 +30,7 @@ app = typer.Typer(
 app.command()(train.train)
 app.command()(predict.predict)
 app.command()(export.export)
+app.command()(serve.serve)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(operate.up)
 app.command()(status.status)

@@ -67,10 +67,9 @@ def list_(
     as_json: Json = False,
 ) -> None:
     """List the checkpoints in a folder and in its namespace-NAME folders, oldest first."""
-    from ps.coordinator.checkpoints import NAMESPACE_FOLDER
     from ps.storage.checkpoint.manifest import list_checkpoints
     from ps.storage.fs.opener import open_folder
-    from ps.storage.fs.paths import join, relative
+    from ps.storage.fs.paths import NAMESPACE_FOLDER, join, relative
 
     folder = open_folder(path)
     if not (folder.names() or folder.exists(".")):

@@ -91,6 +91,14 @@ def print_json(data: dict[str, Any]) -> None:
     print(json.dumps(data), flush=True)
 
 
+def print_facts(facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(facts)
+    else:
+        for name, value in facts.items():
+            print(f"{name:16} {printable(value)}", flush=True)
+
+
 def printable(text: object) -> str:
     """Returns the text with everything that a terminal would act on written as an escape."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

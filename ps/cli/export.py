@@ -25,6 +25,18 @@ class WeightsKind(StrEnum):
     teacher = "teacher"
 
 
+class Dtype(StrEnum):
+    """The choices of `--dtype`."""
+
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    int8 = "int8"
+
+
+Source = Annotated[WeightsKind, typer.Option(help="The weights, or one of their moving averages.")]
+RowType = Annotated[Dtype, typer.Option(help="The type of the tables' rows; int8 is row-wise.")]
+
+
 def export(
     checkpoint: Location,
     out: Annotated[str, typer.Argument(help="A new or empty folder.")],
@@ -35,9 +47,11 @@ def export(
         list[str] | None,
         typer.Option("--name", help="Export only this table or parameter; may be repeated."),
     ] = None,
-    source: Annotated[
-        WeightsKind, typer.Option(help="The weights, or one of their moving averages.")
-    ] = WeightsKind.weights,
+    source: Source = WeightsKind.weights,
+    dtype: RowType = Dtype.float32,
+    delta: Annotated[
+        bool, typer.Option("--delta", help="Of an increment, only its changes and deleted ids.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint's weights as files that load without Shardwell."""
@@ -45,7 +59,9 @@ def export(
     from ps.storage.checkpoint.weights import find_checkpoint
 
     found = find_checkpoint(checkpoint)
-    index = files.export(found, out, file_format.value, names or (), source.value)
+    index = files.export(
+        found, out, file_format.value, names or (), source.value, dtype.value, delta
+    )
     if as_json:
         print_json({"out": out, **index})
         return

@@ -62,11 +62,7 @@ def up(
         "pid": supervisor.process.pid,
     }
     try:
-        if as_json:
-            common.print_json(facts)
-        else:
-            for name, value in facts.items():
-                print(f"{name:16} {printable(value)}", flush=True)
+        common.print_facts(facts, as_json)
         if foreground:
             supervisor.channel.wait_closed()  # This lasts until `shardwell down` or an error.
     finally:
@@ -124,6 +120,8 @@ def _state_dir_of(address: str | None, state_dir: Path | None) -> Path:
     """Asks a cluster for its state folder, and checks that `up` started it from there."""
     with common.connect(address, state_dir, DEFAULT, timeout=common.QUERY_TIMEOUT) as client:
         status = client.status()
+    if "state_dir" not in status:
+        raise InvalidError(f"{status['address']} is a model server; stop it where it was started")
     folder = Path(status["state_dir"])
     if not up_files.is_up(folder) or up_files.read(folder).address != status["address"]:
         raise InvalidError(
@@ -135,12 +133,12 @@ def _state_dir_of(address: str | None, state_dir: Path | None) -> Path:
 
 def _save(state_dir: Path, namespace: str | None, path: str | None) -> dict[str, str]:
     """Saves that namespace first, and then each other that has names. Returns their paths."""
-    from ps.coordinator.checkpoints import NAMESPACE_FOLDER
-
     top, leaf = up_files.read(state_dir).checkpoints, f"down-{datetime.now(UTC):%Y%m%d-%H%M%S}"
 
     def usual(name: str) -> str:
-        return paths.join(top, leaf if name == DEFAULT else f"{NAMESPACE_FOLDER}{name}/{leaf}")
+        return paths.join(
+            top, leaf if name == DEFAULT else f"{paths.NAMESPACE_FOLDER}{name}/{leaf}"
+        )
 
     try:
         with common.connect(None, state_dir, namespace) as client:

@@ -73,10 +73,11 @@ def status(
     interval: Annotated[float, typer.Option(min=0.1, help="Seconds between updates.")] = 2.0,
     as_json: common.Json = False,
     check: Annotated[
-        bool, typer.Option("--check", help="Exit with 1 if a shard is not serving.")
+        bool,
+        typer.Option("--check", help="Exit with 1 if a shard is down, or a server has an error."),
     ] = False,
 ) -> None:
-    """Show a cluster's shards, traffic, and the parameters of every namespace."""
+    """Show a cluster's shards, traffic and parameters, or those of a model server."""
     console = Console()
     if not console.is_terminal:
         console.width = _WIDEST  # A pipe gets whole lines, with no wrapping.
@@ -101,6 +102,8 @@ def render(data: Data) -> RenderableType:
     """Lays out a status, or the error that `--watch` got in place of one."""
     if "shards" not in data:
         return _text(data["error"], "red")
+    if data.get("role"):
+        return _render_server(data)
     shards = data["shards"]
     namespaces = data.get("namespaces") or {DEFAULT: data}  # An older coordinator has only that.
     several = len(namespaces) > 1
@@ -128,6 +131,28 @@ def render(data: Data) -> RenderableType:
     return Group(*parts)
 
 
+def _render_server(data: Data) -> RenderableType:
+    if "following" in data:
+        lag = "still copying" if data["lag_seconds"] is None else f"lag {data['lag_seconds']:.1f} s"
+        about = f"follows {data['following']}, {lag}"
+    else:
+        age = data["checkpoint"] and f"{data['checkpoint']}, saved {data['age_seconds']:,.0f} s ago"
+        about = f"serves {age or 'nothing yet'}"
+    traffic = (
+        f"{data['pulls_per_second']:,.0f} pulls/s, p50/p99 ms {_milliseconds(data['pull_seconds'])}"
+    )
+    rows = [each | {"name": name} for name, each in data["parameters"].items()]
+    columns = [column for column in _PARAMETERS if column[1] != "optimizer"]
+    troubles = dict.fromkeys([data["error"], *data.get("refused", {}).values()])
+    return Group(
+        _text(f"{data['address']}: a model server in {data['dtype']} that {about}"),
+        _text(traffic),
+        *(_text(trouble, "red") for trouble in troubles if trouble),
+        "",
+        _table(columns, rows),
+    )
+
+
 def _nonfinite(parameters: list[Data], shards: list[Data]) -> Iterator[str]:
     def counts(rows: list[Data], label: Callable[[Data], str]) -> str:
         bad = [row for row in rows if row.get("nonfinite_rows")]
@@ -148,7 +173,7 @@ def _checked(updates: Iterable[Data]) -> Iterator[Data]:
     """Passes updates on, and raises once one that shows trouble has been printed."""
     for data in updates:
         yield data
-        if trouble := ", ".join(_not_serving(data)) if "shards" in data else data["error"]:
+        if trouble := data.get("error") or ", ".join(_not_serving(data)):
             raise UnavailableError(trouble)
 
 

@@ -40,7 +40,7 @@ class Directory:
         # The `Entry.created` of each name that this client has declared or used.
         self.declared: dict[str, int] = {}
         # These are as in the coordinator's latest `View`, which ps.proto describes.
-        self.ready = self.any_path = self.unlogged = False
+        self.ready = self.any_path = self.unlogged = self.read_only = self.serving = False
 
     def load(self, deadline: Deadline) -> None:
         """Brings `view` up to date, waiting for the coordinator if need be."""
@@ -48,6 +48,8 @@ class Directory:
 
     def refresh(self, deadline: Deadline) -> None:
         """Tries once to bring `view` up to date, and leaves it as it is if nobody answers."""
+        if self.serving:  # Behind a load balancer, the link may lead to one that lags.
+            self.coordinator.hang_up()
         with contextlib.suppress(UnavailableError):
             self._update(partial(self._attempt, deadline), deadline)
 
@@ -133,9 +135,11 @@ class Directory:
                 break
         deadline.note(self, reply.progress)
         self.ready, self.any_path = reply.view.ready, reply.view.any_path
-        self.unlogged = reply.view.unlogged
+        self.unlogged, self.read_only = reply.view.unlogged, reply.view.read_only
+        self.serving = reply.view.serving
         mine = self.view  # Another thread may have got further meanwhile.
-        if (view.layout.version, len(view.entries)) >= (mine.layout.version, len(mine.entries)):
+        later = (view.layout.version, len(view.entries)) >= (mine.layout.version, len(mine.entries))
+        if later or self.serving:  # The versions of several model servers have no order.
             self.view = view
 
 

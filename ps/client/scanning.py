@@ -1,7 +1,8 @@
 """Finds out which rows a table has, and reads them."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,24 @@ from ps.protocol.view import View
 _IDS_AT_ONCE = 1 << 22
 
 
+class ScanCursor:
+    """How far a scan has got in each bucket, which no restart or move can make untrue."""
+
+    def __init__(self, buckets: Iterable[int]) -> None:
+        self.buckets = sorted(set(buckets))  # These are yet to be finished.
+        # The first of them is done below this hash.
+        self.first = self.buckets[0] * BUCKET_HASHES if self.buckets else 0
+
+
+class IdPage(NamedTuple):
+    """The ids that have rows in some buckets, with a hash from `first` to `last`."""
+
+    ids: Ints
+    buckets: list[int]
+    first: int
+    last: int
+
+
 class RowReader:
     """Reads only the rows that are stored. It is for one thread at a time."""
 
@@ -35,28 +54,33 @@ class RowReader:
         flat, found = ids.reshape(-1), np.zeros(ids.size, np.bool_)
         for start in range(0, len(flat), _IDS_AT_ONCE):
             piece = slice(start, start + _IDS_AT_ONCE)
-            for places, stored, _ in self._read(entry, flat[piece], (), across_restores=True):
+            for places, stored, _ in self.read(entry, flat[piece], (), across_restores=True):
                 found[piece][places] = stored
         return found.reshape(ids.shape)
 
     def scan(self, entry: Entry, plan: ScanPlan) -> Iterator[ScanBatch]:
         """Lists the ids a range of hashes at a time, and reads those rows that are still there.
 
-        All that it remembers is how far it has got in each bucket, which no restart or move can
-        make untrue. Other calls may use the client between two batches.
+        Other calls may use the client between two batches.
         """
-        buckets, first = list(range(BUCKETS)), 0  # The first bucket is done below that hash.
-        while buckets:
-            listed, asked, last = self._list(entry, buckets, first)
+        cursor = ScanCursor(range(BUCKETS))
+        while cursor.buckets:
+            listed = self.list_next(entry, cursor).ids
             for start in range(0, len(listed), plan.batch_rows):
                 yield from self._batches(entry, plan, listed[start : start + plan.batch_rows])
-            begun, rest = divmod(last + 1, BUCKET_HASHES)
-            reached = {bucket for bucket in asked if bucket * BUCKET_HASHES <= last}
-            buckets = [begun] * bool(rest) + sorted(set(buckets) - reached)
-            first = last + 1 if rest else buckets[0] * BUCKET_HASHES if buckets else 0
 
-    def _list(self, entry: Entry, buckets: list[int], first: int) -> tuple[Ints, list[int], int]:
-        """Asks the owner of the first bucket. Returns its ids, its buckets, and its last hash."""
+    def list_next(self, entry: Entry, cursor: ScanCursor) -> IdPage:
+        """Lists the next range of hashes, and moves the cursor past it."""
+        page = self._list(entry, cursor.buckets, cursor.first)
+        begun, rest = divmod(page.last + 1, BUCKET_HASHES)
+        reached = {bucket for bucket in page.buckets if bucket * BUCKET_HASHES <= page.last}
+        buckets = [begun] * bool(rest) + sorted(set(cursor.buckets) - reached)
+        cursor.buckets = buckets
+        cursor.first = page.last + 1 if rest else buckets[0] * BUCKET_HASHES if buckets else 0
+        return page
+
+    def _list(self, entry: Entry, buckets: list[int], first: int) -> IdPage:
+        """Asks the owner of the first bucket."""
         deadline = self._deadline()
         while True:
             layout = self._view(entry).layout
@@ -66,12 +90,12 @@ class RowReader:
             with contextlib.suppress(MapChanged):
                 messages = {shard: Message(request.SerializeToString())}
                 reply, payload = self._caller.exchange(layout.version, messages, deadline)[shard]
-                return payload.view(np.int64).copy(), own, reply.last_hash
+                return IdPage(payload.view(np.int64).copy(), own, first, reply.last_hash)
 
     def _batches(self, entry: Entry, plan: ScanPlan, ids: Ints) -> list[ScanBatch]:
         """Returns a batch from each shard that has any. They share no memory with a link."""
         batches = []
-        for places, stored, values in self._read(entry, ids, plan.columns):
+        for places, stored, values in self.read(entry, ids, plan.columns):
             own, columns = ids[places][stored], []
             for column in plan.columns:
                 width = plan.spec.columns[column]
@@ -81,10 +105,13 @@ class RowReader:
                 batches.append(plan.batch(own, columns))
         return batches
 
-    def _read(
+    def read(
         self, entry: Entry, ids: Ints, columns: Sequence[str], across_restores: bool = False
     ) -> list[tuple[Ints, NDArray[np.bool_], Floats]]:
-        """Returns for each shard the places of its ids, which have rows, and their columns."""
+        """Returns for each shard the places of its ids, which have rows, and their columns.
+
+        The arrays are valid until the client's next call.
+        """
         body = Request(
             read_rows=ReadRows(name=entry.spec.name, columns=columns)
         ).SerializeToString()

@@ -8,6 +8,7 @@ import numpy as np
 
 from ps.arrays import Floats, Ints
 from ps.bags import Features
+from ps.client.changes import ChangeReader
 from ps.client.directory import Directory
 from ps.client.membership import Membership
 from ps.client.pending import PendingPush
@@ -21,8 +22,10 @@ from ps.kernels import wire
 from ps.protocol.caller import Caller, MapChanged
 from ps.protocol.clock import Clock
 from ps.protocol.deadline import Deadline
+from ps.protocol.failover import FAILOVER_PATIENCE, Failover
 from ps.protocol.messages import Answer
 from ps.protocol.peer import Peer
+from ps.protocol.retry import PATIENCE
 from ps.protocol.transport import Endpoint, Transport
 from ps.protocol.v1.ps_pb2 import Attend, State
 
@@ -52,10 +55,17 @@ class Session:
     def __init__(
         self, address: str, client: str, options: ClientOptions, transport: Transport, clock: Clock
     ) -> None:
+        """`address` may list several model servers, with commas between them."""
         self.options, self._clock = options, clock
-        coordinator = Peer(transport, Endpoint(address), "the coordinator")
+        several = "," in address
+        coordinator = (
+            Failover(transport, address.split(","), clock)
+            if several
+            else Peer(transport, Endpoint(address), "the coordinator")
+        )
         self.directory = Directory(coordinator, options.namespace)
-        self._caller = Caller(transport, self.directory)
+        self._caller = Caller(transport, self.directory, FAILOVER_PATIENCE if several else PATIENCE)
+        self.changes = ChangeReader(self._caller, self.directory)
         self._router = Router(self.directory.check)
         self.rows = RowReader(self._caller, self.directory, self.deadline)
         self._encoding = wire.ENCODINGS.index(options.wire)

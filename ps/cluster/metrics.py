@@ -43,6 +43,7 @@ _SHARD = {
     "cpu_seconds": ("shard_cpu_seconds", "counter", "CPU time of the process."),
     "uptime_seconds": ("shard_uptime_seconds", "gauge", "Time since the shard last started."),
     "log_bytes": ("shard_log_bytes", "gauge", "Size of the log since the last snapshot."),
+    "journal_bytes": ("shard_journal_bytes", "gauge", "Memory of the ids kept for followers."),
     "log_syncs": ("shard_log_syncs", "counter", "Syncs of the log, which pushes can share."),
     "snapshot_age_seconds": ("shard_snapshot_age_seconds", "gauge", "Age of the last snapshot."),
     "pulls": ("shard_pulls", "counter", "Pulls served."),

@@ -39,13 +39,12 @@ from ps.storage.checkpoint.state import CheckpointState
 from ps.storage.checkpoint.weights import find_checkpoint
 from ps.storage.fs.failures import NoAnswerError
 from ps.storage.fs.folder import Folder, Opener
-from ps.storage.fs.paths import resolve
+from ps.storage.fs.paths import NAMESPACE_FOLDER, resolve
 
 _ATTEMPTS = 8  # A shard that restarts spoils one attempt.
 _HOLD_SECONDS = 15.0  # Rounds go on by themselves after this long, should the coordinator die.
 _DISCARD_SECONDS = 2.0
 PERIODIC = "periodic-"  # The name of every periodic checkpoint starts with this.
-NAMESPACE_FOLDER = "namespace-"  # Those of any namespace but the default are in such a folder.
 
 _log = logging.getLogger(__name__)
 

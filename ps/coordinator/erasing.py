@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import TypedDict
 
-from ps.coordinator.checkpoints import NAMESPACE_FOLDER, PERIODIC, Checkpointer
+from ps.coordinator.checkpoints import PERIODIC, Checkpointer
 from ps.coordinator.shard_caller import ShardCaller
 from ps.coordinator.state_file import StateFile
 from ps.errors import Error
@@ -13,7 +13,7 @@ from ps.settings import Settings
 from ps.storage.checkpoint.manifest import Checkpoint, prune
 from ps.storage.chunks import prefix_of
 from ps.storage.fs.folder import Folder, Opener
-from ps.storage.fs.paths import shard_folder
+from ps.storage.fs.paths import NAMESPACE_FOLDER, shard_folder
 
 _log = logging.getLogger(__name__)
 

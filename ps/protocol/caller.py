@@ -7,7 +7,7 @@ from ps.arrays import Bytes, aligned_bytes
 from ps.errors import AuthError, Error, UnavailableError, WrongTokenError
 from ps.protocol.deadline import Deadline
 from ps.protocol.messages import Answer, Message, error_from
-from ps.protocol.retry import RetryLoop, asks_to_repeat
+from ps.protocol.retry import PATIENCE, RetryLoop, asks_to_repeat
 from ps.protocol.shard_attempt import ShardAttempt
 from ps.protocol.transport import Link, Transport
 from ps.protocol.v1.ps_pb2 import Reply
@@ -54,7 +54,11 @@ class Caller:
     is interrupted, no later one gets a link, or its memory, that is still in use.
     """
 
-    def __init__(self, transport: Transport, directory: ViewSource) -> None:
+    def __init__(
+        self, transport: Transport, directory: ViewSource, patience: float = PATIENCE
+    ) -> None:
+        """`patience` is that of a call's first attempt."""
+        self.patience = patience
         self._transport = transport
         self._directory = directory
         self._links: dict[int, tuple[ShardInfo, Link]] = {}
@@ -240,6 +244,7 @@ class _Exchange(RetryLoop[dict[int, Answer]]):
     ) -> None:
         self._caller, self._version, self._messages = caller, version, messages
         self.deadline, self._outcome, self.fixed_patience = deadline, outcome, caller.fixed_patience
+        self.first_patience = caller.patience
 
     def attempt(self, patience: float) -> dict[int, Answer] | None:
         caller, messages, outcome = self._caller, self._messages, self._outcome

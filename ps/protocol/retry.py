@@ -30,13 +30,14 @@ class RetryLoop(ABC, Generic[Result]):
     """
 
     deadline: Deadline
+    first_patience = PATIENCE
     fixed_patience: float | None = None  # If this is set, every attempt gets this long.
     # An attempt sets this to how long its messages were on their way, which is not a wait.
     transfer_seconds = 0.0
 
     def run(self) -> Result:
         """Returns the result of the first attempt that has one. There is always at least one."""
-        deadline, patience, transfers = self.deadline, PATIENCE, None
+        deadline, patience, transfers = self.deadline, self.first_patience, None
         while True:
             left, patience = deadline.left(), self.fixed_patience or patience
             timeout = patience if patience < left else left
@@ -50,7 +51,7 @@ class RetryLoop(ABC, Generic[Result]):
             if deadline.left() <= 0:
                 raise self.give_up()
             # Only timeouts in a row count, or the lost messages of a long wait would add up.
-            patience = 2 * patience if timed_out else PATIENCE
+            patience = 2 * patience if timed_out else self.first_patience
             self.back_off()
 
     @abstractmethod

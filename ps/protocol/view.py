@@ -1,17 +1,22 @@
-"""What a client knows of the cluster."""
+"""What a client knows of the cluster, and how a server tells it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from ps.layout import Layout
+from ps.optim.data import as_first_released
 from ps.protocol.catalog import Entry
 from ps.protocol.transport import Endpoint
+from ps.protocol.v1 import ps_pb2
 from ps.protocol.v1.ps_pb2 import Reply, Request
 
 LEADER = 0  # This shard leads the workers' group. Scaling never removes it.
 REVISION = 1  # See `Request.revision` in ps.proto.
+_PAGE = 1000  # The most parameters in one reply, so that it fits in a frame.
 
 
 class ShardInfo(NamedTuple):
@@ -50,3 +55,28 @@ class View:
             ).SerializeToString()
             for i, info in enumerate(self.shards)
         ]
+
+
+def add_shards(view: ps_pb2.View, shards: Iterable[ShardInfo]) -> None:
+    for (address, tcp, local), epoch, failure, message in shards:
+        view.shards.add(
+            address=address, tcp=tcp, local=local, epoch=epoch, failure=failure, message=message
+        )
+
+
+def add_entries(
+    view: ps_pb2.View, entries: Mapping[str, Entry], request: Request, current: bool
+) -> None:
+    """Adds the next page of the catalog. `current` says that the client knows this map."""
+    first = min(request.describe.known_parameters, len(entries)) if current else 0
+    view.first_parameter, view.parameter_count = first, len(entries)
+    for entry in islice(entries.values(), first, first + _PAGE):
+        spec = entry.spec
+        if request.revision:
+            data = spec.to_json()
+        else:
+            optimizer = spec.optimizer and as_first_released(spec.optimizer)
+            data = replace(spec, optimizer=optimizer).declaration()
+        view.parameters.add(
+            spec=json.dumps(data), home=entry.home, created=entry.created, restored=entry.restored
+        )

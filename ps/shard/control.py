@@ -97,6 +97,7 @@ class ControlHandler:
             "bytes": parameters.bytes,
             "memory_limit": parameters.memory_limit,
             "buckets": parameters.context.buckets,
+            "journal_bytes": parameters.context.journal.bytes,
             "log_bytes": log.log_bytes,
             "log_syncs": log.syncs,
             "snapshot_age_seconds": self._clock.monotonic() - self._compactor.taken_at,

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from ps import limits
 from ps.arrays import Bytes
-from ps.errors import InvalidError, LimitError
+from ps.errors import InvalidError
 from ps.kernels import wire
 from ps.kernels.backend import WEIGHTS
-from ps.protocol.payloads import Shape, cut_stored_rows, stored_rows_bytes
+from ps.protocol.parts import begin_stored_rows
+from ps.protocol.payloads import Shape
 from ps.protocol.transport import Allocate
 from ps.protocol.v1.ps_pb2 import Pull, ReadRows, Reply, State
 from ps.shard.requests import plan_of, read_keys
@@ -47,19 +47,12 @@ def read_rows(
     for column in columns:
         _check_column(table, column)
     ids, _ = Shape(len(keys) // 8, 0).cut_keys(keys)
-    slots = parameters.find(Batch(plan, np.array([len(ids)]), ids, 0)).slots
-    stored = slots >= 0
-    ids, slots = ids[stored], slots[stored]
+    found = parameters.find(Batch(plan, np.array([len(ids)]), ids, 0))
+    slots, stored = found.slots, found.slots >= 0
+    if found.any_missing:
+        ids, slots = ids[stored], slots[stored]
     sizes = [len(slots) * table.spec.columns[column] for column in columns]
-    if (size := stored_rows_bytes(len(stored), sum(sizes))) > limits.MESSAGE_BYTES:
-        raise LimitError(
-            f"{size:,} bytes exceed the limit of {limits.MESSAGE_BYTES:,} for one call to one "
-            "shard; split the call"
-        )
-    out = allocate(size)
-    out[: stored_rows_bytes(len(stored), 0)] = 0
-    flags, values = cut_stored_rows(out, len(stored))
-    flags[:] = stored
+    out, values = begin_stored_rows(stored, sum(sizes), allocate)
     for column, count in zip(columns, sizes, strict=True):
         own, values = values[:count], values[count:]
         if column == WEIGHTS:

@@ -4,16 +4,15 @@ import math
 
 import numpy as np
 
-from ps import limits
 from ps.arrays import NO_FLOATS, Bytes, Floats, Ints
-from ps.errors import InvalidError, LimitError
+from ps.errors import InvalidError
 from ps.kernels import wire
+from ps.protocol.parts import bounds_of, counts_of, measure
 from ps.protocol.payloads import BagKeys, Shape, key_bytes
 from ps.protocol.v1.ps_pb2 import Parts, Push, Request
 from ps.tables.bags import BagPart
 from ps.tables.batch import Batch, BatchPlan
 from ps.tables.parameter_store import ParameterStore
-from ps.tables.store import Store
 
 
 def plan_of(parameters: ParameterStore, namespace: str, parts: Parts) -> BatchPlan:
@@ -56,7 +55,7 @@ def read_deletion(plan: BatchPlan, parts: Parts, payload: Bytes) -> Batch:
         raise InvalidError("a deletion takes ids, and no bags")
     for store in plan.stores:
         store.spec.check_table("delete")
-    counts = _counts(plan, parts)
+    counts = counts_of(parts, len(plan.listed))
     ids, _ = Shape(sum(counts), 0).cut_keys(payload)
     return Batch(plan, np.array(counts, np.int64), ids, 0)
 
@@ -79,46 +78,14 @@ def _read_bags(plan: BatchPlan, keys: list[BagKeys], values: Floats) -> list[Bag
     parts, start = [], 0
     for table, own in zip(plan.bagged, keys, strict=True):
         stop = start + len(own.sizes) * table.spec.width
-        parts.append(_read_bag_part(table, own, values[start:stop]))
+        bounds, rows = bounds_of(table.spec.name, own), values[start:stop]
+        parts.append(
+            BagPart(table, own.ids, bounds, own.weights, rows.reshape(-1, table.spec.width))
+        )
         start = stop
     return parts
 
 
-def _read_bag_part(table: Store, keys: BagKeys, values: Floats) -> BagPart:
-    name = table.spec.name
-    bounds = np.zeros(len(keys.sizes) + 1, np.int64)
-    np.cumsum(keys.sizes, dtype=np.int64, out=bounds[1:])
-    if bounds[-1] != len(keys.ids):
-        raise InvalidError(
-            f"the sizes of the bags of {name!r} add up to {bounds[-1]:,}, "
-            f"but there are {len(keys.ids):,} ids"
-        )
-    if keys.weights is not None and wire.exceeds(keys.weights, wire.LARGEST[wire.FLOAT32]):
-        raise InvalidError(f"the weights of the bags of {name!r} have NaN or infinity")
-    return BagPart(table, keys.ids, bounds, keys.weights, values.reshape(-1, table.spec.width))
-
-
-def _counts(plan: BatchPlan, parts: Parts) -> list[int]:
-    counts = parts.counts[:]
-    if len(counts) != len(plan.listed):
-        raise InvalidError(f"{len(plan.listed)} names need as many counts, not {len(counts)}")
-    return counts
-
-
 def _measure(plan: BatchPlan, parts: Parts, encoding: int) -> tuple[Ints, Shape]:
-    counts = _counts(plan, parts)
-    listed, pooled = sum(map(int.__mul__, counts, plan.width_list)), 0
-    entries = parts.bags[:] if plan.bagged else []
-    for table, bags in zip(plan.bagged, entries, strict=True):
-        if bags.ids >= limits.BAG_IDS:
-            raise LimitError(
-                f"the bags of {bags.name!r} must have fewer than {limits.BAG_IDS:,} ids"
-            )
-        pooled += bags.bags * table.spec.width
-    shape = Shape(sum(counts), listed, plan.whole_size, encoding, entries, pooled)
-    if 4 * shape.values > limits.MESSAGE_BYTES:
-        raise LimitError(
-            f"{shape.values:,} values exceed the limit of {limits.MESSAGE_BYTES:,} bytes "
-            "for one call to one shard; split the call"
-        )
+    counts, shape = measure(parts, plan.width_list, plan.whole_size, plan.bag_widths, encoding)
     return np.array(counts, np.int64), shape

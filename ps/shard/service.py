@@ -23,11 +23,13 @@ from ps.protocol.clock import SYSTEM_CLOCK, Clock
 from ps.protocol.control import MemoryShare, ProcessFacts, ShardAssignment
 from ps.protocol.dropped import check_names, plain_version
 from ps.protocol.messages import Answer, Retry, Wait, hold_seconds, reply_to
+from ps.protocol.stats import Stats
 from ps.protocol.transport import Allocate, Transport
 from ps.protocol.v1.ps_pb2 import Attend, Pull, Push, Reply, Request
 from ps.protocol.view import LEADER
 from ps.settings import Settings
 from ps.shard import reads, validation
+from ps.shard.changes import ChangeList
 from ps.shard.commands import Command
 from ps.shard.compaction import Compactor
 from ps.shard.control import ControlHandler
@@ -38,7 +40,6 @@ from ps.shard.phase import Phase
 from ps.shard.recovery import recover
 from ps.shard.requests import names_in, then_pull_keys
 from ps.shard.state import ShardState
-from ps.shard.stats import Stats
 from ps.shard.writer import Writer
 from ps.storage.chunks import read_chunk
 from ps.storage.fs.folder import Opener
@@ -46,9 +47,9 @@ from ps.storage.fs.opener import open_folder
 from ps.storage.fs.paths import shard_folder
 from ps.storage.wal.log import WriteAheadLog
 from ps.tables.context import StoreContext
+from ps.tables.embedding_table import EmbeddingTable
 from ps.tables.listing import list_ids
 from ps.tables.parameter_store import ParameterStore
-from ps.tables.store import Store
 
 _RECHECK_SECONDS = 0.25  # A waiting request also has to notice timeouts, which wake nobody.
 _NO_LOG_LIMIT = 1 << 62
@@ -146,7 +147,7 @@ class Shard:
                 with self._writer.lock:  # Its arrival is the sign of life, however long it waits.
                     self._leaders[request.namespace].hear(request.attend.client)
                 reply = self._locked(request, started, self._attend, request)
-            elif kind in ("list_ids", "read_rows"):
+            elif kind in ("list_ids", "read_rows", "list_changes"):
                 reply, out = self._scan(request, payload, allocate)
                 self._wal.check_owner()
             elif kind == "control":
@@ -266,25 +267,31 @@ class Shard:
             lock.release_read()
 
     def _scan(self, request: Request, keys: Bytes, allocate: Allocate) -> tuple[Reply, Bytes]:
-        namespace, listing = request.namespace, request.list_ids
+        namespace, parameters, listing = request.namespace, self._parameters, request.list_ids
         if request.HasField("read_rows"):
-            with self._reading(request, request.read_rows.name):
-                rows = reads.read_rows(
-                    self._parameters, namespace, request.read_rows, keys, allocate
-                )
+            with self._reading(request):
+                rows = reads.read_rows(parameters, namespace, request.read_rows, keys, allocate)
             return Reply(), rows
-        reading = partial(self._reading, request, listing.name)
-        ids, last = list_ids(reading, listing.buckets[:], listing.first_hash)
+        if request.HasField("list_changes"):
+            with self._reading(request):
+                changes = ChangeList(parameters, namespace, request.list_changes)
+            return changes.answer(allocate)
+        reading = partial(self._reading, request)
+        with reading():  # Under one version of the map, a name always has the same store.
+            table, owned = parameters.get(namespace, listing.name), self._context.owned
+        table.spec.check_table("ListIds")
+        assert isinstance(table, EmbeddingTable)
+        ids, last = list_ids(table, reading, owned, listing.buckets[:], listing.first_hash)
         return Reply(last_hash=last), ids.view(np.uint8)
 
     @contextmanager
-    def _reading(self, request: Request, name: str) -> Iterator[Store]:
-        """Keeps writers out. Under one version of the map, a name always has the same store."""
+    def _reading(self, request: Request) -> Iterator[None]:
+        """Keeps writers out."""
         self._writer.state_lock.acquire_read()
         try:
             self._check_addressee(request)
             self._check_map(request)
-            yield self._parameters.get(request.namespace, name)
+            yield
         finally:
             self._writer.state_lock.release_read()
 

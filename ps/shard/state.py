@@ -98,7 +98,7 @@ class ShardState:
             case commands.DecideRound():
                 self.groups[command.namespace].decide(command.decision)
             case commands.AssignRows():
-                update.assign(command.batch, command.found, command.reset_state)
+                update.assign(parameters.context, command.batch, command.found, command.reset_state)
                 history.record(*command.receipt, ())
             case commands.DeleteRows():
                 update.delete(command.batch, command.found)

@@ -5,8 +5,8 @@ import threading
 from collections import Counter
 
 from ps.errors import FencedError
+from ps.protocol.locks import ReadWriteLock
 from ps.shard.commands import Command, NoteUnlogged
-from ps.shard.locks import ReadWriteLock
 from ps.shard.phase import Phase
 from ps.shard.state import ShardState
 from ps.storage.wal.log import WriteAheadLog

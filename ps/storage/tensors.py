@@ -23,6 +23,8 @@ _CODES = {np.dtype(np.bool_): "BOOL"} | {
     for size in sizes
 }
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # numpy has no such type, so this stands for it.
+_CODES[BFLOAT16] = "BF16"  # Only exports have it, so `views` does not take it.
 
 
 def header(layout: Layout, metadata: dict[str, str]) -> bytes:

@@ -30,6 +30,7 @@ class BatchPlan:
         self.rows = [store.rows for store in listed]
         self.indexes = IndexSet([store.index for store in listed])
         self.width_list = [store.spec.width for store in listed]
+        self.bag_widths = [store.spec.width for store in bagged]
         self.widths = np.array(self.width_list, np.int64)
         self.whole_sizes = [len(store) * store.spec.width for store in whole]
         self.whole_size = sum(self.whole_sizes)

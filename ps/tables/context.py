@@ -5,19 +5,24 @@ from numpy.typing import NDArray
 
 from ps.kernels.backend import Backend
 from ps.layout import Layout
+from ps.tables.journal import Journal
 
 
 class StoreContext:
-    """The shard's device and its place in the map. Its fields change only through its methods."""
+    """The shard's device, journal and place in the map. Only its methods change its fields."""
 
     def __init__(self, backend: Backend, shard: int, layout: Layout) -> None:
         self.backend = backend
         self.shard = shard
         self.checkpoint_generation = 0  # The tags of the rows that are written now record this.
         self.has_diverged = False  # Some store has, or has had, weights that are not finite.
+        self.journal = Journal()
+        self.layout = layout
         self.set_layout(layout)
 
     def set_layout(self, layout: Layout) -> None:
+        if layout.owners != self.layout.owners:  # The rows that come and go are in no journal.
+            self.journal.close()
         self.layout = layout
         self.owned: NDArray[np.bool_] = layout.owner_array == self.shard  # One for each bucket.
         self.buckets = int(self.owned.sum())

@@ -22,6 +22,7 @@ from ps.tables.admission import Admission, bucket_bytes
 from ps.tables.context import StoreContext
 from ps.tables.cursor import TableCursor
 from ps.tables.duplicates import last_of_each
+from ps.tables.journal import Change
 from ps.tables.store import COPY_BYTES, RECORD_BYTES, PreparedEdit, Store
 
 _IDLE_BYTES = 8 << 20  # Less unused memory than this is not worth giving back.
@@ -246,7 +247,7 @@ class EmbeddingTable(Store):
         owned, accepted = self.context.owned, self._accepted
         self._accepted = owned
         if not np.array_equal(owned, accepted):
-            self._remove(np.flatnonzero(~owned[buckets_of(self.index.ids.copy())]))
+            self._remove(np.flatnonzero(~owned[buckets_of(self.index.ids.copy())]), noted=False)
             self._shrink()
 
     def _set_cursors(self, cursors: list[TableCursor]) -> None:
@@ -288,10 +289,13 @@ class EmbeddingTable(Store):
             new = slice(before, len(self))
             self._start_rows(new, self.initial(self.index.ids[new].copy()))
 
-    def _remove(self, slots: Ints) -> None:
+    def _remove(self, slots: Ints, *, noted: bool = True) -> None:
         """Removes sorted, distinct slots. The last rows move into the gaps."""
         if not len(slots):
             return
+        if (journal := self.context.journal).is_open and noted:
+            spec, ids = self.spec, self.index.ids[slots]
+            journal.note(Change(spec.namespace, (spec.name,), [len(ids)], ids))
         movers = self.index.movers(slots)
         self.removals += 1
         for cursor in self._cursors:

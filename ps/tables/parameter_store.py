@@ -13,6 +13,7 @@ from ps.kernels.grouping import Distinct
 from ps.layout import Layout
 from ps.protocol.catalog import Entry, StoreRecord
 from ps.protocol.namespaces import check_namespace, qualify
+from ps.protocol.parts import check_roles
 from ps.tables.bags import BagPart
 from ps.tables.batch import Batch, BatchPlan
 from ps.tables.context import StoreContext
@@ -141,20 +142,11 @@ class ParameterStore:
         if plan := self._plans.get(key):
             return plan
         check_namespace(namespace)
-        seen, stores = set(), {name: self.get(namespace, name) for name in listed + whole + bagged}
-        for name in listed + whole:
-            if name in seen:
-                raise InvalidError(f"{name!r} is named twice")
-            seen.add(name)
-        for name in whole:
-            if stores[name].spec.is_table:
-                raise InvalidError(f"{name!r} is a table, so it needs ids")
-        for name in bagged:
-            if not stores[name].spec.is_table:
-                raise InvalidError(f"{name!r} is not a table, so it takes no bags")
+        stores = [[self.get(namespace, name) for name in names] for names in key[1:]]
+        check_roles(*([store.spec for store in some] for some in stores))
         if len(self._plans) >= _PLANS:
             self._plans.clear()
-        plan = self._plans[key] = BatchPlan(*([stores[n] for n in names] for names in key[1:]))
+        plan = self._plans[key] = BatchPlan(*stores)
         return plan
 
     def find(self, batch: Batch) -> Found:

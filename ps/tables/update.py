@@ -10,6 +10,7 @@ from ps.layout import mix
 from ps.tables.batch import Batch
 from ps.tables.context import StoreContext
 from ps.tables.duplicates import last_of_each
+from ps.tables.journal import WHOLE, Change, Journal
 from ps.tables.parameter_store import Found, ParameterStore
 from ps.tables.prepare import Prepared
 from ps.tables.store import Store
@@ -21,6 +22,8 @@ def apply_gradients(parameters: ParameterStore, work: list[Prepared]) -> None:
         work = [item._replace(found=_find_anew(parameters, item.batch)) for item in work]
     context = parameters.context
     for prepared in work:
+        if context.journal.is_open:
+            _note(context.journal, prepared.batch)
         if prepared.batch.plan.listed:
             _update_listed(context, prepared)
         if prepared.batch.plan.whole:
@@ -28,8 +31,10 @@ def apply_gradients(parameters: ParameterStore, work: list[Prepared]) -> None:
                 _update_whole(context.backend, prepared.batch, store, values)
 
 
-def assign(batch: Batch, found: Found, reset_state: bool) -> None:
+def assign(context: StoreContext, batch: Batch, found: Found, reset_state: bool) -> None:
     """Overwrites weights. No other write may have been applied since the ids were `found`."""
+    if context.journal.is_open:
+        _note(context.journal, batch)
     for (store, ids, values), (_, span, _) in zip(batch.listed(), batch.spans(), strict=True):
         winners = last_of_each(ids)
         store.assign(ids[winners], found.slots[span][winners], values[winners], reset_state)
@@ -47,6 +52,12 @@ def square_sums(backend: Backend, values: Floats) -> list[float]:
     """Returns the sum of squares of each row."""
     sums: list[float] = backend.square_sums(values).tolist() if len(values) else []
     return sums
+
+
+def _note(journal: Journal, batch: Batch) -> None:
+    if (plan := batch.plan).stores:
+        counts = batch.counts.tolist() + [WHOLE] * len(plan.whole)
+        journal.note(Change(plan.stores[0].spec.namespace, plan.names, counts, batch.ids))
 
 
 def _find_anew(parameters: ParameterStore, batch: Batch) -> Found:

@@ -2,7 +2,9 @@
 
 import warnings
 import weakref
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -11,14 +13,17 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ps.arrays import Floats
+from ps.client.client import Client
 from ps.errors import ConflictError, InvalidError, NotFoundError
 from ps.protocol.spec import Spec
+from ps.slices import as_seconds
 from ps.storage.checkpoint.saved import SavedModel
 from ps.torch.compiling import eager
 from ps.torch.gradient import drop_gradient
 from ps.torch.local import LocalState, load_entries
 from ps.torch.names import catalog_of
 from ps.torch.reader import ParameterProvider, RowReader
+from ps.torch.refreshing import Bound, RefreshingForward
 from ps.torch.structure import check_origins, dense_of, places, tables_of
 from ps.torch.table import TableModule
 from ps.torch.unsourced import UnsourcedLayers
@@ -42,7 +47,12 @@ class Sources(NamedTuple):
 
 @eager
 def bind(
-    client: ParameterProvider, model: Model, *, source: str = "weights", strict: bool = True
+    client: ParameterProvider,
+    model: Model,
+    *,
+    source: str = "weights",
+    strict: bool = True,
+    refresh: float | None = None,
 ) -> Model:
     """Makes `model` read the values of a client or of `ps.load(path)`. It changes none of them.
 
@@ -51,9 +61,25 @@ def bind(
     Layers that come from nowhere stay as they are, and unless `strict=False` they must have been
     trained or loaded. An optimizer on the same client goes on training the model. `source` may be
     "ema" or "teacher".
+
+    With `refresh`, a forward pass first copies the dense parameters again if they are that many
+    seconds old. They never change during a pass, on any thread. A pass during which the rows are
+    restored, or a server takes up another checkpoint, is repeated with the layers that fit them.
     """
-    found = find_sources(client, model, source, strict)
-    values = pull_served(client, found, source)
+    if refresh is not None:
+        refresh = as_seconds(refresh, "refresh", zero=True)
+    bound = _bind(client, model, source, strict, refresh is not None)
+    RefreshingForward.remove_from(model)
+    if refresh is not None:
+        again = partial(_bind, client, source=source, strict=strict)
+        model.forward = RefreshingForward(model, refresh, again, bound)
+    return model
+
+
+def _bind(
+    client: ParameterProvider, model: nn.Module, source: str, strict: bool, refreshes: bool = False
+) -> Bound:
+    found, values = gather(client, model, source, strict)
     unsourced = UnsourcedLayers(model, found.tables, found.unsourced if strict else {})
     if found.local:
         load_entries(model, found.local)
@@ -68,9 +94,39 @@ def bind(
             f"layer {layer!r} has no running statistics, because the servers hold no buffers:"
             " save with ps.torch.save, or load the trained model's state_dict before bind",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
-    return model
+    if refreshes and strict and found.unsourced and not found.served:
+        warnings.warn(
+            f"refresh= cannot keep {next(iter(found.unsourced))!r} fresh, because the servers do"
+            " not hold it: train with dense=True, or serve checkpoints from ps.torch.save",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+    def pull_dense() -> Callable[[], None]:
+        pulled = client.pull_many(dict.fromkeys(found.served), source=source)
+        return partial(load_dense, reader, found.served, pulled)
+
+    def is_current() -> bool:
+        return all(table._reader is reader for table in found.tables) and all(
+            _readers[parameter]() is reader for parameter in islice(found.served.values(), 1)
+        )
+
+    return Bound(reader, [*found.served, *(t.name for t in found.tables)], pull_dense, is_current)
+
+
+def gather(
+    client: ParameterProvider, model: nn.Module, source: str, strict: bool
+) -> tuple[Sources, Mapping[str, Floats]]:
+    """Returns the model's sources and its dense values, all from one model of a server."""
+    catalog = catalog_of(client)
+    while True:
+        version = catalog and catalog.served_version
+        found = find_sources(client, model, source, strict)
+        values = pull_served(client, found, source)
+        if version == (catalog and catalog.served_version):
+            return found, values
 
 
 def find_sources(
@@ -88,7 +144,7 @@ def find_sources(
         awaited = own and (own.client, own.source) == (client, source) and table.name in own.missing
         if table.name in specs or not awaited:
             check_table(table, specs)
-    if isinstance(client, SavedModel) and (data := client._attachment()):
+    if data := _attachment(client):
         saved = LocalState.from_bytes(data, client)
     local, names = (saved.model, saved.served) if saved else ({}, {})
     if saved:
@@ -119,6 +175,13 @@ def find_sources(
                 f" discard the trained one with client.drop({name!r})"
             )
     return Sources(specs, tables, served, local, unsourced)
+
+
+def _attachment(client: ParameterProvider) -> bytes:
+    """Returns what `ps.torch.save` has kept with a loaded checkpoint, or with a served one."""
+    if isinstance(client, Client) and client._directory.serving:
+        return client._checkpoints.attachment("served").data
+    return client._attachment() if isinstance(client, SavedModel) else b""
 
 
 def pull_served(client: ParameterProvider, found: Sources, source: str) -> Mapping[str, Floats]:

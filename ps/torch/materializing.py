@@ -16,6 +16,7 @@ from ps.torch import plain
 from ps.torch.binding import as_tensor, find_sources, pull_served, without_statistics
 from ps.torch.local import load_entries
 from ps.torch.modules import Embedding, EmbeddingBag, EmbeddingBagCollection
+from ps.torch.refreshing import RefreshingForward
 from ps.torch.replicas import is_sharded
 from ps.torch.structure import check_model, wrapped_by
 from ps.torch.table import TableModule
@@ -72,6 +73,7 @@ def materialize(
         elif (inner := wrapped_by(module)) is not None:
             copies[id(module)] = copy.deepcopy(inner, copies)
     result: nn.Module = copy.deepcopy(model, copies)
+    result.apply(RefreshingForward.remove_from)
 
     if torchrec := sys.modules.get("ps.torch.torchrec"):
         result.apply(torchrec.make_plain)

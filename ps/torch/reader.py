@@ -75,6 +75,7 @@ class RowReader:
         self._lock = threading.Lock()
         # These checks run before the next lookup, and again until they no longer raise.
         self.doubts: dict[str, Callable[[], None]] = {}
+        self.on_lookup: Callable[[], None] | None = None  # This runs before every lookup.
         self.warned_of_load: object = None  # The last call of `load_state_dict` that has warned.
         self.load_change: tuple[object, Change] = None, Change.OTHER  # The last call, and its kind.
         self.just_restored = False  # Nothing has been pushed since a restore.
@@ -143,6 +144,8 @@ class RowReader:
         """Returns a finished fetch for each request, from a matching prefetch or a new pull."""
         names = [request.name for request in requests]
         self.create_missing(names)
+        if self.on_lookup:
+            self.on_lookup()
         if self.doubts or self._copied_at is not None:
             self._settle_doubts(names[0])
         with self._checking(names):

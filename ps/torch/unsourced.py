@@ -47,7 +47,7 @@ class UnsourcedLayers:
             pairs = zip(self._tables, self._steps, strict=False)
             any(reader.warn_if_other_step(table.name, step, pairs) for table, step in pairs)
         else:
-            warnings.warn(self._message(), RuntimeWarning, stacklevel=4)
+            warnings.warn(self._message(), RuntimeWarning, stacklevel=5)
             reader.doubts["layers"] = self.check
 
     def check_now(self, source: ParameterProvider) -> None:

@@ -13,10 +13,10 @@ import pytest
 
 import ps
 from ps.arrays import NO_BYTES
+from ps.protocol.locks import ReadWriteLock
 from ps.protocol.v1.ps_pb2 import Parts, Push, Reply, Request
 from ps.shard import commands
 from ps.shard.group_commit import GroupCommit
-from ps.shard.locks import ReadWriteLock
 from ps.shard.service import Shard
 from ps.storage.fs.local import LocalFile
 from ps.storage.wal.segments import SegmentWriter

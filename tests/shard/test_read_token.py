@@ -10,7 +10,6 @@ from ps.arrays import NO_BYTES
 from ps.cluster.launcher import resolve_config
 from ps.protocol.v1.ps_pb2 import Describe, Push, Reply, Request
 from ps.transport.network import Network
-from tests import training
 from tests.local import LocalCluster
 
 IDS = np.arange(40)
@@ -55,7 +54,7 @@ def test_a_reader_can_read_everything_and_change_nothing(cluster, transport, tmp
                 with pytest.raises(ps.AuthError, match="read token") as refusal:
                     write()
                 assert "may" not in str(refusal.value)  # Nothing is left in doubt.
-            assert not training.differences(reader.pull_many({"items": IDS, "w": None}), before[1])
+            np.testing.assert_equal(reader.pull_many({"items": IDS, "w": None}), before[1])
             assert sorted(i for ids, _ in reader.scan("items") for i in ids) == IDS.tolist()
             assert reader.contains("items", [0, -1]).tolist() == [True, False]
             assert reader.state("items")["step"] == 1

@@ -18,7 +18,7 @@ from ps.kernels.index.loops import MISSING as MISSING
 from ps.kernels.index.sizing import BYTES_PER_ROW as BYTES_PER_ROW
 from ps.kernels.index.sizing import ENTRY_BYTES, GROWTH, MAX_LOAD, RECORD_BYTES
 from ps.kernels.unsafe.arena import Arena
-from ps.layout import BUCKETS
+from ps.layout import ALL_BUCKETS
 
 _MAX_CAPACITY = 2**31  # Slots and the numbers of entries must fit 32 bits.
 # Each new id moves this many old entries. The old array thus takes new ids for at most a sixteenth
@@ -88,7 +88,7 @@ class HashIndex:
         self._begin_resize(capacity)
         self._finish_resize()
 
-    def find(self, ids: Ints, owned: NDArray[np.bool_]) -> Ints:
+    def find(self, ids: Ints, owned: NDArray[np.bool_] = ALL_BUCKETS) -> Ints:
         """Return the slot of each id, or MISSING. An id with no row must be in an owned bucket."""
         slots, counts = np.empty(len(ids), np.int64), np.array([len(ids)])
         total = loops.find(self._addresses, counts, ids, owned, slots, np.empty(1, np.int64))
@@ -100,8 +100,7 @@ class HashIndex:
         """Return the ids in these slots and buckets whose hash is from `first` to `last`."""
         start, stop, _ = slots.indices(len(self))
         records = self._records.bytes.view(np.int64)[2 * start : 2 * stop]
-        out = np.empty(len(records) // 2, np.int64)
-        return out[: listing.select(records, buckets, first, last, out)].copy()
+        return listing.select(records, 2, buckets, first, last)
 
     def insert(self, ids: Ints, slots: Ints, tag: int) -> None:
         """Replace each MISSING in `slots`, in order. New rows take the next slots, and this tag.
@@ -138,7 +137,7 @@ class HashIndex:
 
     def _check_room(self, ids: Ints) -> None:
         """Count exactly, since an id may repeat or have got its row after it was looked up."""
-        slots = self.find(np.unique(ids), np.ones(BUCKETS, np.bool_))
+        slots = self.find(np.unique(ids))
         needed = len(self) + int(np.count_nonzero(slots == MISSING))
         if needed > self._capacity:
             raise ValueError(

@@ -9,17 +9,24 @@ from ps.kernels.jit import BOOL, I64, U64, kernel, reads, writes
 from ps.layout import BUCKETS
 
 
-@kernel(I64(reads(I64), reads(BOOL), U64, U64, writes(I64)))
-def select(records: Ints, wanted: NDArray[np.bool_], first: int, last: int, out: Ints) -> int:
-    """Put into `out` the ids in wanted buckets whose hash is from `first` to `last`; count them.
+def select(records: Ints, stride: int, wanted: NDArray[np.bool_], first: int, last: int) -> Ints:
+    """Return the ids in wanted buckets whose hash is from `first` to `last`.
 
-    `records` has an id and a tag for each row, and `out` has room for all of its ids.
+    `records` has `stride` numbers for each row, of which the first is its id.
     """
-    if len(wanted) != BUCKETS or 2 * len(out) < len(records):
-        raise ValueError("there must be a flag for each bucket and room for each id")
+    out = np.empty(len(records) // stride, np.int64)
+    return out[: _select(records, stride, wanted, first, last, out)].copy()
+
+
+@kernel(I64(reads(I64), I64, reads(BOOL), U64, U64, writes(I64)))
+def _select(
+    records: Ints, stride: int, wanted: NDArray[np.bool_], first: int, last: int, out: Ints
+) -> int:
+    if len(wanted) != BUCKETS:
+        raise ValueError("there must be a flag for each bucket")
     count = 0
-    for i in range(len(records) // 2):
-        hashed = hash_id(records[2 * i])
-        out[count] = records[2 * i]  # Writing every id spares a branch that cannot be predicted.
+    for i in range(len(out)):
+        hashed = hash_id(records[stride * i])
+        out[count] = records[stride * i]  # Writing every id spares an unpredictable branch.
         count += (first <= hashed) & (hashed <= last) & wanted[bucket(hashed)]
     return count

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from ps.arrays import NO_INTS, Floats, Ints
 from ps.bags import Bags, Features
 from ps.errors import InvalidError, OutOfMemoryError
-from ps.kernels.initial import initial_rows
 from ps.kernels.pooling import features_of, pool_from
 from ps.protocol.scans import ScanBatch, ScanPlan
-from ps.slices import as_ids
+from ps.slices import as_flag, as_ids
 from ps.storage.checkpoint.attachment import read_attachment
+from ps.storage.checkpoint.loaded import Loaded, LoadedParameter, check_mappable, load_weights
 from ps.storage.checkpoint.weights import Weights, find_checkpoint, lookup
 from ps.storage.fs.paths import as_path
 
@@ -23,13 +24,17 @@ from ps.storage.fs.paths import as_path
 class SavedModel:
     """The weights in a checkpoint, pulled as from a `Client`. It is safe to share among threads.
 
-    A parameter is read, verified and then kept in memory when it is first pulled.
+    A name's files are read and verified when it is first pulled. It is then kept in memory, or
+    with `mmap` only its ids are.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, mmap: bool = False) -> None:
+        self._mmap = as_flag(mmap, "mmap")
+        if mmap:
+            check_mappable(as_path(path))
         self._checkpoint = find_checkpoint(as_path(path))
         # The keys are a name and a source. The process's lock guards adding to it.
-        self._loaded: dict[tuple[str, str], _LoadedParameter | _LoadedTable] = {}
+        self._loaded: dict[tuple[str, str], Loaded] = {}
         self._ids: dict[str, Ints] = {}  # The sorted ids of each table that `contains` has read.
         # There is one for each process, because a fork may copy a lock while a thread holds it.
         self._locks: dict[int, threading.Lock] = {}
@@ -57,12 +62,11 @@ class SavedModel:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 if key not in self._loaded:
                     weights = Weights.of(self._checkpoint, name, source)
-                    kind = _LoadedTable if weights.spec.is_table else _LoadedParameter
-                    self._loaded[key] = kind(weights)
+                    self._loaded[key] = load_weights(weights, mmap=self._mmap)
         loaded = self._loaded[key]
         if isinstance(ids, Bags | Features):
-            return pool_from(loaded.pull, features_of(name, ids, loaded.spec.row_shape))
-        return loaded.pull(None if ids is None else as_ids(ids, name))
+            return pool_from(partial(_rows, loaded), features_of(name, ids, loaded.spec.row_shape))
+        return _rows(loaded, None if ids is None else as_ids(ids, name))
 
     def pull_many(
         self, wanted: Mapping[str, ArrayLike | Bags | None], *, source: str = "weights"
@@ -110,56 +114,21 @@ def _batches(weights: Weights, plan: ScanPlan) -> Iterator[ScanBatch]:
             yield plan.batch(ids[part].copy(), [column[part].copy() for column in columns])
 
 
-def load(path: str | os.PathLike[str]) -> SavedModel:
-    """Open a checkpoint, full or incremental, or the `--out` folder of `shardwell train`."""
-    return SavedModel(path)
+def _rows(loaded: Loaded, ids: Ints | None) -> Floats:
+    spec = loaded.spec
+    if ids is not None:
+        out = np.empty(ids.shape + spec.row_shape, np.float32)
+        loaded.read(ids.reshape(-1), out.reshape(-1))
+    elif isinstance(loaded, LoadedParameter):
+        loaded.read_all(out := np.empty(spec.shape, np.float32))
+    else:
+        raise InvalidError(f"{spec.name!r} is a table: give the ids of the rows to pull")
+    return out
 
 
-class _LoadedParameter:
-    """One column of a fixed-shape parameter, in memory."""
+def load(path: str | os.PathLike[str], *, mmap: bool = False) -> SavedModel:
+    """Open a checkpoint, full or incremental, or the `--out` folder of `shardwell train`.
 
-    def __init__(self, weights: Weights) -> None:
-        self.spec = spec = weights.spec
-        self._values = np.empty((spec.rows, spec.width), np.float32)
-        for numbers, block in weights.blocks():
-            self._values[numbers] = block
-
-    def pull(self, ids: Ints | None) -> Floats:
-        spec = self.spec
-        if ids is None:
-            return self._values.reshape(spec.shape).copy()
-        if (outside := ids[(ids < 0) | (ids >= spec.rows)]).size:
-            raise InvalidError(
-                f"index {outside[0]} is out of range for {spec.name!r}, which has {spec.rows} rows"
-            )
-        return self._values[ids.reshape(-1)].reshape(ids.shape + spec.row_shape)
-
-
-class _LoadedTable:
-    """One column of a table, in memory. Its ids are sorted, and found by binary search."""
-
-    def __init__(self, weights: Weights) -> None:
-        self.spec = weights.spec
-        count, done = weights.count(), 0
-        ids = np.empty(count, np.int64)
-        self._values = np.empty((count, self.spec.width), np.float32)
-        for block_ids, block in weights.blocks():
-            span = slice(done, done := done + len(block))
-            ids[span], self._values[span] = block_ids, block
-        self._order = np.argsort(ids)  # For each sorted id, its row in `_values`.
-        self._ids = ids[self._order]
-
-    def pull(self, ids: Ints | None) -> Floats:
-        spec = self.spec
-        if ids is None:
-            raise InvalidError(f"{spec.name!r} is a table: give the ids of the rows to pull")
-        flat = ids.reshape(-1)
-        if len(self._ids):
-            places, stored = lookup(self._ids, flat)
-            rows = self._values[self._order[places]]
-        else:
-            stored = np.zeros(len(flat), np.bool_)
-            rows = np.empty((len(flat), spec.width), np.float32)
-        if not stored.all():
-            rows[~stored] = initial_rows(spec.init, spec.key, flat[~stored], spec.width, spec.dtype)
-        return rows.reshape(ids.shape + spec.row_shape)
+    With `mmap` the rows stay in their files, which must be local, and are read as they are pulled.
+    """
+    return SavedModel(path, mmap=mmap)

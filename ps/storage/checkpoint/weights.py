@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from ps.storage.checkpoint.manifest import MANIFEST, Checkpoint
 from ps.storage.chunks import read_chunk
 from ps.storage.fs.documents import field
 from ps.storage.fs.failures import damaged, parsing
-from ps.storage.fs.folder import Opener
+from ps.storage.fs.folder import Folder, Opener
 from ps.storage.fs.opener import open_folder
 from ps.storage.fs.paths import join, resolve
 
@@ -27,11 +28,27 @@ _MODEL = "model.json"
 def find_checkpoint(path: str, root: str | None = None, opener: Opener = open_folder) -> Checkpoint:
     """Opens the checkpoint at `path`, or the one in the trainer's output folder there."""
     folder = opener(path if root is None else resolve(path, root))
-    model = None if folder.exists(MANIFEST) else folder.read(_MODEL)
-    if model is not None:
-        with parsing(f"{folder.path}/{_MODEL}"):
-            path = join(folder.path, field(json.loads(model), "checkpoint", str))
-    return Checkpoint.open(path, root, opener)
+    return Checkpoint.open(checkpoint_in(folder) or path, root, opener)
+
+
+def checkpoint_in(folder: Folder) -> str | None:
+    """Returns the path of the checkpoint that a folder is, or that the trainer has put in it."""
+    if folder.exists(MANIFEST):
+        return folder.path
+    if (model := folder.read(_MODEL)) is None:
+        return None
+    with parsing(f"{folder.path}/{_MODEL}"):
+        return join(folder.path, field(json.loads(model), "checkpoint", str))
+
+
+class Piece(NamedTuple):
+    """The rows of one chunk that no later link has replaced or deleted."""
+
+    link: Checkpoint
+    entry: ChunkEntry
+    ids: Ints
+    columns: list[Floats]
+    live: NDArray[np.bool_] | None = None  # Which of the chunk's rows they are, unless all.
 
 
 @dataclass(frozen=True)
@@ -41,6 +58,7 @@ class Weights:
     checkpoint: Checkpoint
     record: StoreRecord
     column: str
+    delta: bool = False  # This leaves out the rows that only the checkpoint's bases have.
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, name: str, source: str = "weights") -> "Weights":
@@ -55,47 +73,76 @@ class Weights:
     def step(self) -> int:
         return self.record.step
 
+    @cached_property
+    def links(self) -> list[Checkpoint]:
+        """The checkpoints that its rows come from, oldest first."""
+        return [self.checkpoint] if self.delta else self.checkpoint.links_of(self.spec.name)
+
+    def saved_rows(self) -> int:
+        """Returns the number of a table's rows in all the links, replaced ones included."""
+        return sum(entry.rows for link in self.links for entry in self._entries(link, "rows"))
+
     def count(self) -> int:
         """Returns the number of rows. For a table with increments, this reads the whole table."""
         if not self.spec.is_table:
             return self.spec.rows
-        if len(self.checkpoint.links_of(self.spec.name)) > 1:
-            return sum(len(ids) for ids, _ in self.rows(()))
-        return sum(entry.rows for entry in self._entries(self.checkpoint, "rows"))
+        return sum(len(ids) for ids, _ in self.rows(())) if self.links[1:] else self.saved_rows()
 
     def blocks(self) -> Iterator[tuple[Ints, Floats]]:
         """Yields every row once, in no order, with its id. A parameter's ids are row numbers."""
-        if not self.spec.is_table:
-            return self._ranges()
         return ((ids, values) for ids, (values,) in self.rows([self.column]))
 
     def rows(self, columns: Sequence[str]) -> Iterator[tuple[Ints, list[Floats]]]:
-        """Yields every row of a table once, in no order, with its id and these columns."""
+        """Does as `blocks`, with these columns."""
+        return ((piece.ids, piece.columns) for piece in self.pieces(columns))
+
+    def pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
+        """Does as `rows`, and says where they lie. No piece is empty."""
+        return self._table_pieces(columns) if self.spec.is_table else self._ranges(columns)
+
+    def deleted(self, link: Checkpoint) -> Ints:
+        """Returns the ids whose rows an increment removes, before it writes its own."""
+        entries = self._entries(link, "deleted")
+        return np.concatenate([NO_INTS, *(self._read(link, entry, ())[0] for entry in entries)])
+
+    def values_in(self, tensors: dict[str, NDArray[Any]], column: str, rows: int) -> Floats:
+        """Returns a column of so many rows, from the tensors in which they are stored."""
+        spec, record, values = self.spec, self.record, tensors[column]
+        if values.dtype != np.float32 or values.shape != (rows, spec.columns[column]):
+            raise ValueError(f"its rows are {values.dtype} of shape {values.shape}")
+        if spec.is_table and column in spec.averages:
+            # A row's average is stored as of its last update, and has drifted since.
+            first = np.maximum(tensors["tags"] >> STEP_SHIFT, record.averaged + 1)
+            keep = spec.keep(column, first, record.step, record.started)
+            share = np.asarray(keep, np.float32)[:, None]
+            values = share * values + (1 - share) * tensors[WEIGHTS]
+        return values
+
+    def _table_pieces(self, columns: Sequence[str]) -> Iterator[Piece]:
         # The newest link is read first, so only the increments' ids are remembered, not the base's.
-        superseded, links = NO_INTS, self.checkpoint.links_of(self.spec.name)
-        for link in reversed(links):
-            seen, is_increment = [superseded], link is not links[0]
+        superseded = NO_INTS
+        for link in reversed(self.links):
+            seen, is_increment = [superseded], link is not self.links[0]
             for entry in self._entries(link, "rows"):
-                ids, values = self._read(link, entry, columns)
+                (ids, values), live = self._read(link, entry, columns), None
                 if is_increment:
                     seen.append(ids)
                 if len(superseded):
                     live = ~lookup(superseded, ids)[1]
                     ids, values = ids[live], [column[live] for column in values]
                 if len(ids):
-                    yield ids, values
+                    yield Piece(link, entry, ids, values, live)
             if is_increment:
-                seen += [self._read(link, entry, ())[0] for entry in self._entries(link, "deleted")]
-                superseded = np.unique(np.concatenate(seen))
+                superseded = np.unique(np.concatenate([*seen, self.deleted(link)]))
 
-    def _ranges(self) -> Iterator[tuple[Ints, Floats]]:
+    def _ranges(self, columns: Sequence[str]) -> Iterator[Piece]:
         spans = []
         # An increment holds all of a fixed-shape parameter, so its bases are not read.
         for entry in self._entries(self.checkpoint, "range"):
-            numbers, (values,) = self._read(self.checkpoint, entry, [self.column])
+            numbers, values = self._read(self.checkpoint, entry, columns)
             if len(numbers):
                 spans.append((int(numbers[0]), int(numbers[-1]) + 1))
-                yield numbers, values
+                yield Piece(self.checkpoint, entry, numbers, values)
         spans.sort()
         if [*(start for start, _ in spans), self.spec.rows] != [0, *(end for _, end in spans)]:
             reason = f"its chunks do not hold each row of {self.spec.name!r} once"
@@ -119,19 +166,7 @@ class Weights:
                 ids = tensors["ids"].copy()  # A view would keep the whole chunk in memory.
             if (ids.dtype, ids.ndim) != (np.int64, 1):
                 raise ValueError("its ids are not int64")
-            return ids, [self._column(tensors, column, len(ids)) for column in columns]
-
-    def _column(self, tensors: dict[str, NDArray[Any]], column: str, rows: int) -> Floats:
-        spec, record, values = self.spec, self.record, tensors[column]
-        if values.dtype != np.float32 or values.shape != (rows, spec.columns[column]):
-            raise ValueError(f"its rows are {values.dtype} of shape {values.shape}")
-        if spec.is_table and column in spec.averages:
-            # A row's average is stored as of its last update, and has drifted since.
-            first = np.maximum(tensors["tags"] >> STEP_SHIFT, record.averaged + 1)
-            keep = spec.keep(column, first, record.step, record.started)
-            share = np.asarray(keep, np.float32)[:, None]
-            values = share * values + (1 - share) * tensors[WEIGHTS]
-        return values
+            return ids, [self.values_in(tensors, column, len(ids)) for column in columns]
 
 
 def lookup(ordered: Ints, ids: Ints) -> tuple[Ints, NDArray[np.bool_]]:

@@ -6,6 +6,8 @@ from urllib.parse import unquote
 
 from ps.errors import InvalidError
 
+# The periodic checkpoints of any namespace but the default are in a folder that starts with this.
+NAMESPACE_FOLDER = "namespace-"
 _LOCAL_SCHEMES = ("file://", "local://")
 
 

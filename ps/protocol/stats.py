@@ -1,4 +1,4 @@
-"""A shard's counters, since its process started."""
+"""A server's counters, since its process started."""
 
 import threading
 from collections import deque
@@ -38,7 +38,7 @@ class _Calls:
 
 
 class Stats:
-    """Counts the requests that a shard has answered. Any thread may call it."""
+    """Counts the requests that a shard or a model server has answered. Any thread may call it."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
