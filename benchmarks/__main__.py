@@ -2,6 +2,7 @@
 
 It needs Linux with `unshare` and `ip`. The peers are installed under PEERS_DIR (by default
 ~/.cache/shardwell-peers); PYTHON310 and PYTHON311 name their interpreters if none is found.
+VALKEY_SERVER names valkey-server or redis-server, if neither is on the path.
 CONGESTION=reno gives all systems that TCP congestion control in place of the machine's default.
 """
 
@@ -12,6 +13,7 @@ from pathlib import Path
 from benchmarks import charts, compare, jobs
 from benchmarks.dlrm import compare as dlrm
 from benchmarks.findings import publish
+from benchmarks.peers import install
 
 # The module of each, and what it measures.
 STUDIES = {
@@ -39,9 +41,21 @@ STUDIES = {
     "scan": ("studies.lifecycle", "speed of scanning 1 GB of rows, on shm, tcp and a checkpoint"),
     "delete": ("studies.lifecycle", "deleting stored rows against pushing as many"),
     "edits": ("studies.lifecycle", "a worker's longest push during an alter, a restore and a drop"),
+    "following": ("studies.serving", "a follower's freshness under W, and its cost to the shards"),
+    "serving": ("studies.serving", "a pull of 256 ids from a model server, beside Valkey's MGET"),
+    "mmap": ("studies.serving", "private memory for 1,000 rows of a mapped table of 2 GB"),
 }
 # The tuned allocator holds on to freed memory, which would be counted as ours.
-_DEFAULT_ALLOCATOR = ("launch", "memory", "pause", "stream", "recovery", "checkpoint", "scaling")
+_DEFAULT_ALLOCATOR = (
+    "launch",
+    "memory",
+    "pause",
+    "stream",
+    "recovery",
+    "checkpoint",
+    "scaling",
+    "mmap",
+)
 
 
 def _parse():
@@ -79,6 +93,8 @@ def _parse():
 
 
 def _study(name, options):
+    if name == "serving":
+        install.ensure("redis")  # A job has no network.
     result = jobs.run(
         f"benchmarks.{STUDIES[name][0]}:{name}",
         {"quick": options.quick, "transport": options.transport},

@@ -1,5 +1,6 @@
 """The one clock and the one procedure by which every system is measured."""
 
+import itertools
 import math
 import time
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from benchmarks import bag_workload
 from benchmarks.reference import Reference, check_dense
-from benchmarks.workload import BATCHES
+from benchmarks.workload import BATCHES, SMALL_IDS, first_rows
 
 _DENSE_WARM_UP = 8
 
@@ -29,6 +30,18 @@ def step_times(step, seconds, *, warm_up=BATCHES, before=None):
 
 def median_time(step, seconds, **options):
     return float(np.median(step_times(step, seconds, **options)))
+
+
+def pull_times(pull, work, rounded=False):
+    """Milliseconds per `pull(ids)` of a small batch of the first rows, once those are checked.
+
+    The batches are many, so that their rare ids are not all in the processor's cache.
+    """
+    batches = work.ids.reshape(-1)[: work.ids.size // SMALL_IDS * SMALL_IDS].reshape(-1, SMALL_IDS)
+    for ids in batches:
+        np.testing.assert_allclose(pull(ids), first_rows(ids), rtol=1e-6 if rounded else 0)
+    stream = itertools.cycle(list(batches))
+    return step_times(lambda _: pull(next(stream)), work.seconds).tolist()
 
 
 def time_passes(step, seconds, *, agree=float):

@@ -26,6 +26,7 @@ _TORCHREC_NEEDS = [
 PEERS = {
     "torch": ("3.11", [_TORCH, _TORCHREC_NEEDS, _TORCHREC]),
     "tf": ("3.11", [["tensorflow-cpu==2.22.0", "numpy==2.4.6"]]),
+    "redis": ("3.11", [["redis==8.2.1", "hiredis==3.5.0", "numpy==2.4.6"]]),
     "mx": ("3.10", [["mxnet==1.9.1", "numpy==1.23.5", "scipy==1.11.4"]]),
 }
 

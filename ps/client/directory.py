@@ -46,12 +46,14 @@ class Directory:
         """Brings `view` up to date, waiting for the coordinator if need be."""
         self._update(lambda message: self.coordinator.call(message, deadline), deadline)
 
-    def refresh(self, deadline: Deadline) -> None:
-        """Tries once to bring `view` up to date, and leaves it as it is if nobody answers."""
+    def refresh(self, deadline: Deadline) -> bool:
+        """Tries once to bring `view` up to date. Returns False if nobody has answered."""
         if self.serving:  # Behind a load balancer, the link may lead to one that lags.
             self.coordinator.hang_up()
         with contextlib.suppress(UnavailableError):
             self._update(partial(self._attempt, deadline), deadline)
+            return True
+        return False
 
     def try_load(self, deadline: Deadline) -> bool:
         """Brings `view` up to date without waiting for the coordinator. Returns whether it did."""

@@ -13,6 +13,7 @@ from ps.client.directory import Directory
 from ps.client.membership import Membership
 from ps.client.pending import PendingPush
 from ps.client.pieces import pull_in_pieces
+from ps.client.plain_pull import PlainPuller
 from ps.client.pull_request import PullRequest, Selection
 from ps.client.routing import Router
 from ps.client.scanning import RowReader
@@ -67,6 +68,7 @@ class Session:
         self._caller = Caller(transport, self.directory, FAILOVER_PATIENCE if several else PATIENCE)
         self.changes = ChangeReader(self._caller, self.directory)
         self._router = Router(self.directory.check)
+        self._plain = PlainPuller(self._caller, self.directory)
         self.rows = RowReader(self._caller, self.directory, self.deadline)
         self._encoding = wire.ENCODINGS.index(options.wire)
         self.membership: Membership | None = None
@@ -105,13 +107,16 @@ class Session:
         """Reads weights. If the map changes meanwhile, the pull starts again."""
         try:
             while True:
-                request = PullRequest(self._router, self.directory.view, wanted, self._encoding)
-                if request.is_huge:
-                    return {n: self._pull_pieces(n, ids, "")[0] for n, ids in wanted.items()}
                 try:
-                    return request.finish(self._fetch(request, {}, deadline))
+                    plain = self.directory.serving and not self._encoding
+                    if plain and (rows := self._plain.pull(wanted, deadline)):
+                        return rows
+                    request = PullRequest(self._router, self.directory.view, wanted, self._encoding)
+                    if not request.is_huge:
+                        return request.finish(self._fetch(request, {}, deadline))
                 except MapChanged:
                     continue
+                return {n: self._pull_pieces(n, ids, "")[0] for n, ids in wanted.items()}
         except MemoryError as error:
             raise OutOfMemoryError.of(error) from None
 

@@ -27,7 +27,7 @@ class ViewSource(Protocol):
     @property
     def view(self) -> View: ...
 
-    def refresh(self, deadline: Deadline) -> None:
+    def refresh(self, deadline: Deadline) -> object:
         """Tries once to bring `view` up to date."""
 
 

@@ -94,9 +94,9 @@ class Follower:
         self._session.close()
 
     def _round(self, patience: float) -> bool:
-        """Returns whether the model is now as the cluster's was when the round began."""
+        """Returns whether all the names that it knows of are level."""
         began, directory = self._clock.monotonic(), self._directory
-        directory.refresh(Deadline(self._clock, _DESCRIBE_SECONDS))
+        described = directory.refresh(Deadline(self._clock, _DESCRIBE_SECONDS))
         version = None
         try:
             self._poll(patience)
@@ -114,7 +114,8 @@ class Follower:
             raise OutOfMemoryError(f"this server has no memory for the model ({error})") from None
         self._publish()
         if finished := all(copy.is_complete for copy in self._copies.values()):
-            self.level_at = began
+            # Only the coordinator can tell that no name has been created.
+            self.level_at = began if described else self.level_at
         return finished
 
     def _poll(self, patience: float) -> None:

@@ -96,6 +96,8 @@ class Script(Workload):
             getattr(self, f"_{call}")(client)
             if self._random.random() < 0.4:
                 self._check(client, self._name())
+                if self.following:
+                    self.following.check(client)
         client.close()
 
     def _follow(self, cluster):

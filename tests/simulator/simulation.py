@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ps.storage.checkpoint.manifest import MANIFEST, Checkpoint
 from tests.simulator.cluster import TIMEOUT, Cluster
 from tests.simulator.faults import Faults
+from tests.simulator.following import Following
 from tests.simulator.jobs import Race, Script
 from tests.simulator.workloads import Losses, Sums, Training
 from tests.simulator.world import World
@@ -24,7 +25,8 @@ class Outcome(NamedTuple):
 def simulate(seed, verbose=False):
     """Raises if the product breaks a promise. The same seed always runs the same way.
 
-    Odd seeds run jobs that change their models, and even ones a model that is only trained.
+    Odd seeds run jobs that change their models, and even ones a model that is only trained. In
+    every third, a model server follows the cluster.
     """
     simulation = (Changes if seed % 2 else Simulation)(World(seed, verbose))
     try:
@@ -72,6 +74,9 @@ class Changes(Scenario):
         jobs = [Script(world, namespace, faults.allow) for namespace in namespaces]
         if len(jobs) == 1 and random.random() < 0.8:
             jobs.append(Race(world, faults.allow))
+        followed = random.choice(jobs) if world.is_followed else None
+        if followed:
+            followed.following = following = Following(world, cluster, followed.namespace)
         processes = [self._start("operator", lambda: self._scale(cluster, faults, jobs[0]))]
         for job in jobs:
             self.events[f"{type(job).__name__} {job.mode}"] += 1
@@ -79,6 +84,10 @@ class Changes(Scenario):
                 processes.append(self._start(f"worker {number} of {job.namespace!r}", function))
         self._await(processes)
         faults.stop()
+        if followed:
+            following.check(cluster.connect("comparer", namespace=followed.namespace))
+            following.stop()
+            followed.following = None
         if durability != "checkpoint" and random.random() < 0.5:
             cluster.kill_all()
             world.disk.lose_power("" if durability == "fsync" else "/saves", random)
@@ -139,13 +148,20 @@ class Simulation(Scenario):
             settings.update(checkpoint_dir=_PERIODIC, checkpoint_every=every, checkpoint_keep=_KEPT)
         cluster = self._launch("stormy", shards, "/state", **settings)
         self.world.log(f"{settings} { {k: v for k, v in vars(workload).items() if k[0] != '_'} }")
+        following = Following(self.world, cluster) if self.world.is_followed else None
         self._storm(cluster)
         if workload.lossy:
             self._check_losses(cluster)
         else:
             self._check_live(cluster)
+        if following:
+            following.calm()
+            following.check(cluster.connect("comparer"))
+            cluster.kill_all()
+            following.check_alone()
+        if not workload.lossy:
             self._check_files(cluster)
-        self.events += workload.events
+        self.events += workload.events + self.world.events
 
     def _storm(self, cluster):
         workload, random = self.workload, self.random
@@ -167,7 +183,7 @@ class Simulation(Scenario):
             for pushed in self._pushed:
                 pushed.wait()
         faults.stop()
-        self.events += faults.struck + self.world.network.faults + self.world.events
+        self.events += faults.struck + self.world.network.faults
 
     def _check_drop(self, record):
         """Whatever befalls the servers, the leader drops only workers that really were silent."""

@@ -5,8 +5,11 @@ from collections import Counter
 import pytest
 
 from ps.protocol.push_history import PushHistory
+from ps.serving.copies import TableCopy
+from ps.serving.live_table import LiveTable
 from ps.storage.wal.inventory import Inventory
 from ps.storage.wal.ownership import Ownership
+from ps.tables.journal import Journal
 from ps.tables.snapshot import Snapshot
 from tests.shared import ROOT
 from tests.simulator.disk import MemoryFile
@@ -24,6 +27,7 @@ EXPECTED = [
     *("Script async", "Script sync", "Race async", "scan", "delete", "reset rows", "erase"),
     *("alter", "reset state", "freeze", "eviction", "drop table", "created again"),
     *("save names", "attachment", "restore", "rename", "stale worker", "push during an edit"),
+    *("followed", "gap", "follower's death", "follower's pause", "follower's isolation"),
 ]
 
 
@@ -82,6 +86,18 @@ def test_it_fails_with_a_part_of_an_edit_left_out(monkeypatch, owner, method, st
     monkeypatch.setattr(owner, method, stand_in)
     with pytest.raises(AssertionError, match=sign):
         for seed in range(1, 300, 2):
+            simulate(seed)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [(Journal, "note"), (TableCopy, "note_gap"), (LiveTable, "remove")],
+    ids=["the journal", "copying after a gap", "removing rows"],
+)
+def test_it_fails_with_a_part_of_following_left_out(monkeypatch, owner, method):
+    monkeypatch.setattr(owner, method, lambda *_: None)
+    with pytest.raises(AssertionError, match="the follower has"):
+        for seed in range(2, 300, 3):
             simulate(seed)
 
 

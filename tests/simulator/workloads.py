@@ -17,6 +17,7 @@ UNIT = 12  # the mean over up to four workers of multiples of this is an integer
 
 class Workload:
     lossy = False  # It runs without a log, and shards die.
+    following = None  # The model server that follows its namespace, if one does.
     rescales = True  # Its results do not depend on the number of shards.
 
     def __init__(self, world, workers, mode):

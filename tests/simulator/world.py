@@ -18,10 +18,11 @@ from ps.coordinator import catalog_pages as pages
 from ps.coordinator import freezing
 from ps.coordinator import shard_caller as fleet
 from ps.errors import Error
-from ps.shard import compaction, service
+from ps.serving import copies
+from ps.shard import changes, compaction, service
 from ps.shard.group_commit import GroupCommit
 from ps.storage.wal.log import WriteAheadLog
-from ps.tables import listing, snapshot, store
+from ps.tables import journal, listing, snapshot, store
 from tests.simulator.cluster import TIMEOUT
 from tests.simulator.disk import Disk
 from tests.simulator.network import Network
@@ -35,6 +36,7 @@ _LAYERS = (
     "ps.tables.",
     "ps.protocol.",
     "ps.storage.",
+    "ps.serving.",
 )
 _LIMIT = 3000.0  # simulated seconds
 
@@ -53,6 +55,7 @@ class World:
         self._sync_seconds = self.random.choice([0.0, 0.005, 0.05])
         self.chunk_bytes = self.random.choice([150, 400, 4000])
         self.drain_seconds = self.random.choice([0.0, 0.0, 0.1, 2.0])
+        self.is_followed = seed % 3 == 2  # A model server follows the cluster.
         self.events = Counter()
         self._verbose = verbose
         self._failure = None
@@ -177,4 +180,14 @@ class World:
             (listing, "PAGE_IDS", choose([3, 8, 4000])),
             (listing, "PIECE_SLOTS", choose([2, 4000])),
             (pages, "PAGE_ENTRIES", choose([2, 32])),
+            *(
+                [
+                    (journal, "MOST_BYTES", choose([1500, 6000, 1 << 20, 1 << 20])),
+                    (changes, "MOST_RUNS", choose([2, 4096])),
+                    (copies, "BATCH_BYTES", choose([100, 4000])),
+                    (copies, "MERGED_IDS", choose([5, 4000])),
+                ]
+                if self.is_followed
+                else []
+            ),
         ]

@@ -109,10 +109,11 @@ def _parquet(exported: Exported, stem: Path) -> tuple[int, Files]:
     width, kind = exported.weights.spec.width, pa.from_numpy_dtype(_plain(layout["weights"][0]))
     scale = [("scale", pa.float32())] if "scales" in layout else []
     schema = pa.schema([("id", pa.int64()), ("weights", pa.list_(kind, width)), *scale])
-    # Trained floats neither repeat nor compress. But Parquet widens small integers to 32 bits, and
-    # a dictionary narrows them again.
-    narrow: Any = exported.dtype != "float32" and ["weights.list.element"]
-    with pq.ParquetWriter(path, schema, use_dictionary=narrow, compression="none") as writer:
+    options: dict[str, Any] = {"use_dictionary": False, "compression": "none"}
+    # Trained floats neither repeat nor compress, but Parquet widens small integers to 32 bits.
+    if exported.dtype != "float32":
+        options = {"use_dictionary": ["weights.list.element"], "compression": "zstd"}
+    with pq.ParquetWriter(path, schema, **options) as writer:
         for block in exported.blocks():
             lists = pa.FixedSizeListArray.from_arrays(block["weights"].reshape(-1), width)
             scales = [block["scales"]] if scale else []

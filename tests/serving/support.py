@@ -1,0 +1,54 @@
+"""Compares what a model server has with what it should."""
+
+import time
+
+import numpy as np
+
+import ps
+from tests import training
+from tests.cluster.support import wait_until
+
+QUICK = 0.02  # This interval keeps the tests from waiting.
+
+
+def follow(cluster, **options):
+    options = {"token": cluster.read_token, "interval": QUICK} | options
+    return ps.serve(follow=cluster.address, **options)
+
+
+def reader_of(server, **options):
+    return ps.connect(server.address, token=server.token, **options)
+
+
+def await_level(source):
+    """Waits until a server, or its client, has every write that has been acknowledged so far."""
+    since = time.monotonic()
+
+    def level():
+        passed = time.monotonic() - since
+        lag = source.status()["lag_seconds"]
+        return lag is not None and lag < passed
+
+    wait_until(level)
+
+
+def weights(source):
+    """Every stored row, the reading of ids with or without one, and every parameter, as bytes."""
+    found = {}
+    for name, spec in source.parameters().items():
+        if spec["kind"] == "parameter":
+            found[name] = source.pull(name).tobytes()
+            continue
+        pairs = [pair for ids, rows in source.scan(name) for pair in zip(ids, rows, strict=True)]
+        found[name, "stored"] = sorted((int(id_), row.tobytes()) for id_, row in pairs)
+        found[name] = source.pull(name, training.IDS).tobytes()
+        found[name, "contains"] = source.contains(name, training.IDS).tobytes()
+        bags = training.some_bags(np.random.default_rng(2))
+        found[name, "pooled"] = source.pull(name, bags).tobytes()
+    return found
+
+
+def assert_level(reader, client):
+    await_level(reader)
+    assert reader.parameters() == client.parameters()
+    assert not training.differences(weights(reader), weights(client))
