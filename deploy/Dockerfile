@@ -32,6 +32,6 @@ WORKDIR /home/shardwell
 # A Ray head asks cloud metadata services where it runs unless this file exists.
 RUN echo '{}' >ray_bootstrap_config.yaml
 
-EXPOSE 6379 7400 7401
+EXPOSE 6379 7400 7401 7500 7501
 ENTRYPOINT ["tini", "--"]
 CMD ["shardwell", "--help"]

@@ -6,5 +6,6 @@ durability: log
 port: 7400
 metrics_port: 7401
 token_file: /run/secrets/shardwell_token
+read_token_file: /run/secrets/shardwell_read_token
 checkpoint_every: 600
 checkpoint_keep: 3

@@ -1,4 +1,5 @@
-# A head and two more Ray nodes on one Docker host. docs/deploy.md says how to make secrets/.
+# A head, two more Ray nodes and two model servers on one Docker host. docs/deploy.md says how to
+# make secrets/.
 name: shardwell
 
 x-node: &node
@@ -26,7 +27,7 @@ services:
     configs:
       - source: cluster
         target: /etc/shardwell/cluster.yaml
-    secrets: [ray_token, shardwell_token]
+    secrets: [ray_token, shardwell_token, shardwell_read_token]
     # Compose stops a service before those it depends on, so the shards close while Ray is whole.
     depends_on: [node]
     healthcheck:
@@ -42,13 +43,31 @@ services:
     deploy:
       replicas: 2
 
+  server:
+    image: shardwell
+    profiles: [serving]
+    command: >-
+      shardwell serve --follow head:7400 --token-file /run/secrets/shardwell_read_token
+      --host 0.0.0.0 --port 7500 --metrics-port 7501
+    secrets: [shardwell_read_token]
+    depends_on:
+      head: {condition: service_healthy}
+    healthcheck:
+      test: [CMD, shardwell, status, --address, "127.0.0.1:7500"]
+      interval: 30s
+      timeout: 20s
+      start_period: 600s
+    restart: unless-stopped
+    deploy:
+      replicas: 2
+
   prometheus:
     image: prom/prometheus:v3.5.0
     profiles: [monitoring]
     volumes:
       - ./monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
       - ./monitoring/alerts.yaml:/etc/prometheus/alerts.yaml:ro
-    secrets: [shardwell_token]
+    secrets: [shardwell_read_token]
     ports: ["127.0.0.1:9090:9090"]
 
   grafana:
@@ -69,6 +88,8 @@ secrets:
     file: secrets/ray_token
   shardwell_token:
     file: secrets/shardwell_token
+  shardwell_read_token:
+    file: secrets/shardwell_read_token
 
 volumes:
   state:

@@ -29,11 +29,14 @@ def python_names():
             full, value = f"{module.__name__}.{name}", getattr(module, name)
             if inspect.isclass(value) and issubclass(value, Exception):
                 yield f"{full} < {', '.join(base.__name__ for base in value.__bases__)}"
-            elif value in (ps.Client, ps.Cluster) or not callable(value):
+            elif value in (ps.Client, ps.Cluster, ps.ModelServer) or not callable(value):
                 yield full  # never constructed by users
             else:
                 yield full + signature(value)
-            if value in (ps.Client, ps.Cluster, ps.SavedModel) or module in torch_modules:
+            if (
+                value in (ps.Client, ps.Cluster, ps.ModelServer, ps.SavedModel)
+                or module in torch_modules
+            ):
                 for key, member in sorted(vars(value).items()):
                     if not key.startswith("_"):
                         yield f"{full}.{key}{signature(member) if callable(member) else ''}"

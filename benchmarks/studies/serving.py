@@ -64,6 +64,12 @@ class _PacedSteps:
             self._look(reader, waiting)
         return cpu, times
 
+    def idle(self, seconds):
+        """Returns the CPU milliseconds that the shards take in a step's time with no requests."""
+        before = probes.cpu_seconds(self._shards)
+        time.sleep(seconds)
+        return 1e3 * (probes.cpu_seconds(self._shards) - before) / (seconds * _RATE)
+
     def _look(self, reader, waiting):
         if reader and waiting:
             ids = np.array(list(waiting))
@@ -81,6 +87,7 @@ def following(quick, transport):
             steps = _PacedSteps(client, work)
             if durability == "log":
                 warm_log(client, steps.step, work.seconds)
+            idle = steps.idle(seconds)
             for _ in range(_ROUNDS):
                 while probes.total(client, "journal_bytes"):  # The last follower has left it.
                     steps.step()
@@ -96,6 +103,7 @@ def following(quick, transport):
             finding(f"{label} from push to served, median", np.median(steps.delays), "s"),
             finding(f"{label} the same, p99", np.quantile(steps.delays, 0.99), "s", at_most=1),
             finding(f"{label} shards' CPU per step, with no follower", cpu["no"], "ms"),
+            finding(f"{label} of which they take when idle", idle, "ms"),
             finding(f"{label} with a live one", cpu["a live"] / cpu["no"], "x", at_most=1.15),
             finding(f"{label} with a frozen one", cpu["a frozen"] / cpu["no"], "x"),
         ]

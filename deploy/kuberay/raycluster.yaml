@@ -86,6 +86,9 @@ spec:
               - name: SHARDWELL_TOKEN
                 valueFrom:
                   secretKeyRef: {name: shardwell, key: shardwell_token}
+              - name: SHARDWELL_READ_TOKEN
+                valueFrom:
+                  secretKeyRef: {name: shardwell-read, key: token, optional: true}
             ports:
               - {name: shardwell, containerPort: 7400}
               - {name: shardwell-stats, containerPort: 7401}

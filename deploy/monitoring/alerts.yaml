@@ -42,3 +42,15 @@ groups:
         expr: shardwell_checkpoint_failed == 1
         annotations:
           summary: The last periodic checkpoint failed; `shardwell status` says why.
+      - alert: ShardwellServerBehind
+        expr: shardwell_server_lag_seconds > 60
+        for: 5m
+        annotations:
+          summary: The model server {{ $labels.instance }} serves rows that are over a minute old.
+      - alert: ShardwellServerFailing
+        expr: shardwell_server_failing == 1
+        for: 5m
+        annotations:
+          summary: >-
+            The model server {{ $labels.instance }} cannot follow, or refuses a checkpoint;
+            `shardwell status` says why.

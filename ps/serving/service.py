@@ -60,7 +60,7 @@ class Service:
         return reply.SerializeToString(), out
 
     def status(self) -> dict[str, Any]:
-        """docs/serving.md explains the figures."""
+        """docs/monitoring.md explains the figures."""
         catalog, figures = self._model.catalog, self._stats.figures()
         parameters = {
             name: {

@@ -16,6 +16,7 @@ import ps
 from ps.cluster.metrics import exposition
 from ps.errors import LaunchError
 from ps.node.exporter import REQUEST_BYTES, Exporter
+from ps.serving import metrics as serving_metrics
 from ps.transport.addresses import split_address
 from tests.cluster.support import Adam
 from tests.deploy.tools import DEPLOY, call, tool
@@ -64,6 +65,14 @@ def status(tmp_path_factory):
             return other.status()
 
 
+@pytest.fixture(scope="module")
+def all_metrics(status):
+    """Those of a cluster, and of a model server of either kind."""
+    latency = status["shards"][1]["pull_seconds"]
+    server = {"error": None, "parameters": {}, "pull_seconds": latency, "lag_seconds": 1}
+    return exposition(status) + serving_metrics.exposition(server)
+
+
 def test_the_numbers_are_the_status(status):
     found = samples(exposition(status))
     shard = status["shards"][1]
@@ -95,22 +104,22 @@ def test_what_is_down_shows_as_down(status):
     assert samples(exposition(None)) == {("shardwell_coordinator_up",): 0}
 
 
-def test_promtool_accepts_the_metrics(status):
-    call(tool("promtool"), "check", "metrics", input=exposition(status).decode())
+def test_promtool_accepts_the_metrics(all_metrics):
+    call(tool("promtool"), "check", "metrics", input=all_metrics.decode())
 
 
-def test_the_docs_list_every_metric(status):
-    exported = set(re.findall(r"^# TYPE (\w+)", exposition(status).decode(), re.MULTILINE))
+def test_the_docs_list_every_metric(all_metrics):
+    exported = set(re.findall(r"^# TYPE (\w+)", all_metrics.decode(), re.MULTILINE))
     text = (ROOT / "docs/monitoring.md").read_text()
     assert set(re.findall(r"`(shardwell_\w+)`", text)) == exported
 
 
-def test_every_query_of_the_dashboard_and_the_alerts_is_valid(status, tmp_path):
+def test_every_query_of_the_dashboard_and_the_alerts_is_valid(all_metrics, tmp_path):
     dashboard = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())
     alerts = yaml.safe_load((DEPLOY / "monitoring/alerts.yaml").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     queries += [rule["expr"] for rule in alerts["groups"][0]["rules"]]
-    exported = {key[0] for key in samples(exposition(status))}
+    exported = {key[0] for key in samples(all_metrics)}
     for query in [*queries, dashboard["templating"]["list"][1]["query"]]:
         named = set(re.findall(r"shardwell_\w+|^up\b", query))
         assert named and named <= exported | {"up"}, query
@@ -122,7 +131,7 @@ def test_every_query_of_the_dashboard_and_the_alerts_is_valid(status, tmp_path):
 
 def test_an_alert_fires_when_the_whole_cluster_is_gone(tmp_path):
     """Its metrics go with it, and leave only Prometheus's own `up`."""
-    (job,) = yaml.safe_load((DEPLOY / "monitoring/prometheus.yaml").read_text())["scrape_configs"]
+    job, _ = yaml.safe_load((DEPLOY / "monitoring/prometheus.yaml").read_text())["scrape_configs"]
     firing = {"expr": 'count(ALERTS{alertstate="firing"})'}
     case = {
         "interval": "1m",

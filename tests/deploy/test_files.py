@@ -60,18 +60,23 @@ def test_the_dockerfile_passes_hadolint_and_finds_what_it_copies():
 
 
 def test_compose_accepts_its_file():
-    command = [tool("docker-compose"), "-f", DEPLOY / "compose.yaml", "--profile", "monitoring"]
+    command = [tool("docker-compose"), "-f", DEPLOY / "compose.yaml", "--profile", "*"]
     config = json.loads(call(*command, "config", "--format", "json").stdout)
     services = config["services"]
-    mounts = [mount for service in services.values() for mount in service["volumes"]]
+    mounts = [mount for service in services.values() for mount in service.get("volumes", [])]
     assert all(Path(mount["source"]).is_file() for mount in mounts if mount["type"] == "bind")
     assert parse_command(services["head"]["command"][-1])["foreground"]
     settings = yaml.safe_load(Path(config["configs"]["cluster"]["file"]).read_text())
     assert settings["nodes"] == 1 + services["node"]["deploy"]["replicas"]
+    server = parse_command(shlex.join(services["server"]["command"]))
+    assert server["follow"] == f"head:{settings['port']}"
+    (secret,) = services["server"]["secrets"]
+    assert str(server["token_file"]) == settings["read_token_file"] == secret["target"]
 
 
 def test_the_config_files_hold_valid_options(tmp_path):
     (tmp_path / "shardwell_token").write_text("hunter2")
+    (tmp_path / "shardwell_read_token").write_text("reader")
     compose = (DEPLOY / "cluster.yaml").read_text().replace("/run/secrets/", "")
     kubernetes = documents("kuberay/raycluster.yaml")["ConfigMap"]["data"]["cluster.yaml"]
     for text in (compose, kubernetes):
@@ -114,6 +119,29 @@ def test_the_manifests_have_probes_a_state_volume_and_secrets():
     assert parse_command(pods(cluster)[0]["containers"][1]["args"][0])["foreground"]
     replicas = job["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
     assert parse_command(job["entrypoint"])["nodes"] == 1 + replicas
+
+
+def test_the_model_servers_follow_the_cluster_with_its_read_token():
+    serving, cluster = documents("kuberay/serving.yaml"), documents("kuberay/raycluster.yaml")
+    deployment, ray = serving["Deployment"]["spec"], cluster["RayCluster"]
+    template, head = deployment["template"], pods(ray["spec"])[0]["containers"][1]
+    labels = template["metadata"]["labels"]
+    assert serving["Service"]["spec"]["selector"] == deployment["selector"]["matchLabels"] == labels
+    (container,) = template["spec"]["containers"]
+    options = parse_command(shlex.join(container["args"]))
+    assert options["follow"] == f"shardwell:{cluster['Service']['spec']['ports'][0]['port']}"
+    probed, exposed = container["readinessProbe"]["grpc"], serving["Service"]["spec"]["ports"][0]
+    assert options["port"] == probed["port"] == exposed["port"]
+    ours, theirs = (
+        {each["name"]: each.get("valueFrom") for each in c["env"]} for c in (container, head)
+    )
+    assert (
+        ours["SHARDWELL_TOKEN"]["secretKeyRef"].items()
+        <= theirs["SHARDWELL_READ_TOKEN"]["secretKeyRef"].items()
+    )
+    ray["spec"]["headGroupSpec"]["template"] = template  # KubeRay's schema has that of a pod.
+    with gzip.open(shared("kuberay/rayclusters.v1.schema.json.gz")) as file:
+        jsonschema.Draft4Validator(closed(json.load(file))).validate(ray)
 
 
 def test_the_pods_can_write_to_a_volume_that_ignores_their_fs_group(tmp_path):

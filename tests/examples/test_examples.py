@@ -32,6 +32,14 @@ def test_the_numpy_worker():
     assert len(found[300]) == 2 and max(found[300]) < 0.05 < 1 < max(found[0])
 
 
+@pytest.mark.ray
+def test_nearest_neighbours_improve_while_the_model_trains():
+    command = [sys.executable, EXAMPLES / "nearest_neighbours.py"]
+    printed = subprocess.check_output(command, text=True, timeout=240)
+    found = [float(value) for value in re.findall(r"precision ([\d.]+)", printed)]
+    assert found[-1] > found[0] + 0.4  # Chance is 0.01, and the end about 0.95.
+
+
 def test_dlrm():
     with LocalCluster() as cluster:
         found = losses([EXAMPLES / "dlrm.py"], SHARDWELL_ADDRESS=cluster.address)

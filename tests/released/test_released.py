@@ -16,6 +16,7 @@ from tests.cluster.support import started
 from tests.local import LocalCluster
 from tests.released.program import digest
 from tests.scans import scanned
+from tests.serving.support import await_level, follow
 from tests.shared import ROOT
 
 RELEASES = ["daf3e14"]
@@ -187,3 +188,19 @@ def test_a_model_that_a_release_pickled_trains_here(release, tmp_path):
         tables({"a": torch.tensor([7])})["a"].sum().backward()
         optimizer.step()
         assert client.pull("t", [7]).tolist() == [[0.75, 0.75]]
+
+
+def test_a_released_worker_reads_from_a_model_server_and_with_a_read_token(ask, transport):
+    with LocalCluster(2) as cluster, cluster.connect() as client:
+        training.counter(client)
+        with follow(cluster) as server:
+            connect(ask, "old", server, transport=transport)
+            for step in (1, 2):
+                client.push(training.ones([7]))
+                training.counter(client, f"new{step}")  # The server gets another catalog.
+                await_level(server)
+                assert ask("old.pull('count', [7, 8]).tolist()") == [[step], [0]]
+        ask(f"(old := ps.connect({cluster.address!r}, token={cluster.read_token!r}))")
+        assert ask("old.pull('count', [7]).tolist()") == [[2]]
+        with pytest.raises(ps.Error, match="read token"):
+            ask("old.push(training.ones([7]))")

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 from sklearn.metrics import roc_auc_score
 
+from benchmarks.train_served import served
 from ps.train.data import write_click_log
 from tests.shared import shared
 from tests.train.support import (
@@ -31,7 +32,7 @@ def watch(*words):
 
 
 @pytest.mark.ray
-def test_train_kill_resume_export_and_predict(tmp_path):
+def test_train_kill_resume_export_predict_and_serve(tmp_path):
     out, test = tmp_path / "model", shared("data/movielens-watch/test.csv.gz")
     words = watch("--out", out, "--save-every", 200)
     with started(*words) as process:
@@ -55,6 +56,9 @@ def test_train_kill_resume_export_and_predict(tmp_path):
     with gzip.open(test, "rt") as file:
         labels = [int(row["label"]) for row in csv.DictReader(file)]
     assert roc_auc_score(labels, scores) == pytest.approx(result["auc"], abs=1e-7)
+
+    assert served(out, test, "float32")[0] == pytest.approx(result["auc"], abs=1e-7)
+    assert served(out, test, "int8")[0] >= result["auc"] - 0.001
 
 
 @pytest.mark.parametrize("seed", SEEDS)
