@@ -3,7 +3,7 @@
 import os
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -52,7 +52,7 @@ def connect(
     namespace: each has its own names, group of workers and checkpoints, so that jobs can share a
         cluster. It is no barrier between users. Default: `SHARDWELL_NAMESPACE`, else "default".
     """
-    addresses = _addresses(address or os.environ.get("SHARDWELL_ADDRESS"))
+    addresses = _addresses(address)
     options = _options(mode, rank, workers, max_staleness, timeout, wire)
     options = replace(options, namespace=given_namespace(namespace) or "")
     tls = tls or Tls.from_environment()
@@ -101,10 +101,11 @@ def given_namespace(namespace: str | None) -> str | None:
 
 
 def _addresses(given: object) -> list[str]:
-    if not given:
-        raise InvalidError("no address: pass cluster.address, or set SHARDWELL_ADDRESS")
+    if given is None or (isinstance(given, str) and not given):
+        given = os.environ.get("SHARDWELL_ADDRESS") or []
     listed: Any = given.split(",") if isinstance(given, str) else given
-    listed = listed if isinstance(listed, list | tuple) else [listed]
+    if not (listed := list(listed) if isinstance(listed, Iterable) else [listed]):
+        raise InvalidError("no address: pass cluster.address, or set SHARDWELL_ADDRESS")
     return list(dict.fromkeys(join_address(*split_address(address)) for address in listed))
 
 

@@ -31,17 +31,17 @@ def serve(
         str | None, typer.Argument(help="A checkpoint, or a folder in which new ones arrive.")
     ] = None,
     follow: Annotated[
-        str | None, typer.Option(help="Keep level with the cluster at this HOST:PORT.")
+        str | None, typer.Option(help="Follow the cluster at this HOST:PORT.")
     ] = None,
     state_dir: Annotated[
         Path | None, typer.Option(help="Follow the cluster that `shardwell up` started there.")
     ] = None,
     token_file: Annotated[
         Path | None,
-        typer.Option(help="Has the cluster's token, and the clients'; by default SHARDWELL_TOKEN."),
+        typer.Option(help="The token for the cluster and for clients; by default SHARDWELL_TOKEN."),
     ] = None,
     client_token_file: Annotated[
-        Path | None, typer.Option(help="Has the clients' token, if that is to be another.")
+        Path | None, typer.Option(help="Another token for clients, in place of that one.")
     ] = None,
     names: common.Names = None,
     namespace: common.Namespace = None,

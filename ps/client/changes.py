@@ -8,7 +8,7 @@ import numpy as np
 
 from ps.arrays import Ints
 from ps.client.directory import Directory
-from ps.errors import InvalidError
+from ps.errors import ConflictError, InvalidError
 from ps.protocol.caller import Caller, MapChanged
 from ps.protocol.deadline import Deadline
 from ps.protocol.messages import Answer, Message
@@ -60,6 +60,8 @@ class ChangeReader:
         messages = {shard: Message(one.SerializeToString()) for shard, one in requests.items()}
         try:
             return self._caller.exchange(version, messages, deadline)
+        except ConflictError:  # Another cluster has the address.
+            raise
         except InvalidError as error:
             raise InvalidError(
                 f"this cluster's release cannot be followed; upgrade its servers ({error})"

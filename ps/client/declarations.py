@@ -143,11 +143,6 @@ class CatalogClient:
         for spec in specs:
             self._adopt(spec, check=False)
 
-    @property
-    def served_version(self) -> int | None:
-        """A model server's version of its catalog, as last known, or None for a cluster."""
-        return self._directory.view.layout.version if self._directory.serving else None
-
     def steps(self) -> dict[str, int]:
         """Returns each name's step count, or nothing unless the whole cluster answers soon."""
         message = self._directory.message(Request(inspect=Inspect()))

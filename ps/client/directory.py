@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 from ps.arrays import NO_BYTES, Bytes
@@ -41,6 +42,9 @@ class Directory:
         self.declared: dict[str, int] = {}
         # These are as in the coordinator's latest `View`, which ps.proto describes.
         self.ready = self.any_path = self.unlogged = self.read_only = self.serving = False
+        # A model server may give an address for itself that this host cannot reach, as behind a
+        # forwarded port. These are the last one that failed, and those to go around.
+        self._unreachable, self._detours = "", set[str]()
 
     def load(self, deadline: Deadline) -> None:
         """Brings `view` up to date, waiting for the coordinator if need be."""
@@ -54,6 +58,9 @@ class Directory:
             self._update(partial(self._attempt, deadline), deadline)
             return True
         return False
+
+    def note_unreachable(self, address: str) -> None:
+        self._unreachable = address
 
     def try_load(self, deadline: Deadline) -> bool:
         """Brings `view` up to date without waiting for the coordinator. Returns whether it did."""
@@ -80,7 +87,8 @@ class Directory:
             self.load(deadline)  # Another worker may have created it.
         entries = self.view.entries
         if name not in entries and name not in self.declared:
-            raise unknown_name(name, entries, self.namespace)
+            advice = "this server does not serve it" if self.serving else "create it first"
+            raise unknown_name(name, entries, self.namespace, advice)
         return entries[name]
 
     def check(self, view: View, names: Iterable[str]) -> None:
@@ -141,8 +149,21 @@ class Directory:
         self.serving = reply.view.serving
         mine = self.view  # Another thread may have got further meanwhile.
         later = (view.layout.version, len(view.entries)) >= (mine.layout.version, len(mine.entries))
-        if later or self.serving:  # The versions of several model servers have no order.
+        if self.serving:  # The versions of several model servers have no order.
+            self.view = self._reachable(
+                view, same_server=view.layout.version == mine.layout.version
+            )
+        elif later:
             self.view = view
+
+    def _reachable(self, view: View, same_server: bool) -> View:
+        """Has pulls go where the view has come from, if the server's own address is of no use."""
+        own, failed, self._unreachable = view.shards[0].endpoint.address, self._unreachable, ""
+        if same_server and own == failed != self.coordinator.address:
+            self._detours.add(own)
+        if own not in self._detours:
+            return view
+        return replace(view, shards=(ShardInfo(Endpoint(self.coordinator.address), 1),))
 
 
 def _merged(old: View, news: ps_pb2.View) -> View:

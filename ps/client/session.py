@@ -13,12 +13,12 @@ from ps.client.directory import Directory
 from ps.client.membership import Membership
 from ps.client.pending import PendingPush
 from ps.client.pieces import pull_in_pieces
-from ps.client.plain_pull import PlainPuller
 from ps.client.pull_request import PullRequest, Selection
 from ps.client.routing import Router
 from ps.client.scanning import RowReader
 from ps.client.sender import PushSender
-from ps.errors import Error, LostPushWarning, OutOfMemoryError
+from ps.client.small_pull import SmallPuller
+from ps.errors import ConflictError, Error, InvalidError, LostPushWarning, OutOfMemoryError
 from ps.kernels import wire
 from ps.protocol.caller import Caller, MapChanged
 from ps.protocol.clock import Clock
@@ -66,9 +66,10 @@ class Session:
         )
         self.directory = Directory(coordinator, options.namespace)
         self._caller = Caller(transport, self.directory, FAILOVER_PATIENCE if several else PATIENCE)
+        self._caller.on_unreachable = self.directory.note_unreachable
         self.changes = ChangeReader(self._caller, self.directory)
         self._router = Router(self.directory.check)
-        self._plain = PlainPuller(self._caller, self.directory)
+        self._small = SmallPuller(self._caller, self.directory)
         self.rows = RowReader(self._caller, self.directory, self.deadline)
         self._encoding = wire.ENCODINGS.index(options.wire)
         self.membership: Membership | None = None
@@ -91,6 +92,10 @@ class Session:
         )
         try:
             self.directory.load(Deadline(clock, min(options.timeout, _CONNECT_SECONDS)))
+            if several and not self.directory.serving:
+                raise InvalidError(
+                    f"{coordinator.address} is a cluster; only model servers can be given as a list"
+                )
             if self.membership:
                 self.membership.beat(options.timeout)
         except BaseException:
@@ -108,15 +113,21 @@ class Session:
         try:
             while True:
                 try:
-                    plain = self.directory.serving and not self._encoding
-                    if plain and (rows := self._plain.pull(wanted, deadline)):
+                    short_cut = self.directory.serving and not self._encoding
+                    if short_cut and (rows := self._small.pull(wanted, deadline)):
                         return rows
                     request = PullRequest(self._router, self.directory.view, wanted, self._encoding)
                     if not request.is_huge:
                         return request.finish(self._fetch(request, {}, deadline))
                 except MapChanged:
                     continue
-                return {n: self._pull_pieces(n, ids, "")[0] for n, ids in wanted.items()}
+                before = self.directory.view.entries
+                rows = {n: self._pull_pieces(n, ids, "")[0] for n, ids in wanted.items()}
+                after = self.directory.view.entries
+                if all(before[name].restored == after[name].restored for name in wanted):
+                    return rows
+                if deadline.left() <= 0:  # The pieces may be of two models.
+                    raise ConflictError("the rows were replaced while they were pulled; pull again")
         except MemoryError as error:
             raise OutOfMemoryError.of(error) from None
 

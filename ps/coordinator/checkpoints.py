@@ -252,6 +252,7 @@ class Checkpointer:
             any(reply.ahead_of_state for reply in written),
             namespace,
             frozenset(base.manifest.state.parameters if base else ()) & (entries.keys() - based),
+            partial=len(entries) < len(state.namespaces.get(namespace, {})),
         )
         chunks = [chunk for reply in written for chunk in reply.chunks]
         link = (base.path, base.manifest.id) if base else None

@@ -1,6 +1,6 @@
 """Sends one request to each of several shards, and repeats it until all have answered."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from ps.arrays import Bytes, aligned_bytes
@@ -65,6 +65,7 @@ class Caller:
         self._answered: dict[int, ShardInfo] = {}  # Each shard as it was when it last answered.
         # If set, every attempt gets this long. That suits only requests that are never slow.
         self.fixed_patience: float | None = None
+        self.on_unreachable: Callable[[str], None] = lambda address: None  # It could not connect.
         self._view_in_doubt = False  # An exchange ran out of time before it could check the view.
 
     def scratch(self, shard: int, size: int) -> Bytes:
@@ -208,7 +209,8 @@ class Caller:
                         attempt.asked and not isinstance(error, Error),
                     )
                 else:
-                    unsure = attempt.asked
+                    if not (unsure := attempt.asked):
+                        self.on_unreachable(attempt.info.endpoint.address)
                     # An attempt that the deadline cut short says less than an earlier one.
                     if deadline.left() > 0 or shard not in outcome.troubles:
                         outcome.troubles[shard] = str(error)

@@ -99,9 +99,11 @@ class ChunkEntry:
         return dict(vars(self))
 
 
-def unknown_name(name: str, known: Iterable[str], namespace: str) -> NotFoundError:
+def unknown_name(
+    name: str, known: Iterable[str], namespace: str, advice: str = "create it first"
+) -> NotFoundError:
     close = difflib.get_close_matches(str(name), known, 1)
-    advice = f"did you mean {close[0]!r}?" if close else "create it first"
+    advice = f"did you mean {close[0]!r}?" if close else advice
     place = f" in the namespace {namespace!r}" if namespace else ""
     return NotFoundError(f"there is no table or parameter {name!r}{place}; {advice}")
 

@@ -22,6 +22,11 @@ class Failover(Peer):
         self._clock = clock
         self._current = 0
 
+    @property
+    def address(self) -> str:
+        """That of the server which has answered last, or is to be tried next."""
+        return self._peers[self._current].address
+
     def attempt(
         self, message: Message, timeout: float, on_transfer: Callable[[float], None] | None = None
     ) -> Answer:

@@ -23,6 +23,10 @@ class Peer:
         self._idle: list[Link] = []
         self._closed = False
 
+    @property
+    def address(self) -> str:
+        return self._endpoint.address
+
     def attempt(
         self, message: Message, timeout: float, on_transfer: Callable[[float], None] | None = None
     ) -> Answer:

@@ -34,7 +34,7 @@ class Copy(ABC):
         self.served = Served(entry.spec, f"{cluster} {entry.created} {entry.restored}", store)
         self.due = NO_INTS
         self._noted: list[Ints] = []
-        self._room = MERGED_IDS
+        self._until_merge = MERGED_IDS  # So many more ids may be noted before repeats are removed.
         self.steps: dict[int, int] = {}  # Each holder's step count. It is empty after a gap.
         self.due_step: int | None = None  # The step count that it has once `due` has been read.
 
@@ -59,10 +59,10 @@ class Copy(ABC):
             self.steps[change.shard] = change.step
         if change.ids is not None:
             self._noted.append(change.ids)
-            self._room -= len(change.ids)
-            if self._room < 0:
+            self._until_merge -= len(change.ids)
+            if self._until_merge < 0:
                 self._noted = [grouping.distinct(np.concatenate(self._noted)).ids]
-                self._room = max(len(self._noted[0]), MERGED_IDS)
+                self._until_merge = max(len(self._noted[0]), MERGED_IDS)
 
     def note_gap(self, buckets: Iterable[int]) -> None:
         """Anything in these buckets may have changed, and any row of a parameter."""
@@ -71,7 +71,7 @@ class Copy(ABC):
     def begin_round(self) -> None:
         if self._noted:
             self.due = grouping.distinct(np.concatenate([self.due, *self._noted])).ids
-            self._noted, self._room = [], MERGED_IDS
+            self._noted, self._until_merge = [], MERGED_IDS
         self.due_step = min(self.steps.values(), default=None)
 
 
@@ -126,9 +126,10 @@ class ParameterCopy(Copy):
     def __init__(self, entry: Entry, cluster: str) -> None:
         self._values = np.empty((entry.spec.rows, entry.spec.width), np.float32)
         super().__init__(entry, cluster, LoadedParameter(entry.spec, [self._values]))
-        # Whether all its rows are due, or are noted, and whether either is because of a gap.
-        self.all_due = self._gap_due = True
-        self._all_noted = self._gap_noted = False
+        self.all_due = True  # This round reads all its rows, and not only those that are `due`.
+        self._all_noted = False  # The next round does.
+        # These two say the same of a gap, after which it is not complete until it has been read.
+        self._gap_due, self._gap_noted = True, False
 
     @property
     def is_complete(self) -> bool:

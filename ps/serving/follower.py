@@ -1,4 +1,4 @@
-"""Keeps a copy of a cluster's weights level with it.
+"""Keeps a copy of a cluster's weights up to date.
 
 It works in *rounds*. Each asks the shards which ids have changed, reads those rows as they are now,
 and then the changed parameters. A row that is read too new is no harm, and one that is gone is
@@ -22,10 +22,12 @@ from ps.kernels.backend import WEIGHTS
 from ps.protocol.catalog import unknown_name
 from ps.protocol.clock import Clock
 from ps.protocol.deadline import Deadline
+from ps.protocol.namespaces import DEFAULT
 from ps.serving.copies import Copy, ParameterCopy, TableCopy
 from ps.serving.model import Catalog, Model
 
 _DESCRIBE_SECONDS = 1.0  # Rows are followed with no coordinator, so it is not waited for.
+_POLL_EVERY = 0.5  # However long the interval, the journals are read before they can run over.
 _POLL_SECONDS = 3.0  # A cluster that is silent for so long is reported.
 
 _log = logging.getLogger(__name__)
@@ -50,9 +52,9 @@ class Follower:
         self._names, self._dtype = names, dtype
         self.namespaces = {"", session.directory.namespace}
         self._copies: dict[str, Copy] = {}
-        self._polled_at = 0.0
+        self._polled_at = self._round_due_at = 0.0
         # The model has every write that was acknowledged before this time.
-        self.level_at: float | None = None
+        self.caught_up_at: float | None = None
         self._error: str | None = None
         self._gaps = 0
 
@@ -63,28 +65,34 @@ class Follower:
         for name in self._names or ():
             if name not in directory.view.entries:
                 raise unknown_name(name, directory.view.entries, directory.namespace)
+        if not directory.view.entries:
+            _log.warning("the namespace %r is empty so far", directory.namespace or DEFAULT)
         while self._model.catalog is None:
             self._round(self._session.options.timeout)
 
     def step(self) -> float:
         began = self._clock.monotonic()
         try:
-            finished = self._round(_POLL_SECONDS)
+            if began < self._round_due_at:
+                self._poll(_POLL_SECONDS)
+            elif self._round(_POLL_SECONDS):
+                self._round_due_at = began + self._interval
         except Error as error:
             if self._error is None:
                 _log.warning("cannot follow %s, and serves what it has: %s", self._address, error)
             self._error = str(error)
-            return self._interval
+            return min(self._interval, _POLL_EVERY)
         if self._error is not None:
             _log.info("follows %s again", self._address)
         self._error = None
-        return max(began + self._interval - self._clock.monotonic(), 0.0) if finished else 0.0
+        until = min(self._round_due_at, self._polled_at + _POLL_EVERY)
+        return max(until - self._clock.monotonic(), 0.0)
 
     def status(self) -> dict[str, Any]:
-        level_at = self.level_at
+        caught_up_at = self.caught_up_at
         return {
             "following": self._address,
-            "lag_seconds": None if level_at is None else self._clock.monotonic() - level_at,
+            "lag_seconds": None if caught_up_at is None else self._clock.monotonic() - caught_up_at,
             "copying": [name for name, copy in self._copies.items() if not copy.is_complete],
             "gaps": self._gaps,
             "error": self._error,
@@ -94,7 +102,7 @@ class Follower:
         self._session.close()
 
     def _round(self, patience: float) -> bool:
-        """Returns whether all the names that it knows of are level."""
+        """Returns whether all the names that it knows of have caught up."""
         began, directory = self._clock.monotonic(), self._directory
         described = directory.refresh(Deadline(self._clock, _DESCRIBE_SECONDS))
         version = None
@@ -115,14 +123,16 @@ class Follower:
         self._publish()
         if finished := all(copy.is_complete for copy in self._copies.values()):
             # Only the coordinator can tell that no name has been created.
-            self.level_at = began if described else self.level_at
+            self.caught_up_at = began if described else self.caught_up_at
         return finished
 
     def _poll(self, patience: float) -> None:
         self._polled_at = self._clock.monotonic()
         for change in self._session.changes.poll(Deadline(self._clock, patience)):
             if isinstance(change, Gap):
-                self._gaps += bool(self._copies)
+                if self._copies:
+                    self._gaps += 1
+                    _log.info("reads the rows of %d buckets again", len(change.buckets))
                 for copy in self._copies.values():
                     copy.note_gap(change.buckets)
             elif change.name in self._copies:
@@ -130,11 +140,11 @@ class Follower:
 
     def _poll_if_due(self) -> None:
         """Keeps the journals from running over while a long round reads the last changes."""
-        if self._clock.monotonic() - self._polled_at > self._interval:
+        if self._clock.monotonic() - self._polled_at > min(self._interval, _POLL_EVERY):
             self._poll(self._session.options.timeout)
 
     def _adopt_catalog(self) -> None:
-        """Starts a copy of each name that is new or has other rows. Every journal is open now."""
+        """Starts a copy of each name that is new or restored. Every journal is open by now."""
         view, copies = self._directory.view, {}
         for name, entry in view.entries.items():
             if self._names is None or name in self._names:
@@ -153,13 +163,13 @@ class Follower:
                 copy.steps = dict.fromkeys(copy.shards(view.layout), step)
 
     def _read_tables(self) -> None:
-        """Reads the changed rows, and then copies for one interval."""
+        """Reads the changed rows, and then copies until the next poll is due."""
         tables = [copy for copy in self._copies.values() if isinstance(copy, TableCopy)]
         for table in tables:
             while len(table.due):
                 table.read_due(self._session.rows, self._directory.view.layout)
                 self._poll_if_due()
-        until = self._clock.monotonic() + self._interval
+        until = self._clock.monotonic() + min(self._interval, _POLL_EVERY)
         for table in tables:
             while not table.is_complete:
                 table.copy_more(self._session.rows)

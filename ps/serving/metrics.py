@@ -6,7 +6,7 @@ from ps.node.metrics import Data, families, render, summary
 _SERVER = {
     "ready": ("server_ready", "gauge", "1 once the server has a model."),
     "failing": ("server_failing", "gauge", "1 while it cannot follow, or refuses a checkpoint."),
-    "lag_seconds": ("server_lag_seconds", "gauge", "Every older write to the cluster is served."),
+    "lag_seconds": ("server_lag_seconds", "gauge", "Age of the oldest write that may be missing."),
     "gaps": ("server_gaps", "counter", "Times that all of a shard's rows had to be read again."),
     "age_seconds": ("server_checkpoint_age_seconds", "gauge", "Age of the served checkpoint."),
     "loads": ("server_checkpoint_loads", "counter", "Checkpoints that have been served."),

@@ -34,7 +34,11 @@ class Served:
 
     @property
     def entry(self) -> Entry:
-        """To a reader, other rows of the same shape are a restore, and call for no new client."""
+        """What clients are told of it.
+
+        A client refuses a name whose `created` changes, and carries on if only `restored` does. So
+        the first depends on the shape alone.
+        """
         spec = self.spec
         return Entry(spec, SPREAD, _serial(f"{spec.is_table} {spec.shape}"), _serial(self.origin))
 

@@ -122,9 +122,10 @@ def serve(
 
     Args:
         path: A checkpoint, or a folder of them, of which the newest good one is served.
-        follow: In place of `path`, the HOST:PORT of a cluster to keep level with.
+        follow: In place of `path`, the HOST:PORT of a cluster to follow as it trains.
         token: The cluster's token, for `follow`, and what clients present. By default it is found
-            as `ps.connect` does, or else random. `server.token` is never one that can write.
+            as `ps.connect` does, or else random. If it can write to the followed cluster, or is
+            SHARDWELL_TOKEN, `server.token` is the read token that is derived from it.
         client_token: What clients present, if that is to be another.
         names: The tables and parameters to serve; by default all.
         namespace: The one to follow, or to take from a folder. By default SHARDWELL_NAMESPACE.
@@ -140,7 +141,7 @@ def serve(
     """
     if (path is None) == (follow is None):
         raise InvalidError("give the path of a checkpoint, or follow= with a cluster's address")
-    about = _check_weights(follow is not None, dtype, mmap, source)
+    settings = _check_weights(follow is not None, dtype, mmap, source)
     _check_listening(host, port, metrics_port)
     interval = as_seconds(interval, "interval")
     chosen, namespace = None if names is None else as_names(names), given_namespace(namespace)
@@ -152,10 +153,11 @@ def serve(
     if follow is None:
         location = _location(as_path(path), mmap)
         feed = Watcher(
-            location, model, clock, namespace=namespace, names=chosen, interval=interval, **about
+            location, model, clock, namespace=namespace, names=chosen, interval=interval, **settings
         )
-        token = find_token_of([], token)
-        accepted = [tokens.new_token() if token is None else token]
+        # The environment's token may well be that of a cluster.
+        may_write, token = token is None, find_token_of([], token)
+        accepted = [tokens.new_token()] if token is None else _accepted(token, may_write)
     else:
         address = join_address(*split_address(follow))
         token, options = find_token_of([address], token), ClientOptions(namespace=namespace or "")
@@ -164,13 +166,14 @@ def serve(
             session, model, clock, address=address, names=chosen, dtype=dtype, interval=interval
         )
         assert token  # Without one, the cluster would have refused.
-        accepted = (
-            [token] if session.directory.read_only else [tokens.derive_read_token(token), token]
-        )
-    accepted = accepted if client_token is None else [client_token]
-    service = Service(model, feed, clock, about)
+        accepted = _accepted(token, not session.directory.read_only)
+    service = Service(model, feed, clock, settings)
     with contextlib.ExitStack() as parts, contextlib.ExitStack() as until_started:
         until_started.callback(feed.close)
+        if client_token is not None:
+            if follow and client_token in accepted[1:]:
+                raise InvalidError("client_token can write to the cluster; give clients another")
+            accepted = [client_token]
         handlers = {tokens.check_token(each): service.handle for each in accepted}
         server = Server(handlers, host=host, port=port, tls=tls, direct=not advertise)
         parts.callback(server.close)
@@ -197,6 +200,11 @@ def serve(
         parts.callback(thread.join, _STOP_SECONDS)
         parts.callback(clock.stop)
         return ModelServer(service, accepted[0], metrics, parts.pop_all())
+
+
+def _accepted(token: str, may_write: bool) -> list[str]:
+    """Returns the tokens that clients may show. The first is the one to hand out."""
+    return [tokens.derive_read_token(tokens.check_token(token)), token] if may_write else [token]
 
 
 def _keep_up(source: Source, clock: _StoppableClock) -> None:

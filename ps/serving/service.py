@@ -34,9 +34,11 @@ _log = logging.getLogger(__name__)
 class Service:
     """`handle` may be called from many threads."""
 
-    def __init__(self, model: Model, source: Source, clock: Clock, about: dict[str, Any]) -> None:
-        """`about` has the server's settings, for its status."""
-        self._model, self._source, self._clock, self._about = model, source, clock, about
+    def __init__(
+        self, model: Model, source: Source, clock: Clock, settings: dict[str, Any]
+    ) -> None:
+        """The status shows the `settings`."""
+        self._model, self._source, self._clock, self._settings = model, source, clock, settings
         self._stats = Stats(clock)
         self.endpoint = Endpoint("")  # Clients are told to pull from here.
 
@@ -76,7 +78,7 @@ class Service:
             "address": self.endpoint.address,
             "role": "model server",
             "ready": catalog is not None,
-            **self._about,
+            **self._settings,
             **self._source.status(),
             **{key: figures[key] for key in _FIGURES},
             "parameters": parameters,

@@ -18,7 +18,8 @@ from ps.storage.fs.folder import Folder
 from ps.storage.fs.opener import open_folder
 from ps.storage.fs.paths import NAMESPACE_FOLDER
 
-# Looking, and trying a refused checkpoint again, each take at most one part in this of the time.
+# After listing the folder, or failing to load a checkpoint, it waits this many times as long as
+# that took before it does so again.
 _IDLE_RATIO = 20
 
 _log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ class Watcher:
         self.namespaces = {"", namespace or ""}
         self._current: Checkpoint | None = None
         self._refused: dict[str, _Refusal] = {}  # By path. It is replaced, and never changed.
+        self._passed: set[str] = set()  # A later checkpoint has been served since these failed.
         self._error: Error | None = None
         self._loads = 0
 
@@ -63,6 +65,9 @@ class Watcher:
         if self._current is None:
             if self._refused:
                 raise self._error or next(iter(self._refused.values())).error
+            names = open_folder(self._path).names()
+            if inner := [name for name in names if name.startswith(NAMESPACE_FOLDER)]:
+                raise NotFoundError(f"{self._path} has only {', '.join(inner)}; choose a namespace")
             find_checkpoint(self._path)  # This says why there is none.
             raise NotFoundError(f"{self._path} has only just got a checkpoint; try again")
 
@@ -98,13 +103,19 @@ class Watcher:
             if self._current and checkpoint.manifest.id == self._current.manifest.id:
                 break
             if (refusal := self._try(checkpoint)) is None:
+                self._passed = set(self._refused)
                 break
             refused[checkpoint.path] = refusal
             failures.append(refusal.error)
         # A save that has no manifest yet is most likely under way, and so is no error.
-        failures += [one.error for one in refused.values() if isinstance(one.error, StorageError)]
+        failures += [
+            one.error
+            for path, one in refused.items()
+            if isinstance(one.error, StorageError) and path not in self._passed
+        ]
         for path, (error, *_) in refused.items():
-            if error in failures and str(error) != str(self._refused.get(path, [""])[0]):
+            known = self._refused.get(path)
+            if error in failures and not (known and str(known.error) == str(error)):
                 _log.warning("refuses the checkpoint %s: %s", path, error)
         self._refused, self._error = refused, next(iter(failures), None)
         return seconds
@@ -115,7 +126,7 @@ class Watcher:
         if path := checkpoint_in(top):
             return [Checkpoint(open_folder(path), None, open_folder)]
         names, found = top.names(), []
-        if (own := f"{NAMESPACE_FOLDER}{self._namespace}") in names:
+        if self._namespace and (own := NAMESPACE_FOLDER + self._namespace) in names:
             names = (top := top.child(own)).names()
         for folder in (top.child(name) for name in names if not prefix_of(name)):
             try:
@@ -125,7 +136,10 @@ class Watcher:
         found = self._of_namespace(found)
         since = self._current.manifest.created if self._current else 0.0
         found = [one for one in found if one.manifest.created >= since]
-        return sorted(found, key=lambda one: (one.manifest.created, one.path), reverse=True)
+        found.sort(key=lambda one: (one.manifest.created, one.path), reverse=True)
+        if not (self._current or self._names):  # It starts with the whole model, if that is there.
+            found.sort(key=lambda one: one.manifest.state.partial)
+        return found
 
     def _of_namespace(self, found: list[Checkpoint]) -> list[Checkpoint]:
         """Keeps another job's checkpoints from being taken for newer ones of the same model."""
@@ -161,7 +175,10 @@ class Watcher:
 
     def _load(self, checkpoint: Checkpoint) -> Catalog:
         id_, served = checkpoint.manifest.id, {}
-        names = self._names or checkpoint.manifest.state.parameters
+        state, current = checkpoint.manifest.state, self._model.catalog
+        names = list(self._names or state.parameters)
+        if state.partial and current:  # The names that it lacks have not been dropped.
+            names += [name for name in current.served if name not in names]
         for one in [Weights.of(checkpoint, name, self._source) for name in names]:
             store = load_weights(one, mmap=self._mmap, dtype=self._dtype)
             served[one.spec.name] = Served(one.spec, f"{id_} {self._source}", store, one.step)

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import nn
@@ -15,16 +15,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ps.arrays import Floats
 from ps.client.client import Client
 from ps.errors import ConflictError, InvalidError, NotFoundError
+from ps.protocol.catalog import Entry
 from ps.protocol.spec import Spec
 from ps.slices import as_seconds
 from ps.storage.checkpoint.saved import SavedModel
 from ps.torch.compiling import eager
 from ps.torch.gradient import drop_gradient
 from ps.torch.local import LocalState, load_entries
-from ps.torch.names import catalog_of
+from ps.torch.names import BoundNames, catalog_of
 from ps.torch.reader import ParameterProvider, RowReader
 from ps.torch.refreshing import Bound, RefreshingForward
-from ps.torch.structure import check_origins, dense_of, places, tables_of
+from ps.torch.structure import check_model, check_origins, dense_of, places, tables_of
 from ps.torch.table import TableModule
 from ps.torch.unsourced import UnsourcedLayers
 
@@ -68,23 +69,31 @@ def bind(
     """
     if refresh is not None:
         refresh = as_seconds(refresh, "refresh", zero=True)
+        check_model(model)
+        if model._forward_pre_hooks and any(True for _ in model.parameters(recurse=False)):
+            raise InvalidError(
+                "this model has parameters and a pre-hook, which would run before refresh= has"
+                " refreshed them: bind nn.Sequential(model)"
+            )
     bound = _bind(client, model, source, strict, refresh is not None)
     RefreshingForward.remove_from(model)
     if refresh is not None:
-        again = partial(_bind, client, source=source, strict=strict)
+        again = partial(_bind, client, source=source, strict=strict, refreshes=True)
         model.forward = RefreshingForward(model, refresh, again, bound)
     return model
 
 
 def _bind(
-    client: ParameterProvider, model: nn.Module, source: str, strict: bool, refreshes: bool = False
+    client: ParameterProvider, model: nn.Module, source: str, strict: bool, refreshes: bool
 ) -> Bound:
-    found, values = gather(client, model, source, strict)
+    found, values, entries = _gather(client, model, source, strict, refreshes)
     unsourced = UnsourcedLayers(model, found.tables, found.unsourced if strict else {})
     if found.local:
         load_entries(model, found.local)
     reader = attach(client, found.tables, found.served.values(), source)
     load_dense(reader, found.served, values)
+    names = [*found.served, *(table.name for table in found.tables)]
+    reader.names.note(names, entries)  # Another thread may have met newer ones since.
     unsourced.watch(reader)
     if found.local:
         for table in found.tables:
@@ -106,27 +115,37 @@ def _bind(
 
     def pull_dense() -> Callable[[], None]:
         pulled = client.pull_many(dict.fromkeys(found.served), source=source)
-        return partial(load_dense, reader, found.served, pulled)
+
+        def load() -> None:
+            load_dense(reader, found.served, pulled)
+            reader.names.note(names, entries)
+
+        return load
 
     def is_current() -> bool:
-        return all(table._reader is reader for table in found.tables) and all(
-            _readers[parameter]() is reader for parameter in islice(found.served.values(), 1)
-        )
+        dense = (_readers[parameter]() for parameter in islice(found.served.values(), 1))
+        tables = (None if table._gradient else table._reader for table in found.tables)
+        return all(own is reader for own in (*dense, *tables))
 
-    return Bound(reader, [*found.served, *(t.name for t in found.tables)], pull_dense, is_current)
+    return Bound(reader, names, pull_dense, is_current)
 
 
-def gather(
-    client: ParameterProvider, model: nn.Module, source: str, strict: bool
-) -> tuple[Sources, Mapping[str, Floats]]:
-    """Returns the model's sources and its dense values, all from one model of a server."""
-    catalog = catalog_of(client)
+def _gather(
+    client: ParameterProvider, model: nn.Module, source: str, strict: bool, refreshes: bool
+) -> tuple[Sources, Mapping[str, Floats], Mapping[str, Entry] | None]:
+    """Returns the model's sources and its dense values.
+
+    From a model server, or to be refreshed, both are of one catalog, which is returned too.
+    """
+    catalog = BoundNames(client)
     while True:
-        version = catalog and catalog.served_version
+        entries = catalog.entries
         found = find_sources(client, model, source, strict)
         values = pull_served(client, found, source)
-        if version == (catalog and catalog.served_version):
-            return found, values
+        if not (refreshes or _is_served(client)):
+            return found, values, None
+        if not catalog.changed_since(entries, [*found.served, *(t.name for t in found.tables)]):
+            return found, values, entries
 
 
 def find_sources(
@@ -146,6 +165,8 @@ def find_sources(
             check_table(table, specs)
     if data := _attachment(client):
         saved = LocalState.from_bytes(data, client)
+        if _is_served(client):  # Its weights may be an average.
+            source = client.status()["source"]
     local, names = (saved.model, saved.served) if saved else ({}, {})
     if saved:
         if strict:
@@ -177,9 +198,13 @@ def find_sources(
     return Sources(specs, tables, served, local, unsourced)
 
 
+def _is_served(client: object) -> TypeGuard[Client]:
+    return isinstance(client, Client) and client._directory.serving
+
+
 def _attachment(client: ParameterProvider) -> bytes:
     """Returns what `ps.torch.save` has kept with a loaded checkpoint, or with a served one."""
-    if isinstance(client, Client) and client._directory.serving:
+    if _is_served(client):
         return client._checkpoints.attachment("served").data
     return client._attachment() if isinstance(client, SavedModel) else b""
 

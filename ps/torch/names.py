@@ -23,9 +23,9 @@ class BoundNames:
         """The catalog as the client knows it. Each update of it is a new object."""
         return self._catalog.entries if self._catalog else self.bound
 
-    def note(self, names: Iterable[str]) -> None:
-        """Records that the model now has the current values of these names."""
-        entries = self.entries
+    def note(self, names: Iterable[str], entries: Mapping[str, Entry] | None = None) -> None:
+        """Records that the model has the values of these names, as of that catalog or of now."""
+        entries = self.entries if entries is None else entries
         self.bound.update({name: entries[name] for name in names if name in entries})
 
     def restored(self, names: Iterable[str]) -> list[str]:

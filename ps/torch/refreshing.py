@@ -25,7 +25,7 @@ class Bound(NamedTuple):
     names: list[str]  # Those of its tables and of the dense parameters that the servers hold.
     # It pulls those parameters, and returns the function that copies them into the model.
     pull_dense: Callable[[], Callable[[], None]]
-    is_current: Callable[[], bool]  # Whether no other `bind` or optimizer has taken the model over.
+    is_current: Callable[[], bool]  # Whether no optimizer or other client has taken the model over.
 
 
 class RefreshingForward:

@@ -16,7 +16,7 @@ from tests.cluster.support import started
 from tests.local import LocalCluster
 from tests.released.program import digest
 from tests.scans import scanned
-from tests.serving.support import await_level, follow
+from tests.serving.support import catch_up, follow
 from tests.shared import ROOT
 
 RELEASES = ["daf3e14"]
@@ -198,7 +198,7 @@ def test_a_released_worker_reads_from_a_model_server_and_with_a_read_token(ask, 
             for step in (1, 2):
                 client.push(training.ones([7]))
                 training.counter(client, f"new{step}")  # The server gets another catalog.
-                await_level(server)
+                catch_up(server)
                 assert ask("old.pull('count', [7, 8]).tolist()") == [[step], [0]]
         ask(f"(old := ps.connect({cluster.address!r}, token={cluster.read_token!r}))")
         assert ask("old.pull('count', [7]).tolist()") == [[2]]

@@ -20,16 +20,16 @@ def reader_of(server, **options):
     return ps.connect(server.address, token=server.token, **options)
 
 
-def await_level(source):
+def catch_up(source):
     """Waits until a server, or its client, has every write that has been acknowledged so far."""
     since = time.monotonic()
 
-    def level():
+    def done():
         passed = time.monotonic() - since
         lag = source.status()["lag_seconds"]
         return lag is not None and lag < passed
 
-    wait_until(level)
+    wait_until(done)
 
 
 def weights(source):
@@ -48,7 +48,7 @@ def weights(source):
     return found
 
 
-def assert_level(reader, client):
-    await_level(reader)
+def assert_caught_up(reader, client):
+    catch_up(reader)
     assert reader.parameters() == client.parameters()
     assert not training.differences(weights(reader), weights(client))

@@ -1,5 +1,6 @@
 """A model server of a checkpoint, or of a folder in which new ones arrive."""
 
+import itertools
 import json
 import logging
 import shutil
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import ps
+from ps.client import pieces
 from tests import training
 from tests.cluster.support import wait_until
 from tests.serving.support import QUICK, reader_of, weights
@@ -206,3 +208,48 @@ def test_a_trainers_folder_and_an_object_store_are_served(save, tmp_path):
 def test_bad_options_are_refused(saved, options, words):
     with pytest.raises(ps.InvalidError, match=words):
         ps.serve(**{"path": saved} | options)
+
+
+def test_a_save_of_some_names_does_not_pass_for_the_model(save, client, tmp_path):
+    save(1)
+    save(2, names=["w"])
+    with ps.serve(tmp_path / "saves", interval=QUICK) as server, reader_of(server) as reader:
+        assert "has no parameter 'count'" in wait_until(lambda: server.status()["error"])
+        assert served(reader) == 1
+        client.drop("count")
+        client.save(tmp_path / "saves/3")
+        wait_until(lambda: [*reader.parameters()] == ["w"])
+
+
+def test_a_broken_folder_is_an_error_only_until_a_later_checkpoint_is_served(save, tmp_path):
+    save(1)
+    (save(2) / "manifest.json").write_text("{")
+    with ps.serve(tmp_path / "saves", interval=QUICK) as server:
+        assert "2/manifest.json" in server.status()["error"]
+        save(3)
+        wait_until(lambda: server.status()["loads"] == 2 and not server.status()["error"])
+        assert [*server.status()["refused"]] == [str(tmp_path / "saves/2")]
+
+
+def test_a_pull_in_pieces_is_of_one_checkpoint(save, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 400)
+    save(1)
+    with ps.serve(tmp_path / "saves", interval=QUICK) as server, reader_of(server) as reader:
+        fetch, calls = reader._session._fetch, itertools.count()
+
+        def fetch_and_swap(*arguments):
+            if next(calls) == 2:
+                save(2)
+                wait_until(lambda: server.status()["loads"] == 2)
+            return fetch(*arguments)
+
+        monkeypatch.setattr(reader._session, "_fetch", fetch_and_swap)
+        assert served(reader) == 2
+
+
+def test_it_does_not_hand_out_the_environments_token(saved, monkeypatch):
+    monkeypatch.setenv("SHARDWELL_TOKEN", "that-of-a-cluster")
+    with ps.serve(saved) as server:
+        assert server.token != "that-of-a-cluster"
+        for token in (server.token, None):
+            ps.connect(server.address, token=token).close()

@@ -20,7 +20,7 @@ from tests import training
 from tests.cluster.support import in_thread, wait_until
 from tests.cluster.test_metrics import scrape
 from tests.local import LocalCluster
-from tests.serving.support import assert_level, follow, reader_of, weights
+from tests.serving.support import assert_caught_up, follow, reader_of, weights
 from tests.shard.test_read_token import writes
 from tests.training import IDS
 from tests.transport.certificates import issue
@@ -186,7 +186,7 @@ def test_it_follows_and_serves_over_mutual_tls(tmp_path):
             reader_of(server, tls=tls) as reader,
         ):
             client.push(training.ones(IDS))
-            assert_level(reader, client)
+            assert_caught_up(reader, client)
             assert scrape(server.metrics_address, server.token, tls)[0] == 200
             for other in (None, ps.Tls(ca=tls.ca)):
                 with pytest.raises(ps.AuthError):
@@ -254,3 +254,16 @@ def test_a_client_finds_its_way_behind_a_load_balancer(saved):
                 np.testing.assert_equal(reader.pull("adam", IDS), ps.load(saved).pull("adam", IDS))
         front.shutdown(socket.SHUT_RDWR)
         wait_until(balancer.done)
+
+
+def test_a_server_whose_own_address_leads_nowhere_is_reached_where_it_was_found(saved):
+    port = free_port()
+    with ps.serve(saved, port=port, advertise=f"127.0.0.1:{free_port()}"):
+        reader = ps.connect(f"127.0.0.1:{port}", timeout=20)
+        assert weights(reader) == weights(ps.load(saved))
+        reader.close()
+
+
+def test_a_cluster_is_not_taken_for_one_of_several_servers(cluster):
+    with pytest.raises(ps.InvalidError, match=f"{cluster.address} is a cluster"):
+        ps.connect(np.array([f"127.0.0.1:{free_port()}", cluster.address]))

@@ -22,7 +22,7 @@ from ps.transport.addresses import split_address
 from tests import training
 from tests.cluster.support import in_thread, wait_until
 from tests.local import LocalCluster
-from tests.serving.support import assert_level, await_level, follow, reader_of, weights
+from tests.serving.support import assert_caught_up, catch_up, follow, reader_of, weights
 from tests.training import IDS, counter, ones
 
 
@@ -39,9 +39,10 @@ class ByHand:
         self.follower = Follower(session, self.model, time, address=cluster.address, **options)
         self.follower.start()
 
-    def level(self):
+    def catch_up(self):
         since = time.monotonic()
-        while self.follower.level_at < since:
+        while self.follower.caught_up_at < since:
+            self.follower._round_due_at = 0
             self.follower.step()
             assert self.follower.status()["error"] is None
 
@@ -81,7 +82,7 @@ def test_it_follows_every_kind_of_write_on_every_transport(
             lambda: (client.drop("count"), counter(client), client.push(ones(IDS[:5]))),
         ):
             change()
-            assert_level(reader, client)
+            assert_caught_up(reader, client)
         status = reader.status()
         assert status["gaps"] == 0  # None of this has called for a copy of what was there.
         for name, about in client.status()["parameters"].items():
@@ -93,10 +94,10 @@ def test_it_follows_every_kind_of_write_on_every_transport(
 def test_it_follows_synchronous_rounds(cluster):
     with follow(cluster) as served, cluster.connect(mode="sync", workers=1) as client:
         training.create(client)
-        await_level(served)
+        catch_up(served)
         training.train(client, range(4))
         with reader_of(served) as reader:
-            assert_level(reader, client)
+            assert_caught_up(reader, client)
 
 
 def test_it_carries_on_through_restarts_scaling_and_rollbacks(monkeypatch):
@@ -111,23 +112,23 @@ def test_it_carries_on_through_restarts_scaling_and_rollbacks(monkeypatch):
         cluster.compact()
         with follow(cluster) as served, reader_of(served) as reader:
             training.train(client, range(2, 5))
-            assert_level(reader, client)
+            assert_caught_up(reader, client)
             before = weights(reader)
             cluster.restart(1)  # It has no log, and goes back three steps.
             cluster.wait()
             with pytest.warns(ps.LostPushWarning):
                 client.erase()
-            assert_level(reader, client)
+            assert_caught_up(reader, client)
             assert len(weights(reader)["adam", "stored"]) < len(before["adam", "stored"])
             for count in (3, 1):
                 client.scale(count)
                 training.train(client, [count])
-                assert_level(reader, client)
+                assert_caught_up(reader, client)
             cluster.stop_coordinator()
             client.delete("adam", IDS[:200])
             wait_until(lambda: not reader.contains("adam", IDS[:200]).any())
             cluster.start_coordinator()
-            assert_level(reader, client)
+            assert_caught_up(reader, client)
 
 
 def test_it_serves_on_when_the_cluster_is_gone_and_never_follows_another(tmp_path):
@@ -144,7 +145,7 @@ def test_it_serves_on_when_the_cluster_is_gone_and_never_follows_another(tmp_pat
             assert weights(reader) == expected
         with LocalCluster(2, state_dir=tmp_path, **again) as back, back.connect() as client:
             client.push(ones(IDS[:7]))
-            assert_level(reader, client)
+            assert_caught_up(reader, client)
             assert reader.status()["error"] is None
 
 
@@ -156,7 +157,7 @@ def test_the_cost_grows_with_what_changed_and_not_with_the_table(client, by_hand
     before = shards(client, "bytes_out")
     for _ in range(20):
         client.push(ones(np.arange(100), dim=16) | ones(np.arange(100), "big", 16))
-    one.level()
+    one.catch_up()
     assert one.pull("count", [7]) == client.pull("count", [7])[0].tolist()
     assert one.pull("big", [7]) == [20] * 16
     # Each push is 8 bytes for an id, and each row comes once. A table has 3.2 MB.
@@ -171,14 +172,14 @@ def test_a_frozen_follower_costs_bounded_memory_and_then_none(client, by_hand, m
     frozen, live, sizes = by_hand(), by_hand(), []
     for _ in range(30):
         client.push(ones(IDS))
-        live.level()
+        live.catch_up()
         sizes.append(shards(client, "journal_bytes"))
     assert 30_000 < max(sizes) <= 2 * 20_000 and live.follower.status()["gaps"] == 0
     client.delete("count", IDS[:100])
     for _ in range(30):
         client.push(ones(IDS[100:]))
     assert shards(client, "journal_bytes") == 0
-    frozen.level()
+    frozen.catch_up()
     assert frozen.follower.status()["gaps"] == 2
     assert frozen.pull("count", IDS) == client.pull("count", IDS)[:, 0].tolist()
 
@@ -196,7 +197,7 @@ def test_a_copy_afresh_serves_meanwhile_and_a_rollback_comes_at_one_instant(
 
     def states():
         since, seen = time.monotonic(), []
-        while one.follower.level_at < since:
+        while one.follower.caught_up_at < since:
             one.follower.step()
             seen.append(({row / unit for row in one.pull("count", IDS)}, -one.pull("w", [0])[0]))
         assert len(seen) > 10
@@ -245,7 +246,7 @@ def test_it_takes_some_names_of_one_namespace(cluster, client):
         with follow(cluster, namespace="exp", names=["count"]) as served:
             client.push(ones(IDS))
             other.push(ones(IDS[:3]) | ones(IDS, "more"))
-            await_level(served)
+            catch_up(served)
             for namespace in ("exp", "default"):
                 with reader_of(served, namespace=namespace) as reader:
                     assert [*reader.parameters()] == ["count"]
@@ -271,20 +272,22 @@ def test_its_token_can_never_write_to_the_cluster(cluster):
             ps.connect(served.address, token=cluster.read_token)
     with pytest.raises(ps.AuthError):
         follow(cluster, token="wrong")
+    with pytest.raises(ps.InvalidError, match="client_token can write"):
+        follow(cluster, token=cluster.token, client_token=cluster.token)
 
 
 _CALLS = st.tuples(
-    st.sampled_from(["push", "delete", "level", "overflow"]),
+    st.sampled_from(["push", "delete", "catch up", "overflow"]),
     st.lists(st.integers(-20, 20), min_size=1, max_size=30),
 )
 
 
 @settings(max_examples=25)
 @given(st.lists(_CALLS, max_size=12))
-def test_any_writes_leave_it_level(cluster, client, calls):
+def test_any_writes_leave_it_equal(cluster, client, calls):
     client.create_table("t", 2, optimizer=ps.Sgd(1.0), max_rows=24, max_age=5)
     one, every = ByHand(cluster), np.arange(-20, 21)
-    for call, ids in [*calls, ("level", [])]:
+    for call, ids in [*calls, ("catch up", [])]:
         if call == "push":
             client.push(ones(ids, "t", 2))
         elif call == "delete":
@@ -292,8 +295,23 @@ def test_any_writes_leave_it_level(cluster, client, calls):
         elif call == "overflow":
             cluster.shards[len(ids) % 2]._registration.shard._context.journal.close()
         else:
-            one.level()
+            one.catch_up()
             assert one.pull("t", every) == client.pull("t", every).ravel().tolist()
             assert len(one.model.catalog.get("t").store) == client.contains("t", every).sum()
     one.follower.close()
     client.drop("t")
+
+
+def test_with_a_long_interval_it_reads_the_ids_in_time_and_the_rows_late(
+    client, by_hand, monkeypatch
+):
+    monkeypatch.setattr(journal, "MOST_BYTES", 10_000)
+    counter(client)
+    one = by_hand(interval=3600)
+    one.follower.step()
+    for _ in range(20):
+        client.push(ones(IDS))
+        assert 0 < one.follower.step() <= 0.5
+    assert one.follower.status()["gaps"] == 0 and one.pull("count", [0]) == [0]
+    one.catch_up()
+    assert one.pull("count", [0]) == [20]

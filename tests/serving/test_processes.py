@@ -13,7 +13,7 @@ import ps
 from tests import training
 from tests.cluster.support import SHARDWELL, kill_shard, last_json, shardwell, started
 from tests.cluster.test_metrics import scrape
-from tests.serving.support import assert_level, weights
+from tests.serving.support import assert_caught_up, weights
 from tests.training import IDS
 
 
@@ -44,11 +44,11 @@ def test_after_deletions_eviction_kills_and_scaling_it_equals_the_cluster(tmp_pa
         client.alter("each", max_rows=60)
         training.train(client, range(9, 12))
         assert sum(shard["evicted_rows"] for shard in client.status()["shards"]) > 0
-        assert_level(reader, client)
+        assert_caught_up(reader, client)
 
         first.kill()
         training.train(client, range(12, 14))
-        assert_level(reader, client)
+        assert_caught_up(reader, client)
         assert reader.status()["address"] == b
 
         stack.enter_context(serving(*follow, "--port", a.rpartition(":")[2]))
@@ -56,10 +56,10 @@ def test_after_deletions_eviction_kills_and_scaling_it_equals_the_cluster(tmp_pa
         training.train(client, range(14, 16))
         client.delete("half", IDS[::2])
         assert weights(reader) and reader.status()["address"] == a
-        assert_level(reader, client)
+        assert_caught_up(reader, client)
         second.send_signal(signal.SIGCONT)
         with ps.connect(b, token=token) as thawed:
-            assert_level(thawed, client)
+            assert_caught_up(thawed, client)
 
         assert scrape(up["metrics_address"], token)[0] == 200
         with ps.connect(up["address"], token=token) as direct, pytest.raises(ps.AuthError):

@@ -35,7 +35,7 @@ class Following:
         since, expected = self._scheduler.now, weights(client)
         while True:
             process, follower = self._process, self._follower
-            if follower and (follower.level_at or -1) > since:
+            if follower and (follower.caught_up_at or -1) > since:
                 found = self._read()
                 if process.alive:  # Its successor may have taken its first copy at a worse time.
                     break

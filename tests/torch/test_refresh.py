@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import ps
-from ps.torch import Embedding, Optimizer, bind, convert, materialize, refreshing
+from ps.torch import Embedding, Optimizer, bind, binding, convert, materialize, refreshing
 from tests.cluster.support import in_thread, wait_until
-from tests.serving.support import QUICK, await_level, follow, reader_of
+from tests.serving.support import QUICK, catch_up, follow, reader_of
 from tests.torch.test_saving import Job
 from tests.torch.twins import DeepFM, Normed, batch, on_servers, scores, train
 
@@ -38,7 +38,7 @@ def test_a_model_on_a_follower_scores_as_the_trainer_does(cluster, trained):
         stale = bind(reader, on_servers(DeepFM()))
         for _ in range(2):
             expected = trained()
-            await_level(server)
+            catch_up(server)
             assert torch.equal(scores(fresh), expected) and not torch.equal(scores(stale), expected)
         assert torch.allclose(scores(materialize(fresh, reader)), expected, atol=1e-6)
 
@@ -146,3 +146,44 @@ def test_it_says_what_it_cannot_refresh(client):
     for bad in (-1, float("nan"), "1", True):
         with pytest.raises(ps.InvalidError, match="refresh must be"):
             bind(client, model, refresh=bad)
+
+
+def test_a_checkpoint_that_comes_during_a_bind_is_not_missed(client, tmp_path, monkeypatch):
+    job, load_entries, expected = Job(client), binding.load_entries, []
+    job.train(range(2))
+    job.save(tmp_path / "1")
+    with ps.serve(tmp_path, interval=QUICK) as server, reader_of(server) as own:
+
+        def load_and_swap(*arguments):
+            if not expected:
+                expected.append(job.train(range(2, 5)))
+                job.save(tmp_path / "2")
+                wait_until(lambda: server.status()["loads"] == 2)
+                own.pull("deep", [0])  # Another thread's pull finds out.
+            load_entries(*arguments)
+
+        monkeypatch.setattr(binding, "load_entries", load_and_swap)
+        assert torch.equal(scores(bind(own, convert(Normed()), refresh=1e6)), expected[0])
+
+
+def test_a_server_of_an_average_gives_the_layers_average_too(client, model, tmp_path):
+    train(model, Optimizer(client, model, ps.Sgd(0.5, ema=ps.Ema(0.5))), 3)
+    with torch.no_grad():
+        model.bias.add_(1)  # The checkpoint now keeps the worker's own value too.
+    ps.torch.save(client, model, tmp_path)
+    expected = scores(bind(ps.load(tmp_path), on_servers(DeepFM()), source="ema"))
+    with ps.serve(tmp_path, source="ema") as server, reader_of(server) as own:
+        assert torch.equal(scores(bind(own, on_servers(DeepFM()))), expected)
+
+
+def test_it_leaves_a_model_in_training_to_its_optimizer(client, model, trained):
+    bind(client, model, refresh=0)
+    (model(*batch(1)[:2]) + model(*batch(2)[:2])).sum().backward()
+    assert torch.equal(trained(), scores(bind(client, on_servers(DeepFM()))))
+
+
+def test_a_hook_that_would_see_old_layers_is_refused(client):
+    model = Paused()
+    model.register_forward_pre_hook(lambda *_: None)
+    with pytest.raises(ps.InvalidError, match=r"bind nn\.Sequential\(model\)"):
+        bind(client, model, refresh=1)

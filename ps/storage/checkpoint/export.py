@@ -120,9 +120,11 @@ def _describe_base(checkpoint: Checkpoint, source: str) -> dict[str, Any]:
     """Returns what the index of a delta says of the model that it applies to."""
     if not checkpoint.manifest.base:
         raise InvalidError(
-            f"{checkpoint.path} is no increment, so it has no delta; save one with base="
+            f"{checkpoint.path} is no increment, so export it whole. Even a save with base= is a "
+            "full one after an erase, or once every name has been restored"
         )
     if source != "weights":
         raise InvalidError(f"a delta has only weights, because every row's {source} keeps changing")
-    base, own = checkpoint.chain[-2].manifest, checkpoint.manifest.state.parameters
-    return {"base": base.id, "dropped": [name for name in base.state.parameters if name not in own]}
+    base, own = checkpoint.chain[-2].manifest, checkpoint.manifest.state
+    absent = [name for name in base.state.parameters if name not in own.parameters]
+    return {"base": base.id, "dropped": [] if own.partial else absent}

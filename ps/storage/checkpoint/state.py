@@ -30,6 +30,7 @@ class CheckpointState:
     namespace: str = ""  # The one that was saved. The specs have none, so that any can restore it.
     # An increment has all the rows of these, and what its bases hold of them does not count.
     whole: frozenset[str] = frozenset()
+    partial: bool = False  # It was saved with `names`, and the namespace had others too.
 
     @property
     def version(self) -> int:
@@ -51,6 +52,7 @@ class CheckpointState:
             **({"ahead_of_state": True} if self.ahead_of_state else {}),
             **({"namespace": self.namespace} if self.namespace else {}),
             **({"whole": sorted(self.whole)} if self.whole else {}),
+            **({"partial": True} if self.partial else {}),
         }
 
     @classmethod
@@ -66,6 +68,7 @@ class CheckpointState:
             "ahead_of_state" in data and field(data, "ahead_of_state", bool),
             field(data, "namespace", str) if "namespace" in data else "",
             frozenset(field(data, "whole", list) if "whole" in data else ()),
+            "partial" in data and field(data, "partial", bool),
         )
 
 

@@ -97,3 +97,15 @@ def test_the_command_takes_both_and_refuses_what_has_no_delta(saves, tmp_path):
     with pytest.raises(ps.InvalidError, match="a delta has only weights"):
         exported(saves / "1", tmp_path / "b", "npy", ["adam"], "ema", delta=True)
     assert not (tmp_path / "b").exists()
+
+
+def test_the_delta_of_some_names_drops_no_others(tmp_path):
+    with LocalCluster(1) as cluster, cluster.connect() as client:
+        training.counter(client)
+        training.counter(client, "other")
+        client.save(tmp_path / "0")
+        client.push(training.ones([1]))
+        client.save(tmp_path / "1", base=tmp_path / "0", names=["count"])
+    model = read_export(exported(tmp_path / "0", tmp_path / "a", "npy"))
+    delta = exported(tmp_path / "1", tmp_path / "b", "npy", delta=True)
+    assert apply_delta(model, delta) == {"count": {1: [1]}, "other": {}}

@@ -22,7 +22,7 @@ _MOST_VALUES = 1 << 16
 _KEPT = 1024
 
 
-class _Form(NamedTuple):
+class _Template(NamedTuple):
     """What is the same for all pulls with the same names and counts of ids."""
 
     body: bytes
@@ -30,12 +30,12 @@ class _Form(NamedTuple):
     values: int
 
 
-class PlainPuller:
+class SmallPuller:
     """It is for one thread at a time, and for a view with a single shard."""
 
     def __init__(self, caller: Caller, directory: Directory) -> None:
         self._caller, self._directory = caller, directory
-        self._forms: dict[tuple[object, ...], _Form | None] = {}
+        self._templates: dict[tuple[object, ...], _Template | None] = {}
 
     def pull(self, wanted: Selection, deadline: Deadline) -> dict[str, Floats] | None:
         """Returns None for a pull that has to go the usual way. It may raise `MapChanged`."""
@@ -43,26 +43,26 @@ class PlainPuller:
         if len(arrays) < len(wanted):
             return None
         counts = [array.size for array in arrays]
-        if (key := (view.layout.version, *wanted, *counts)) not in self._forms:
-            if len(self._forms) >= _KEPT:
-                self._forms.clear()
-            self._forms[key] = self._form(view, list(wanted), counts)
-        if (form := self._forms[key]) is None:
+        if (key := (view.layout.version, *wanted, *counts)) not in self._templates:
+            if len(self._templates) >= _KEPT:
+                self._templates.clear()
+            self._templates[key] = self._template(view, list(wanted), counts)
+        if (template := self._templates[key]) is None:
             return None
-        out = np.empty(form.values, np.float32)
+        out = np.empty(template.values, np.float32)
         into, ids = out.view(np.uint8), np.frombuffer(b"".join(arrays), np.uint8)  # type: ignore[arg-type]
-        messages = {0: Message(form.body, ids, into)}
+        messages = {0: Message(template.body, ids, into)}
         payload = self._caller.exchange(view.layout.version, messages, deadline)[0].payload
         if len(payload) != len(into):
             raise Error(f"the server sent {len(payload):,} bytes in place of {len(into):,}")
         if payload is not into:
             into[:] = payload
         results, at = {}, 0
-        for name, array, width in zip(wanted, arrays, form.widths, strict=True):
+        for name, array, width in zip(wanted, arrays, template.widths, strict=True):
             results[name] = out[at : (at := at + array.size * width)].reshape(*array.shape, width)
         return results
 
-    def _form(self, view: View, names: list[str], counts: list[int]) -> _Form | None:
+    def _template(self, view: View, names: list[str], counts: list[int]) -> _Template | None:
         self._directory.check(view, names)
         specs = [view.entries[name].spec for name in names]
         widths = [spec.width for spec in specs]
@@ -70,4 +70,4 @@ class PlainPuller:
         if not (0 < values <= _MOST_VALUES and all(counts) and all(s.is_table for s in specs)):
             return None
         request = Request(pull=Pull(parts=Parts(names=names, counts=counts)))
-        return _Form(request.SerializeToString(), widths, values)
+        return _Template(request.SerializeToString(), widths, values)
