@@ -73,13 +73,15 @@ def open_session(
 ) -> Session:
     address, network = ",".join(addresses), Network(token, transport=transport, tls=tls)
     try:
-        return Session(address, secrets.token_hex(8), options, network, clock)
+        session = Session(address, secrets.token_hex(8), options, network, clock)
     except AuthError as error:
         if token:
             raise
         raise AuthError(
             f"found no token for {address}: pass token=, or set SHARDWELL_TOKEN ({error})"
         ) from None
+    network.quick_replies = session.directory.serving  # Shards need the cores that this would take.
+    return session
 
 
 def find_token_of(addresses: Sequence[str], token: str | None) -> str | None:

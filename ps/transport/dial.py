@@ -5,7 +5,6 @@ import socket
 import time
 
 from ps.errors import AuthError, UnavailableError
-from ps.protocol.transport import Link
 from ps.transport import tcp
 from ps.transport.addresses import join_address, split_address
 from ps.transport.direct.shared_memory import SharedMemoryWire
@@ -23,7 +22,9 @@ def time_left(deadline: float) -> float:
     return min(max(deadline - time.monotonic(), 0.001), 86_400.0)
 
 
-def dial_grpc(address: str, token: str, tls_client: TlsClient | None, deadline: float) -> Link:
+def dial_grpc(
+    address: str, token: str, tls_client: TlsClient | None, deadline: float
+) -> SocketLink:
     """Connect over gRPC. A failure that is due to the TLS settings raises `AuthError`."""
     host, port = split_address(address)
     connection = _connect(address, time_left(deadline))
@@ -44,7 +45,7 @@ def dial_grpc(address: str, token: str, tls_client: TlsClient | None, deadline: 
         raise
 
 
-def dial_tcp(address: str, token: str, deadline: float, reach_seconds: float) -> Link:
+def dial_tcp(address: str, token: str, deadline: float, reach_seconds: float) -> SocketLink:
     """Connect directly over TCP, giving up after `reach_seconds` if the port is silent."""
     wire = Wire(_connect(address, min(max(reach_seconds, 0.001), time_left(deadline))))
     listener_name = str(split_address(address)[1])
@@ -53,7 +54,7 @@ def dial_tcp(address: str, token: str, deadline: float, reach_seconds: float) ->
     )
 
 
-def dial_local(name: str, address: str, token: str, deadline: float) -> Link:
+def dial_local(name: str, address: str, token: str, deadline: float) -> SocketLink:
     """Connect over shared memory, by the unix socket `name`. Errors name the server's `address`."""
     try:
         with contextlib.ExitStack() as cleanup:

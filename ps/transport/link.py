@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from ps.arrays import Bytes
 from ps.errors import Error, InvalidError, UnavailableError
+from ps.transport.busy_poll import BusyPoller
 from ps.transport.direct.wire import Wire
 from ps.transport.grpc.wire import GrpcWire
 
@@ -26,6 +27,7 @@ class SocketLink:
         self._alarm = wire.alarm
         self._address = address
         self._asked_at = time.monotonic()
+        self._poller: BusyPoller | None = None
         self._alarm.set(timeout)
         try:
             handshake()
@@ -34,6 +36,11 @@ class SocketLink:
             self._fail(error, timeout)
         self._alarm.clear()
         wire.watch_progress()
+
+    def expect_quick_replies(self) -> None:
+        """From now on it polls briefly for each. Over gRPC, one may lie in a buffer already."""
+        if isinstance(self._wire, Wire):
+            self._poller = BusyPoller(self._wire.socket)
 
     def scratch(self, size: int) -> Bytes:
         if self._wire.owner != os.getpid():
@@ -60,6 +67,8 @@ class SocketLink:
     def receive(self, timeout: float, into: Bytes | None = None) -> tuple[bytes, Bytes]:
         self._alarm.set(timeout)
         try:
+            if self._poller:
+                self._poller.wait()
             return self._wire.receive(into)
         except (OSError, Error) as error:
             self._fail(error, timeout)

@@ -5,11 +5,11 @@ import math
 import time
 
 from ps.errors import InvalidError, UnavailableError
-from ps.protocol.transport import Endpoint, Link
+from ps.protocol.transport import Endpoint
 from ps.tls import Tls
 from ps.transport.dial import dial_grpc, dial_local, dial_tcp, time_left
 from ps.transport.direct import shared_memory
-from ps.transport.link import TimedOutError
+from ps.transport.link import SocketLink, TimedOutError
 from ps.transport.security.tls_client import TlsClient
 from ps.transport.security.tokens import check_token
 
@@ -39,8 +39,15 @@ class Network:
         self._transport = transport if tls is None else "grpc"
         self._tls_client = TlsClient(tls) if tls else None
         self._blocked_until: dict[str, float] = {}  # The keys are direct TCP addresses.
+        self.quick_replies = False  # See `SocketLink.expect_quick_replies`.
 
-    def connect(self, endpoint: Endpoint, timeout: float) -> Link:
+    def connect(self, endpoint: Endpoint, timeout: float) -> SocketLink:
+        link = self._dial(endpoint, timeout)
+        if self.quick_replies:
+            link.expect_quick_replies()
+        return link
+
+    def _dial(self, endpoint: Endpoint, timeout: float) -> SocketLink:
         deadline = time.monotonic() + timeout
         if self._transport == "grpc" or not endpoint.tcp:
             return dial_grpc(endpoint.address, self._token, self._tls_client, deadline)
@@ -60,7 +67,7 @@ class Network:
             _log.debug("not using shared memory with %s, because %s", endpoint.address, reason)
         return self._connect_remote(endpoint, deadline)
 
-    def _connect_remote(self, endpoint: Endpoint, deadline: float) -> Link:
+    def _connect_remote(self, endpoint: Endpoint, deadline: float) -> SocketLink:
         """Try the direct protocol over TCP, unless it was blocked lately, and then gRPC."""
         failure = None
         now = time.monotonic()
