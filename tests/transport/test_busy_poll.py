@@ -9,6 +9,7 @@ from ps.transport import busy_poll
 def test_it_rests_after_late_replies_and_among_other_threads(monkeypatch):
     yields = []
     monkeypatch.setattr(busy_poll, "_SECONDS", 0.05)
+    monkeypatch.setattr(busy_poll.BusyPoller, "_last_thread", 0)
     monkeypatch.setattr(busy_poll.os, "sched_yield", lambda: yields.append(None))
 
     def polls():
