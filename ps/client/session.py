@@ -26,7 +26,6 @@ from ps.protocol.deadline import Deadline
 from ps.protocol.failover import FAILOVER_PATIENCE, Failover
 from ps.protocol.messages import Answer
 from ps.protocol.peer import Peer
-from ps.protocol.retry import PATIENCE
 from ps.protocol.transport import Endpoint, Transport
 from ps.protocol.v1.ps_pb2 import Attend, State
 
@@ -65,7 +64,7 @@ class Session:
             else Peer(transport, Endpoint(address), "the coordinator")
         )
         self.directory = Directory(coordinator, options.namespace)
-        self._caller = Caller(transport, self.directory, FAILOVER_PATIENCE if several else PATIENCE)
+        self._caller = Caller(transport, self.directory, FAILOVER_PATIENCE if several else None)
         self._caller.on_unreachable = self.directory.note_unreachable
         self.changes = ChangeReader(self._caller, self.directory)
         self._router = Router(self.directory.check)

@@ -7,7 +7,7 @@ from ps.arrays import Bytes, aligned_bytes
 from ps.errors import AuthError, Error, UnavailableError, WrongTokenError
 from ps.protocol.deadline import Deadline
 from ps.protocol.messages import Answer, Message, error_from
-from ps.protocol.retry import PATIENCE, RetryLoop, asks_to_repeat
+from ps.protocol.retry import RetryLoop, asks_to_repeat
 from ps.protocol.shard_attempt import ShardAttempt
 from ps.protocol.transport import Link, Transport
 from ps.protocol.v1.ps_pb2 import Reply
@@ -55,9 +55,9 @@ class Caller:
     """
 
     def __init__(
-        self, transport: Transport, directory: ViewSource, patience: float = PATIENCE
+        self, transport: Transport, directory: ViewSource, patience: float | None = None
     ) -> None:
-        """`patience` is that of a call's first attempt."""
+        """`patience` is that of a call's first attempt, if it is not to be the usual one."""
         self.patience = patience
         self._transport = transport
         self._directory = directory

@@ -30,14 +30,15 @@ class RetryLoop(ABC, Generic[Result]):
     """
 
     deadline: Deadline
-    first_patience = PATIENCE
+    first_patience: float | None = None  # If this is set, it takes the place of `PATIENCE`.
     fixed_patience: float | None = None  # If this is set, every attempt gets this long.
     # An attempt sets this to how long its messages were on their way, which is not a wait.
     transfer_seconds = 0.0
 
     def run(self) -> Result:
         """Returns the result of the first attempt that has one. There is always at least one."""
-        deadline, patience, transfers = self.deadline, self.first_patience, None
+        deadline, transfers = self.deadline, None
+        patience = first = self.first_patience or PATIENCE
         while True:
             left, patience = deadline.left(), self.fixed_patience or patience
             timeout = patience if patience < left else left
@@ -51,7 +52,7 @@ class RetryLoop(ABC, Generic[Result]):
             if deadline.left() <= 0:
                 raise self.give_up()
             # Only timeouts in a row count, or the lost messages of a long wait would add up.
-            patience = 2 * patience if timed_out else self.first_patience
+            patience = 2 * patience if timed_out else first
             self.back_off()
 
     @abstractmethod

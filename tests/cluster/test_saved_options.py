@@ -84,7 +84,16 @@ def values(config):
 
 
 def test_every_option_is_either_kept_or_for_one_launch():
-    once = {"state_dir", "ray_address", "nodes", "host", "restore", "token", "timeout"}
+    once = {
+        "state_dir",
+        "ray_address",
+        "nodes",
+        "host",
+        "restore",
+        "token",
+        "read_token",
+        "timeout",
+    }
     assert (
         {"shards", "tls", *CHANGED}
         == {"shards", *saved_options.SAVED_NAMES}

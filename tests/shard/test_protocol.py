@@ -263,6 +263,6 @@ def test_the_number_of_parameters_is_limited(probe, monkeypatch):
 
 
 def test_a_long_catalog_takes_several_views(probe, monkeypatch):
-    monkeypatch.setattr("ps.coordinator.describing._PAGE", 2)
+    monkeypatch.setattr("ps.protocol.view._PAGE", 2)
     with probe.cluster.connect() as client:
         assert list(client.parameters()) == [*training.TABLES, *training.PARAMETERS]
