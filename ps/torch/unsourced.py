@@ -41,19 +41,19 @@ class UnsourcedLayers:
             if not parameter.is_inference() and any(parameter is p for p in self._dense.values())
         )
 
-    def watch(self, reader: RowReader) -> None:
+    def watch(self, reader: RowReader, stacklevel: int = 5) -> None:
         """Warns now, and has the reader check again before its first lookup."""
         if self._accounted_for():
             pairs = zip(self._tables, self._steps, strict=False)
             any(reader.warn_if_other_step(table.name, step, pairs) for table, step in pairs)
         else:
-            warnings.warn(self._message(), RuntimeWarning, stacklevel=5)
+            warnings.warn(self._message(), RuntimeWarning, stacklevel=stacklevel)
             reader.doubts["layers"] = self.check
 
     def check_now(self, source: ParameterProvider) -> None:
         """Does both at once, for a model that nothing will load or train."""
         self.check()
-        self.watch(RowReader(source))
+        self.watch(RowReader(source), stacklevel=4)
 
     def check(self) -> None:
         """Raises if the layers are plainly as they were built, and no optimizer has them."""

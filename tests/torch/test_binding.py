@@ -182,3 +182,14 @@ def test_missing_running_statistics_are_reported(client):
     served.load_state_dict(trained.state_dict())
     bind(client, served)
     bind(client, torch.nn.Sequential(torch.nn.BatchNorm1d(2, track_running_stats=False)))
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_the_warning_of_layers_from_nowhere_names_the_callers_line(client, copies):
+    client.create_table("t", 2, optimizer=None)
+    model = nn.Sequential(Embedding("t", 2), nn.Linear(2, 1))
+    for parameter in model[1].parameters():
+        nn.init.ones_(parameter)  # They no longer look new, so nothing is raised.
+    with pytest.warns(RuntimeWarning, match="is not stored with the rows") as caught:
+        ps.torch.materialize(model, client) if copies else bind(client, model)
+    assert [warning.filename for warning in caught] == [__file__]
