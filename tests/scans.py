@@ -29,3 +29,15 @@ def contents(source):
         if (spec["optimizer"] or {}).get("ema"):
             found[name, "ema"] = scanned(source, name, source="ema")
     return found
+
+
+def stored_weights(source):
+    """Every stored row and every parameter, as bytes. A model server has no more than these."""
+    found = {}
+    for name, spec in source.parameters().items():
+        if spec["kind"] == "table":
+            pairs = (zip(ids.tolist(), rows, strict=True) for ids, rows in source.scan(name))
+            found[name] = sorted((id_, row.tobytes()) for own in pairs for id_, row in own)
+        else:
+            found[name] = source.pull(name).tobytes()
+    return found

@@ -24,13 +24,22 @@ from ps.protocol.view import View
 _IDS_AT_ONCE = 1 << 22
 
 
-class ScanCursor:
+class ScanCursor(NamedTuple):
     """How far a scan has got in each bucket, which no restart or move can make untrue."""
 
-    def __init__(self, buckets: Iterable[int]) -> None:
-        self.buckets = sorted(set(buckets))  # These are yet to be finished.
-        # The first of them is done below this hash.
-        self.first = self.buckets[0] * BUCKET_HASHES if self.buckets else 0
+    buckets: list[int]  # These are yet to be finished.
+    first: int  # The first of them is done below this hash.
+
+    @classmethod
+    def before(cls, buckets: Iterable[int]) -> "ScanCursor":
+        ordered = sorted(set(buckets))
+        return cls(ordered, ordered[0] * BUCKET_HASHES if ordered else 0)
+
+    def after(self, page: "IdPage") -> "ScanCursor":
+        begun, rest = divmod(page.last + 1, BUCKET_HASHES)
+        reached = {bucket for bucket in page.buckets if bucket * BUCKET_HASHES <= page.last}
+        others = self.before(set(self.buckets) - reached)
+        return ScanCursor([begun, *others.buckets], page.last + 1) if rest else others
 
 
 class IdPage(NamedTuple):
@@ -63,24 +72,16 @@ class RowReader:
 
         Other calls may use the client between two batches.
         """
-        cursor = ScanCursor(range(BUCKETS))
+        cursor = ScanCursor.before(range(BUCKETS))
         while cursor.buckets:
-            listed = self.list_next(entry, cursor).ids
-            for start in range(0, len(listed), plan.batch_rows):
-                yield from self._batches(entry, plan, listed[start : start + plan.batch_rows])
+            page = self.list_next(entry, cursor)
+            for start in range(0, len(page.ids), plan.batch_rows):
+                yield from self._batches(entry, plan, page.ids[start : start + plan.batch_rows])
+            cursor = cursor.after(page)
 
     def list_next(self, entry: Entry, cursor: ScanCursor) -> IdPage:
-        """Lists the next range of hashes, and moves the cursor past it."""
-        page = self._list(entry, cursor.buckets, cursor.first)
-        begun, rest = divmod(page.last + 1, BUCKET_HASHES)
-        reached = {bucket for bucket in page.buckets if bucket * BUCKET_HASHES <= page.last}
-        buckets = [begun] * bool(rest) + sorted(set(cursor.buckets) - reached)
-        cursor.buckets = buckets
-        cursor.first = page.last + 1 if rest else buckets[0] * BUCKET_HASHES if buckets else 0
-        return page
-
-    def _list(self, entry: Entry, buckets: list[int], first: int) -> IdPage:
-        """Asks the owner of the first bucket."""
+        """Asks the owner of the cursor's first bucket for the next range of hashes."""
+        buckets, first = cursor
         deadline = self._deadline()
         while True:
             layout = self._view(entry).layout

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from google.protobuf.message import DecodeError
-
 from ps import limits
 from ps.arrays import Bytes
 from ps.coordinator.bootstrap import starting_state
@@ -28,7 +26,7 @@ from ps.errors import Error, InvalidError, LimitError
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
 from ps.protocol.control import Register, Report, authenticate, decode
 from ps.protocol.dropped import plain_version
-from ps.protocol.messages import Answer, Retry, Wait, hold_seconds, reply_to
+from ps.protocol.messages import Answer, Retry, hold_seconds, reply_to_failure
 from ps.protocol.namespaces import check_namespace
 from ps.protocol.transport import Allocate, Transport
 from ps.protocol.v1 import ps_pb2
@@ -104,12 +102,8 @@ class Coordinator:
             if not self._address:
                 raise Retry("the coordinator is starting")
             answer = self._dispatch(Request.FromString(header), payload)
-        except DecodeError:
-            answer = Answer(reply_to(InvalidError("the request is not a valid ps.v1.Request")))
         except Exception as error:
-            if not isinstance(error, Error | Wait | Retry):
-                _log.exception("a request failed")
-            answer = Answer(reply_to(error))
+            answer = Answer(reply_to_failure(error, _log))
         return answer.reply.SerializeToString(), answer.payload
 
     def status(self, seconds: float = PROBE_SECONDS, namespace: str = "") -> dict[str, Any]:

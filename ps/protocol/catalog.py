@@ -24,6 +24,11 @@ class Entry(NamedTuple):
     # only on a checkpoint of a later one.
     rewritten: int = -1
 
+    @property
+    def serials(self) -> tuple[int, int]:
+        """These differ once other rows have taken the name, by a drop or a restore."""
+        return self.created, self.restored
+
     def holders(self, layout: Layout) -> range:
         """Returns the shards that hold a part of it."""
         return layout.holders(self.home)

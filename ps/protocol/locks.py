@@ -1,13 +1,15 @@
 """The lock that lets pulls run beside one another."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class ReadWriteLock:
     """Admits many readers or one writer. A waiting writer keeps new readers out, so that a stream
     of pulls cannot starve a push. Neither side may take it twice.
 
-    It has plain methods because a context manager would cost a small step measurably more.
+    Pulls and pushes use the plain methods, since `with` would cost a small step measurably more.
     """
 
     def __init__(self) -> None:
@@ -35,3 +37,19 @@ class ReadWriteLock:
     def release_write(self) -> None:
         self._occupied.release()
         self._turnstile.release()
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        self.acquire_read()
+        try:
+            yield
+        finally:
+            self.release_read()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        self.acquire_write()
+        try:
+            yield
+        finally:
+            self.release_write()

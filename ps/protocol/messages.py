@@ -1,9 +1,11 @@
 """Requests and replies, and their statuses."""
 
 import json
+import logging
 from typing import Any, NamedTuple
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from ps import errors
 from ps.arrays import NO_BYTES, Bytes
@@ -74,6 +76,15 @@ def reply_to(error: Exception) -> Reply:
         status=status_of(error),
         message=text.encode(errors="replace")[:4096].decode(errors="ignore"),
     )
+
+
+def reply_to_failure(error: Exception, log: logging.Logger) -> Reply:
+    """Does as `reply_to` for a server's handler, and logs an error that nobody has foreseen."""
+    if isinstance(error, DecodeError):
+        error = errors.InvalidError("the request is not a valid ps.v1.Request")
+    elif not isinstance(error, errors.Error | Wait | Retry):
+        log.error("a request failed", exc_info=error)
+    return reply_to(error)
 
 
 def error_from(status: Reply.Status, message: str) -> errors.Error:

@@ -1,6 +1,5 @@
 """A follower's copy of one table or parameter, and what it still has to read of it."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -45,8 +44,7 @@ class Copy(ABC):
 
     def is_of(self, entry: Entry | None) -> bool:
         """Whether these are still the rows of the name that has this entry."""
-        own = self.entry.created, self.entry.restored
-        return entry is not None and (entry.created, entry.restored) == own
+        return entry is not None and entry.serials == self.entry.serials
 
     def shards(self, layout: Layout) -> list[int]:
         """Returns those that hold any of it, and so count its steps."""
@@ -79,9 +77,9 @@ class TableCopy(Copy):
     """It reads all of a table as a scan does, and in place, so it can be served meanwhile."""
 
     def __init__(self, entry: Entry, cluster: str, dtype: str, model: Model) -> None:
-        self._table = LiveTable(entry.spec, dtype, model.writing)
+        self._table = LiveTable(entry.spec, dtype, model.lock)
         super().__init__(entry, cluster, self._table)
-        self._cursor = ScanCursor(range(BUCKETS))
+        self._cursor = ScanCursor.before(range(BUCKETS))
         self._listed = NO_INTS  # The cursor has passed these ids, which have yet to be read.
 
     @property
@@ -90,7 +88,7 @@ class TableCopy(Copy):
 
     def note_gap(self, buckets: Iterable[int]) -> None:
         super().note_gap(buckets)
-        self._cursor = ScanCursor([*self._cursor.buckets, *buckets])
+        self._cursor = ScanCursor.before([*self._cursor.buckets, *buckets])
 
     def read_due(self, reader: RowReader, layout: Layout) -> None:
         """Reads one batch of the changed rows."""
@@ -101,11 +99,11 @@ class TableCopy(Copy):
         if len(self._listed):
             self._listed = self._read(reader, self._listed, 1)
             return
-        cursor = copy.copy(self._cursor)  # If this fails halfway, the page is listed again.
-        page = reader.list_next(self.entry, cursor)
+        page = reader.list_next(self.entry, self._cursor)
         # The rows that are here already are read too, which finds those that have gone.
         own = listing.pieces(self._table, nullcontext, page.buckets, page.first, page.last)
-        self._listed, self._cursor = grouping.distinct(np.concatenate([page.ids, *own])).ids, cursor
+        self._listed = grouping.distinct(np.concatenate([page.ids, *own])).ids
+        self._cursor = self._cursor.after(page)
 
     def _read(self, reader: RowReader, ids: Ints, shards: int) -> Ints:
         """Reads the first of the ids, which lie on so many shards, and returns the rest."""

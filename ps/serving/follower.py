@@ -42,13 +42,13 @@ class Follower:
         model: Model,
         clock: Clock,
         *,
-        address: str,
         names: Sequence[str] | None = None,
         dtype: str = "float32",
         interval: float = 0.5,
     ) -> None:
         self._session, self._directory, self._model = session, session.directory, model
-        self._clock, self._address, self._interval = clock, address, interval
+        self._clock, self._address = clock, session.directory.coordinator.address
+        self._interval, self._poll_every = interval, min(interval, _POLL_EVERY)
         self._names, self._dtype = names, dtype
         self.namespaces = {"", session.directory.namespace}
         self._copies: dict[str, Copy] = {}
@@ -81,7 +81,7 @@ class Follower:
             if self._error is None:
                 _log.warning("cannot follow %s, and serves what it has: %s", self._address, error)
             self._error = str(error)
-            return min(self._interval, _POLL_EVERY)
+            return self._poll_every
         if self._error is not None:
             _log.info("follows %s again", self._address)
         self._error = None
@@ -140,7 +140,7 @@ class Follower:
 
     def _poll_if_due(self) -> None:
         """Keeps the journals from running over while a long round reads the last changes."""
-        if self._clock.monotonic() - self._polled_at > min(self._interval, _POLL_EVERY):
+        if self._clock.monotonic() - self._polled_at > self._poll_every:
             self._poll(self._session.options.timeout)
 
     def _adopt_catalog(self) -> None:
@@ -169,7 +169,7 @@ class Follower:
             while len(table.due):
                 table.read_due(self._session.rows, self._directory.view.layout)
                 self._poll_if_due()
-        until = self._clock.monotonic() + min(self._interval, _POLL_EVERY)
+        until = self._clock.monotonic() + self._poll_every
         for table in tables:
             while not table.is_complete:
                 table.copy_more(self._session.rows)
@@ -183,7 +183,7 @@ class Follower:
         wanted = {name: ids for name, ids in wanted.items() if ids is None or len(ids)}
         values = self._pull(wanted)
         self._check_unreplaced(wanted)
-        with self._model.writing():
+        with self._model.lock.writing():
             for name, ids in wanted.items():
                 copies[name].take(ids, values[name])
             for copy in self._copies.values():

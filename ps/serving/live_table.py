@@ -1,8 +1,6 @@
 """A served table whose rows come and go."""
 
 import contextlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -11,6 +9,7 @@ from ps.arrays import Floats, Ints
 from ps.errors import LimitError
 from ps.kernels.index.hash_index import HashIndex, stored_slots
 from ps.kernels.packing import PackedRows
+from ps.protocol.locks import ReadWriteLock
 from ps.protocol.spec import Spec
 from ps.storage.checkpoint.loaded import LoadedTable, packed_rows
 
@@ -18,16 +17,14 @@ _LEAST_ROWS = 16
 
 
 class LiveTable(LoadedTable):
-    """One thread changes it. That keeps readers out with `writing`, but only to copy rows in."""
+    """One thread changes it. That keeps readers out with `lock`, but only to copy rows in."""
 
     index: HashIndex
     rows: PackedRows
 
-    def __init__(
-        self, spec: Spec, dtype: str, writing: Callable[[], AbstractContextManager[None]]
-    ) -> None:
+    def __init__(self, spec: Spec, dtype: str, lock: ReadWriteLock) -> None:
         super().__init__(spec, HashIndex(), packed_rows(spec, dtype))
-        self._writing = writing
+        self._lock = lock
 
     def write(self, ids: Ints, values: Floats) -> None:
         """Adds or overwrites the rows of distinct ids. After `MemoryError` nothing has changed."""
@@ -38,7 +35,7 @@ class LiveTable(LoadedTable):
                 f"{self.spec.name!r} has more than the {limits.TABLE_ROWS:,} rows that a follower "
                 "can hold"
             )
-        with self._writing():
+        with self._lock.writing():
             if needed > len(self):
                 if needed > self.rows.capacity:
                     self.rows.resize(needed + needed // 4 + _LEAST_ROWS)
@@ -51,7 +48,7 @@ class LiveTable(LoadedTable):
         if not len(slots := stored_slots(self.index.find(ids))):
             return
         movers = self.index.movers(slots)
-        with self._writing():
+        with self._lock.writing():
             self.rows.move(movers, slots[: len(movers)])
             self.index.remove(slots, movers)
             self.removals += 1

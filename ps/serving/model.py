@@ -1,8 +1,7 @@
 """What a model server has: its tables and parameters, and the lock under which they change."""
 
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -92,20 +91,12 @@ class Model:
         self.lock = ReadWriteLock()
         self.catalog: Catalog | None = None  # There is none until the first is complete.
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        self.lock.acquire_write()
-        try:
-            yield
-        finally:
-            self.lock.release_write()
-
     def publish(self, catalog: Catalog) -> None:
         """Serves another catalog, from the next pull on."""
         old = self.catalog  # It is freed only after the lock, because that takes a while.
         # As a time, a version is unlike any other server's, and rises through a restart.
         catalog.version = max(int(time.time() * 1e9), old.version + 1 if old else 1)
-        with self.writing():
+        with self.lock.writing():
             self.catalog = catalog
 
 

@@ -162,9 +162,7 @@ def serve(
         address = join_address(*split_address(follow))
         token, options = find_token_of([address], token), ClientOptions(namespace=namespace or "")
         session = open_session([address], options, token, tls, clock=clock)
-        feed = Follower(
-            session, model, clock, address=address, names=chosen, dtype=dtype, interval=interval
-        )
+        feed = Follower(session, model, clock, names=chosen, dtype=dtype, interval=interval)
         assert token  # Without one, the cluster would have refused.
         accepted = _accepted(token, not session.directory.read_only)
     service = Service(model, feed, clock, settings)

@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from ps import limits
 from ps.arrays import NO_BYTES, Bytes
-from ps.errors import AuthError, Error, InvalidError, LimitError, NotFoundError
+from ps.errors import AuthError, LimitError, NotFoundError
 from ps.layout import ALL_BUCKETS, BUCKETS
 from ps.protocol.clock import Clock
-from ps.protocol.messages import Answer, Retry, reply_to
+from ps.protocol.messages import Answer, Retry, reply_to_failure
 from ps.protocol.namespaces import DEFAULT
 from ps.protocol.stats import Stats
 from ps.protocol.transport import Allocate, Endpoint
@@ -58,7 +57,9 @@ class Service:
                 reply, out = self._dispatch(kind, request, payload, allocate)
             self._stats.add(kind, started, len(header) + len(payload), len(out))
         except Exception as error:
-            reply, out = _refusal(error), NO_BYTES
+            if isinstance(error, MemoryError):
+                error = LimitError(f"out of memory ({error}); make the call smaller")
+            reply, out = reply_to_failure(error, _log), NO_BYTES
         return reply.SerializeToString(), out
 
     def status(self) -> dict[str, Any]:
@@ -141,18 +142,5 @@ class Service:
 
     @contextmanager
     def _reading(self, request: Request) -> Iterator[Catalog]:
-        self._model.lock.acquire_read()
-        try:
+        with self._model.lock.reading():
             yield self._current(request)
-        finally:
-            self._model.lock.release_read()
-
-
-def _refusal(error: Exception) -> Reply:
-    if isinstance(error, DecodeError):
-        error = InvalidError("the request is not a valid ps.v1.Request")
-    elif isinstance(error, MemoryError):
-        error = LimitError(f"out of memory ({error}); make the call smaller")
-    elif not isinstance(error, Error | Retry):
-        _log.error("a request failed", exc_info=error)
-    return reply_to(error)

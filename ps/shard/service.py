@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any, TypeVar, TypeVarTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from ps.arrays import NO_BYTES, Bytes
 from ps.errors import Error, FencedError, InvalidError, LimitError, UnavailableError
@@ -22,7 +21,7 @@ from ps.protocol import control
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
 from ps.protocol.control import MemoryShare, ProcessFacts, ShardAssignment
 from ps.protocol.dropped import check_names, plain_version
-from ps.protocol.messages import Answer, Retry, Wait, hold_seconds, reply_to
+from ps.protocol.messages import Answer, Retry, Wait, hold_seconds, reply_to_failure
 from ps.protocol.stats import Stats
 from ps.protocol.transport import Allocate, Transport
 from ps.protocol.v1.ps_pb2 import Attend, Pull, Push, Reply, Request
@@ -287,13 +286,10 @@ class Shard:
     @contextmanager
     def _reading(self, request: Request) -> Iterator[None]:
         """Keeps writers out."""
-        self._writer.state_lock.acquire_read()
-        try:
+        with self._writer.state_lock.reading():
             self._check_addressee(request)
             self._check_map(request)
             yield
-        finally:
-            self._writer.state_lock.release_read()
 
     def _then_pull(
         self, request: Request, pull: Pull, keys: Bytes, allocate: Allocate, reply: Reply
@@ -415,13 +411,9 @@ class Shard:
     def _refuse(self, error: Exception, kind: str | None) -> Reply:
         if isinstance(error, FencedError):
             self._stop()
-        elif isinstance(error, DecodeError):
-            error = InvalidError("the request is not a valid ps.v1.Request")
         elif isinstance(error, MemoryError):
             error = LimitError(f"out of memory ({error}); add shards or make the call smaller")
-        elif not isinstance(error, Error | Wait | Retry):
-            _log.error("a request failed", exc_info=error)
-        reply = reply_to(error)
+        reply = reply_to_failure(error, _log)
         if kind == "push" and reply.status not in (Reply.WAIT, Reply.RETRY):
             self._stats.note_refused_push()
         return reply

@@ -69,11 +69,8 @@ class Writer:
         if rows and budgeted:
             parameters.check_new_rows(rows)
         if not all(store.has_room(new) for store, new in rows.items()):
-            self.state_lock.acquire_write()
-            try:
+            with self.state_lock.writing():
                 parameters.reserve(rows)
-            finally:
-                self.state_lock.release_write()
 
     def apply(self, command: Command, *, logged: bool = True) -> None:
         """Applies a command that is as durable as it is going to be."""

@@ -45,6 +45,11 @@ class Sources(NamedTuple):
     local: dict[str, Any]  # The entries that `ps.torch.save` has kept, by their plain keys.
     unsourced: dict[str, nn.Parameter]  # The parameters that neither has.
 
+    @property
+    def names(self) -> list[str]:
+        """All that the model reads from the servers."""
+        return [*self.served, *(table.name for table in self.tables)]
+
 
 @eager
 def bind(
@@ -92,7 +97,7 @@ def _bind(
         load_entries(model, found.local)
     reader = attach(client, found.tables, found.served.values(), source)
     load_dense(reader, found.served, values)
-    names = [*found.served, *(table.name for table in found.tables)]
+    names = found.names
     reader.names.note(names, entries)  # Another thread may have met newer ones since.
     unsourced.watch(reader)
     if found.local:
@@ -144,7 +149,7 @@ def _gather(
         values = pull_served(client, found, source)
         if not (refreshes or _is_served(client)):
             return found, values, None
-        if not catalog.changed_since(entries, [*found.served, *(t.name for t in found.tables)]):
+        if not catalog.changed_since(entries, found.names):
             return found, values, entries
 
 
@@ -212,8 +217,7 @@ def _attachment(client: ParameterProvider) -> bytes:
 def pull_served(client: ParameterProvider, found: Sources, source: str) -> Mapping[str, Floats]:
     """Returns the dense parameters' values, also of names that have been created anew."""
     if catalog := catalog_of(client):
-        names = (*found.served, *(table.name for table in found.tables))
-        catalog.adopt(found.specs[name] for name in names if name in found.specs)
+        catalog.adopt(found.specs[name] for name in found.names if name in found.specs)
     return client.pull_many(dict.fromkeys(found.served), source=source) if found.served else {}
 
 

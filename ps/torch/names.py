@@ -76,4 +76,4 @@ def _restores(new: Entry, old: Entry) -> bool:
 
 
 def _serials(entry: Entry | None) -> tuple[int, int] | None:
-    return None if entry is None else (entry.created, entry.restored)
+    return None if entry is None else entry.serials

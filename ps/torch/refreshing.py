@@ -114,22 +114,14 @@ class RefreshingForward:
         if bound and now >= self._due:
             load = bound.pull_dense()
             if not bound.reader.names.restored(bound.names):
-                self._alone(load)
+                with self._passes.writing():
+                    load()
                 self._due = now + self._seconds
         if not bound or bound.reader.names.restored(bound.names):
-            self._alone(self._bind_anew)
+            with self._passes.writing():
+                self._bound = self._bind(self._model)
+                self._bound.reader.on_lookup = self._check_lookup
             self._due = now + self._seconds
-
-    def _bind_anew(self) -> None:
-        self._bound = self._bind(self._model)
-        self._bound.reader.on_lookup = self._check_lookup
-
-    def _alone(self, change: Callable[[], None]) -> None:
-        self._passes.acquire_write()
-        try:
-            change()
-        finally:
-            self._passes.release_write()
 
     def _check_lookup(self) -> None:
         """Warns once if the model is used in a way that never refreshes it."""

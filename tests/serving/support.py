@@ -7,6 +7,7 @@ import numpy as np
 import ps
 from tests import training
 from tests.cluster.support import wait_until
+from tests.scans import stored_weights
 
 QUICK = 0.02  # This interval keeps the tests from waiting.
 
@@ -34,14 +35,11 @@ def catch_up(source):
 
 def weights(source):
     """Every stored row, the reading of ids with or without one, and every parameter, as bytes."""
-    found = {}
+    found = stored_weights(source)
     for name, spec in source.parameters().items():
         if spec["kind"] == "parameter":
-            found[name] = source.pull(name).tobytes()
             continue
-        pairs = [pair for ids, rows in source.scan(name) for pair in zip(ids, rows, strict=True)]
-        found[name, "stored"] = sorted((int(id_), row.tobytes()) for id_, row in pairs)
-        found[name] = source.pull(name, training.IDS).tobytes()
+        found[name, "pulled"] = source.pull(name, training.IDS).tobytes()
         found[name, "contains"] = source.contains(name, training.IDS).tobytes()
         bags = training.some_bags(np.random.default_rng(2))
         found[name, "pooled"] = source.pull(name, bags).tobytes()

@@ -205,7 +205,7 @@ def test_a_client_fails_over_and_back_also_in_a_scan(saved, transport):
             scan = reader.scan("adam", batch_rows=7)
             seen = [next(scan)[0]]
             first.close()
-            assert sum(map(len, seen + [ids for ids, _ in scan])) == len(expected["adam", "stored"])
+            assert sum(map(len, seen + [ids for ids, _ in scan])) == len(expected["adam"])
             assert weights(reader) == expected and reader.status()["address"] == second.address
             second.close()
             if transport == "tcp":

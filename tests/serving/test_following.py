@@ -36,7 +36,7 @@ class ByHand:
     def __init__(self, cluster, **options):
         session = open_session([cluster.address], ClientOptions(), cluster.read_token, None)
         self.model = Model()
-        self.follower = Follower(session, self.model, time, address=cluster.address, **options)
+        self.follower = Follower(session, self.model, time, **options)
         self.follower.start()
 
     def catch_up(self):
@@ -119,7 +119,7 @@ def test_it_carries_on_through_restarts_scaling_and_rollbacks(monkeypatch):
             with pytest.warns(ps.LostPushWarning):
                 client.erase()
             assert_caught_up(reader, client)
-            assert len(weights(reader)["adam", "stored"]) < len(before["adam", "stored"])
+            assert len(weights(reader)["adam"]) < len(before["adam"])
             for count in (3, 1):
                 client.scale(count)
                 training.train(client, [count])

@@ -7,19 +7,8 @@ from ps.protocol.transport import Endpoint
 from ps.serving.follower import Follower
 from ps.serving.model import Model
 from ps.serving.service import Service
+from tests.scans import stored_weights
 from tests.simulator.cluster import TIMEOUT
-
-
-def weights(client):
-    """Every stored row and every parameter, as bytes."""
-    found = {}
-    for name, spec in client.parameters().items():
-        if spec["kind"] == "table":
-            pairs = (zip(ids.tolist(), rows, strict=True) for ids, rows in client.scan(name))
-            found[name] = sorted((id_, row.tobytes()) for own in pairs for id_, row in own)
-        else:
-            found[name] = client.pull(name).tobytes()
-    return found
 
 
 class Following:
@@ -32,7 +21,7 @@ class Following:
 
     def check(self, client):
         """Once it claims to have all that has been acknowledged, it must equal the idle cluster."""
-        since, expected = self._scheduler.now, weights(client)
+        since, expected = self._scheduler.now, stored_weights(client)
         while True:
             process, follower = self._process, self._follower
             if follower and (follower.caught_up_at or -1) > since:
@@ -68,7 +57,7 @@ class Following:
 
     def _read(self):
         with Client(self._session(self._address)) as reader:
-            return weights(reader)
+            return stored_weights(reader)
 
     def _start(self):
         self._follower = None
@@ -79,7 +68,7 @@ class Following:
     def _host(self):
         scheduler, model, address = self._scheduler, Model(), self._cluster.address
         session = self._session(address)
-        follower = Follower(session, model, scheduler, address=address, interval=self._interval)
+        follower = Follower(session, model, scheduler, interval=self._interval)
         service = Service(model, follower, scheduler, {})
         service.endpoint = Endpoint(self._address)
         self._world.network.listen(self._address, service.handle)

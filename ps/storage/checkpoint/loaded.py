@@ -1,7 +1,7 @@
 """The weights of one name, ready to be pulled: in memory, or mapped from their files."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +21,8 @@ from ps.storage import tensors
 from ps.storage.checkpoint.weights import Piece, Weights
 from ps.storage.fs.failures import failure, parsing
 from ps.storage.fs.paths import is_url
+
+_Placed = Iterator[tuple[Piece, slice]]  # A table's pieces, each with the slots of its rows.
 
 
 class RowSource(Protocol):
@@ -115,49 +117,50 @@ def _load_table(weights: Weights, mmap: bool, dtype: str) -> LoadedTable:
     if most > MOST_ROWS:
         raise LimitError(f"{spec.name!r} has {most:,} rows, and one process can hold {MOST_ROWS:,}")
     ids = np.empty(most, np.int64)  # What stays unwritten takes no memory.
-    rows = _MappedRows(weights) if mmap else packed_rows(spec, dtype, weights.column)
-    if isinstance(rows, PackedRows):
-        rows.resize(most)
-    for piece in weights.pieces([weights.column]):
-        span = slice(done, done := done + len(piece.ids))
-        ids[span] = piece.ids
-        if isinstance(rows, PackedRows):
-            rows.write(span, rows.pack(piece.columns[0]))
-        else:
-            rows.add(piece, span)
-    if isinstance(rows, _MappedRows):
-        rows.finish()
+
+    def placed() -> _Placed:
+        nonlocal done
+        for piece in weights.pieces([weights.column]):
+            slots = slice(done, done := done + len(piece.ids))
+            ids[slots] = piece.ids
+            yield piece, slots
+
+    rows = _MappedRows(weights, placed()) if mmap else _in_memory(weights, placed(), dtype)
     return LoadedTable(spec, StaticIndex(ids[:done]), rows)
 
 
+def _in_memory(weights: Weights, pieces: _Placed, dtype: str) -> PackedRows:
+    rows = packed_rows(weights.spec, dtype, weights.column)
+    rows.resize(weights.saved_rows())
+    for piece, slots in pieces:
+        rows.write(slots, rows.pack(piece.columns[0]))
+    return rows
+
+
 class _MappedRows:
-    """A table's rows where they lie in its files. Call `add` for each piece, and then `finish`."""
+    """A table's rows where they lie in its files."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, pieces: _Placed) -> None:
         self._weights, self.row_bytes = weights, 4 * weights.spec.width
-        self._mapped: list[dict[str, NDArray[Any]]] = []
-        self._stacks: dict[str, StackedRows] = {}
-        self._count = 0  # The files have so many rows, with those that later ones have replaced.
-        # With increments, this has each slot's place among those rows.
-        self._places = np.empty(weights.saved_rows(), np.uint32) if weights.links[1:] else None
-
-    def add(self, piece: Piece, slots: slice) -> None:
-        self._mapped.append(_map(piece))
-        if self._places is not None:
-            own = np.arange(piece.entry.rows)
-            self._places[slots] = self._count + (own if piece.live is None else own[piece.live])
-        self._count += piece.entry.rows
-
-    def finish(self) -> None:
-        weights = self._weights
+        # With increments, this has each slot's place among the files' rows, replaced ones included.
+        places = np.empty(weights.saved_rows(), np.uint32) if weights.links[1:] else None
+        mapped, count = [], 0
+        for piece, slots in pieces:
+            mapped.append(_map(piece))
+            if places is not None:
+                own = np.arange(piece.entry.rows)
+                places[slots] = count + (own if piece.live is None else own[piece.live])
+            count += piece.entry.rows
+        self._places = places if count else None
         names = [WEIGHTS] if weights.column == WEIGHTS else [weights.column, WEIGHTS, "tags"]
+        self._stacks: dict[str, StackedRows] = {}
         with parsing(weights.checkpoint.path):
             for name in names:
                 size = 8 if name == "tags" else self.row_bytes
-                self._stacks[name] = StackedRows([one[name] for one in self._mapped], size)
+                self._stacks[name] = StackedRows([one[name] for one in mapped], size)
 
     def gather(self, slots: Ints, out: Floats) -> None:
-        if self._places is not None and self._count:
+        if self._places is not None:
             slots = np.where(slots < 0, slots, self._places[slots])
         if len(self._stacks) == 1:
             self._stacks[WEIGHTS].gather(slots, out)
