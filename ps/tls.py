@@ -67,6 +67,12 @@ class Tls:
         return {_PREFIX + field.upper(): value for field, value in values.items()}
 
 
+def check_tls(tls: object) -> Tls | None:
+    if not isinstance(tls, Tls | None):
+        raise InvalidError(f"tls must be a ps.Tls or None, not {type(tls).__name__}")
+    return tls
+
+
 def _is_name(name: object) -> bool:
     return isinstance(name, str) and name.isascii() and name.split() == [name]
 

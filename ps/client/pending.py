@@ -59,7 +59,7 @@ class PendingPush:
 
     def _outlives(self, part: PushPart, view: View) -> bool:
         old, new = self.entries[part.name], view.entries.get(part.name)
-        if new is None or (new.created, new.restored) != (old.created, old.restored):
+        if new is None or new.serials != old.serials:
             return False
         try:
             self._check(part, new)

@@ -26,7 +26,7 @@ from ps.serving.watcher import Watcher
 from ps.slices import as_choice, as_flag, as_integer, as_seconds
 from ps.storage.checkpoint.loaded import check_mappable
 from ps.storage.fs.paths import as_path
-from ps.tls import Tls
+from ps.tls import Tls, check_tls
 from ps.transport.addresses import join_address, split_address
 from ps.transport.security import tokens
 from ps.transport.server import Server
@@ -146,9 +146,7 @@ def serve(
     interval = as_seconds(interval, "interval")
     chosen, namespace = None if names is None else as_names(names), given_namespace(namespace)
     advertise = advertise and join_address(*split_address(advertise))
-    model, clock, tls = Model(), _StoppableClock(), tls or Tls.from_environment()
-    if not isinstance(tls, Tls | None):
-        raise InvalidError(f"tls must be a ps.Tls or None, not {type(tls).__name__}")
+    model, clock, tls = Model(), _StoppableClock(), check_tls(tls or Tls.from_environment())
     feed: Source
     if follow is None:
         location = _location(as_path(path), mmap)

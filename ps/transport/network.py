@@ -6,7 +6,7 @@ import time
 
 from ps.errors import InvalidError, UnavailableError
 from ps.protocol.transport import Endpoint
-from ps.tls import Tls
+from ps.tls import Tls, check_tls
 from ps.transport.dial import dial_grpc, dial_local, dial_tcp, time_left
 from ps.transport.direct import shared_memory
 from ps.transport.link import SocketLink, TimedOutError
@@ -29,9 +29,7 @@ class Network:
     ) -> None:
         if transport not in TRANSPORTS:
             raise InvalidError(f"transport must be one of {', '.join(TRANSPORTS)}: {transport!r}")
-        if tls is not None and not isinstance(tls, Tls):
-            raise InvalidError(f"tls must be a ps.Tls or None, not {type(tls).__name__}")
-        if tls is not None and transport in ("tcp", "shm"):
+        if check_tls(tls) is not None and transport in ("tcp", "shm"):
             raise InvalidError(
                 f'transport="{transport}" is not encrypted; with TLS use "auto" or "grpc"'
             )
