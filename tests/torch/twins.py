@@ -85,10 +85,11 @@ def assert_same(client, model, twin, atol=1e-5):
     ours = dict(model.named_parameters())
     for name, expected in twin.named_parameters():
         if name in ours:
-            actual = ours[name].detach().numpy()
+            actual = ours[name].numpy(force=True)
         else:
             actual = client.pull(name.removesuffix(".weight"), np.arange(len(expected)))
-        np.testing.assert_allclose(actual, expected.detach(), atol=atol, rtol=0, err_msg=name)
+        expected = expected.numpy(force=True)
+        np.testing.assert_allclose(actual, expected, atol=atol, rtol=0, err_msg=name)
 
 
 def rows_of(client, name):
