@@ -55,6 +55,12 @@ def transposed(groups: Groups, count: int) -> Groups:
     return Groups(bounds[:-1], members, None if groups.weights is None else moved)
 
 
+def occurrences(ids: Ints) -> Groups:
+    """Returns a group for each distinct id, whose members are its positions, in order."""
+    found, places = distinct(ids)
+    return transposed(Groups(np.arange(len(ids) + 1), places), len(found))
+
+
 def table_size(ids: int) -> int:
     """Returns the length of the scratch table for lists of up to this many ids."""
     return 4 * ids + 1

@@ -10,7 +10,7 @@ _BYTES = 8
 
 
 class Alarm:
-    """A word on the GPU with a copy in pinned memory, so that reading it needs no extra wait."""
+    """A word on the GPU, with a copy in pinned memory."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -24,7 +24,7 @@ class Alarm:
         self._clear()
 
     def fetch(self) -> None:
-        """Queue the copy to the host. Call this after an update's kernels, before it waits."""
+        """Queue the copy to the host. It is there once the GPU has been waited for."""
         self._gpu.copy(self._host, self.address, _BYTES)
 
     def take(self) -> bool:

@@ -1,4 +1,4 @@
-"""The GPU backend. The host finds which rows repeat; the GPU does all the arithmetic."""
+"""The GPU backend. The host finds and merges repeated ids; the GPU does all other arithmetic."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -6,8 +6,10 @@ from typing import Any, cast
 import numpy as np
 
 from ps.arrays import Doubles, Floats, Ints
+from ps.kernels import grouping
 from ps.kernels.backend import WEIGHTS, Groups, OnLost, Rows, Update
 from ps.kernels.columns import parts
+from ps.kernels.cpu.backend import CpuBackend
 from ps.kernels.cuda.alarm import Alarm
 from ps.kernels.cuda.gpu import Gpu
 from ps.kernels.cuda.rows import CudaRows, Kernels
@@ -23,6 +25,8 @@ class CudaBackend:
     """A `Backend` whose rows stay on the GPU.
 
     All calls share one staging buffer and one stream, so each holds the `Gpu`'s lock throughout.
+    An update returns once it is queued, so the host prepares the next table while the GPU works.
+    `diverged` waits for it, as does any call that reads rows.
     """
 
     name = "cuda"
@@ -33,6 +37,7 @@ class CudaBackend:
         with gpu.exclusive():
             self._kernels = Kernels(*(gpu.kernel(source, name) for name in Kernels._fields))
         self._staging, self._alarm = Staging(gpu), Alarm(gpu)
+        self._host = CpuBackend()
 
     def rows(self, columns: Mapping[str, int], dtype: str = "float32") -> Rows:
         return CudaRows(self._gpu, self._staging, self._kernels, columns, dtype)
@@ -59,7 +64,7 @@ class CudaBackend:
     ) -> None:
         targets = [cast(CudaRows, update.rows) for update in updates]
         work = list(parts(targets, counts, values))
-        with self._staging.call():
+        with self._gpu.exclusive():
             # Whatever can fail does so here, before the first row changes.
             for rows, (_, step) in zip(targets, updates, strict=True):
                 rows.check_update(step.rule, noise is not None)
@@ -69,7 +74,6 @@ class CudaBackend:
                     words = None if noise is None else noise[own][piece]
                     sent = self._staging.send(gradients[piece])
                     self._update_slots(rows, step, slots[own][piece], sent, words, distinct)
-            self._alarm.fetch()
 
     def pool(self, source: Rows, groups: Groups, others: Floats, out: Floats) -> None:
         with self._staging.call():
@@ -95,30 +99,27 @@ class CudaBackend:
         rows, step = cast(CudaRows, update.rows), update.step
         rows.check_update(step.rule, noise is not None)
         rows.check_groups(slots, values, groups)
-        with self._staging.call():
+        with self._gpu.exclusive():
             for done, sums in self._sums(None, values, groups):
                 words = None if noise is None else noise[done]
                 self._update_slots(rows, step, slots[done], sums, words, distinct)
-            self._alarm.fetch()
 
     def update_all(self, update: Update, values: Floats) -> None:
         rows = cast(CudaRows, update.rows)
         rows.check_dense(update.step.rule, len(values))
-        with self._staging.call():
+        with self._gpu.exclusive():
             for first, part in self._dense_pieces(rows, len(values)):
                 sent = self._staging.send(values[part])
                 self._update(rows, update.step, (0, first, 0, 0), sent, 0, len(values[part]))
-            self._alarm.fetch()
 
     def diverged(self) -> bool:
+        with self._staging.call():
+            self._alarm.fetch()
         return self._alarm.take()
 
     def dedup(self, ids: Ints, values: Floats, mean: bool) -> tuple[Ints, Floats]:
-        order, bounds = _runs(ids)
-        sums = self.sum_groups(values, Groups(bounds, order, mean=mean))
-        firsts = order[bounds[:-1]]
-        by_occurrence = np.argsort(firsts)
-        return ids[firsts[by_occurrence]], sums.take(by_occurrence, axis=0)
+        # Adding the rows takes the host no longer than copying them for the GPU would.
+        return self._host.dedup(ids, values, mean)
 
     def square_sums(self, values: Floats) -> Doubles:
         width = values.shape[1]
@@ -145,30 +146,30 @@ class CudaBackend:
 
         With `rows`, the members are as for `pool`; without, they are positions in `values`.
         """
-        staging, width, bounds = self._staging, values.shape[1], groups.bounds
-        table = (*rows.layout, rows.is_bfloat16) if rows else (0, 0, 0, 0)
+        staging, width = self._staging, values.shape[1]
+        kernel = self._kernels.pool_rows if rows else self._kernels.sum_groups
+        table = (*rows.layout, int(rows.is_bfloat16)) if rows else ()
         carried = np.empty(width, np.float32)
-        # The extra width makes room for `carried`, and for the words of an update that follows.
-        for piece in staging.pieces(len(groups.members), width + width // 2 + 3):
-            first = int(np.searchsorted(bounds, piece.start, "right")) - 1
-            own = bounds[first : np.searchsorted(bounds, piece.stop) + 1]
-            earlier = 0
+        for piece, first, own in staging.group_pieces(groups.bounds, values):
+            earlier = divisors = 0
             if own[0] < piece.start:
                 staging.drain()
                 earlier = staging.send(carried)
-            members = groups.members[piece] if rows else -1 - groups.members[piece]
-            staged, members = _needed(values, members)
+            staged, members = _needed(values, groups.members[piece], pooling=rows is not None)
+            starts = own - piece.start
+            starts[0], starts[-1] = 0, len(members)
             sent = [staging.send(staged), staging.send(members)]
             sent.append(0 if groups.weights is None else staging.send(groups.weights[piece]))
-            sent.append(staging.send(own.clip(piece.start, piece.stop) - piece.start))
-            divisors = np.where(own[1:] <= piece.stop, np.diff(own), 1).astype(np.float32)
-            sent.append(staging.send(divisors) if groups.mean else 0)
-            count = len(divisors) * width
+            sent.append(staging.send(starts))
+            if groups.mean:
+                sizes = np.where(own[1:] <= piece.stop, np.diff(own), 1)
+                divisors = staging.send(sizes.astype(np.float32))
+            count = (len(own) - 1) * width
             sums = staging.space(4 * count)
-            kernel = self._kernels.sum_groups
-            self._gpu.launch(kernel, count, *table, *sent, earlier, width, count, sums)
-            ended = len(divisors) - int(own[-1] > piece.stop)
-            if ended < len(divisors):
+            staging.launch(kernel, count, *table, *sent, divisors, earlier, width, count, sums)
+            ended = len(own) - 1
+            if own[-1] > piece.stop:
+                ended -= 1
                 staging.receive(sums + 4 * ended * width, carried)
             if ended:
                 yield slice(first, first + ended), sums
@@ -185,7 +186,7 @@ class CudaBackend:
         """Launch one piece of an update, whose gradients are on the GPU at `values`."""
         send, runs, order, starts = self._staging.send, len(slots), 0, 0
         if not distinct:
-            positions, bounds = _runs(slots)
+            bounds, positions, _, _ = grouping.occurrences(slots)
             runs, order, starts = len(bounds) - 1, send(positions), send(bounds)
         words = send(noise) if rows.is_bfloat16 and noise is not None else 0
         threads = runs * (rows.width if trace(step.rule).elementwise else WARP)
@@ -194,7 +195,7 @@ class CudaBackend:
     def _square_sums(self, values: int, width: int, out: Doubles) -> None:
         found = self._staging.space(out.nbytes)
         arguments = values, width, out.shape[1], _SEGMENT, out.size, found
-        self._gpu.launch(self._kernels.square_sums, WARP * out.size, *arguments)
+        self._staging.launch(self._kernels.square_sums, WARP * out.size, *arguments)
         self._staging.receive(found, out)
 
     def _dense_pieces(self, rows: CudaRows, count: int) -> Iterator[tuple[int, slice]]:
@@ -226,22 +227,17 @@ class CudaBackend:
             threads,
             *offsets,
         )
-        self._gpu.launch(self._kernel(step), threads, *arguments, *step.coefficients.values())
+        self._staging.launch(self._kernel(step), threads, *arguments, *step.coefficients.values())
 
 
-def _needed(values: Floats, members: Ints) -> tuple[Floats, Ints]:
-    """Keep at most one row of `values` for each member, and renumber the negative members."""
+def _needed(values: Floats, members: Ints, pooling: bool) -> tuple[Floats, Ints]:
+    """Keep at most one row of `values` for each member, and renumber the members to match."""
     if len(values) <= len(members):
         return values, members
+    if not pooling:
+        used, places = grouping.distinct(members)
+        return values.take(used, axis=0), places
     staged, renumbered = members < 0, members.copy()
-    used, places = np.unique(-1 - members[staged], return_inverse=True)
+    used, places = grouping.distinct(-1 - members[staged])
     renumbered[staged] = -1 - places
     return values.take(used, axis=0), renumbered
-
-
-def _runs(keys: Ints) -> tuple[Ints, Ints]:
-    """Return the positions, grouped by key and in order within a group, and the groups' bounds."""
-    order = np.argsort(keys, kind="stable")
-    ordered, edges = keys[order], np.ones(len(keys) + 1, bool)
-    edges[1:-1] = ordered[1:] != ordered[:-1]
-    return order, np.flatnonzero(edges)

@@ -110,10 +110,9 @@ class Gpu:
         return self._kernels[source, name]
 
     def launch(self, kernel: Any, threads: int, *arguments: int | np.float32) -> None:
-        """Queue a kernel. Addresses and integers are all passed as 64 bits."""
+        """Queue a kernel. CuPy passes an `int` as 64 bits, but a `bool` would be a single byte."""
         if threads:
-            typed = tuple(x if isinstance(x, np.float32) else np.int64(x) for x in arguments)
-            kernel((-(-threads // _BLOCK),), (_BLOCK,), typed)
+            kernel((-(-threads // _BLOCK),), (_BLOCK,), arguments)
 
     def _free(self, free: Callable[[int], None], address: int) -> None:
         """Finalizers call this without the lock. A lost GPU's memory goes with the process."""

@@ -25,6 +25,7 @@ class Kernels(NamedTuple):
     write_rows: Any
     blend_rows: Any
     sum_groups: Any
+    pool_rows: Any
     square_sums: Any
 
 
@@ -117,7 +118,7 @@ class CudaRows(Columns):
         """Copy `count` numbers into the staging buffer, and return their address."""
         found = self._staging.space(4 * count)
         where = self._column(column, self.holds_bfloat16(column))
-        self._gpu.launch(self._kernels.read_rows, count, *where, slots, first, count, found)
+        self._staging.launch(self._kernels.read_rows, count, *where, slots, first, count, found)
         return found
 
     def write(self, column: str, slots: Ints | slice, values: Floats | float) -> None:
@@ -131,7 +132,7 @@ class CudaRows(Columns):
                     *self._column(column, self.holds_bfloat16(column)),
                     staging.send(listed[piece]),
                 )
-                self._gpu.launch(self._kernels.write_rows, count, *where, count, sent, fill)
+                staging.launch(self._kernels.write_rows, count, *where, count, sent, fill)
 
     def move(self, sources: Ints, targets: Ints) -> None:
         count = max(_MOVE_BYTES // max(self.row_bytes, 1), 1)
@@ -150,7 +151,7 @@ class CudaRows(Columns):
                     *self._column(column, self.holds_bfloat16(WEIGHTS)),
                     staging.send(listed[piece]),
                 )
-                self._gpu.launch(self._kernels.blend_rows, count, *where, count, sent)
+                staging.launch(self._kernels.blend_rows, count, *where, count, sent)
 
     def _column(self, column: str, is_bfloat16: bool) -> tuple[int, ...]:
-        return *self.layout, self.offsets[column], self.columns[column], is_bfloat16
+        return *self.layout, self.offsets[column], self.columns[column], int(is_bfloat16)

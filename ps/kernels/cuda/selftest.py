@@ -99,7 +99,9 @@ def _fixed_kernels(backend: Backend, dtype: str, weights: Floats, values: Floats
     yield f"a gather of {dtype} rows", out
     rows.blend("average", slots.copy(), np.linspace(0, 1, _ROWS, dtype=np.float32))
     yield f"an average of {dtype} rows", rows.read("average", slice(0, _ROWS))
-    groups = Groups(np.array([0, 1, 4, 6]), np.array([0, 3, 5, 3, 7, 2]), values[1, :6], mean=True)
+    # The last group is long enough to be loaded in batches of every size.
+    bounds, members = np.array([0, 1, 4, 43]), 3 * np.arange(43) % _ROWS
+    groups = Groups(bounds, members, values[1:].ravel()[:43], mean=True)
     pooled = np.empty((3, _WIDTH), np.float32)
     backend.pool(rows, groups, values[:0], pooled)
     yield f"a bag of {dtype} rows", pooled

@@ -260,6 +260,69 @@ def test_a_full_gpu_refuses_growth_and_still_works(monkeypatch, headroom):
     assert (table.read("w", slice(0, 100)) == 0.75).all()
 
 
+@pytest.mark.parametrize("device", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_queued_updates_keep_their_own_gradients(device, monkeypatch):
+    """The caller reuses its array at once, and the staging buffer fills up several times."""
+    backend_for(device)
+    monkeypatch.setattr(staging, "PIECE_BYTES", 10_000)
+    monkeypatch.setattr(staging, "_CHUNK_BYTES", 1000)
+
+    def run(backend):
+        rng, values = np.random.default_rng(0), np.empty((90, 24), np.float32)
+        table = filled(backend, Adagrad(0.1), normal(rng, 100, 24))
+        update = Update(table, Adagrad(0.1).step(1, sparse=True, ndim=2))
+        for _ in range(20):
+            values[:] = normal(rng, *values.shape)
+            backend.update([update], ints(90), rng.permutation(100)[:90], values.ravel())
+            groups = Groups(ints(0, 1, 1900, 2000), rng.integers(0, 90, 2000))
+            backend.update_groups(update, rng.permutation(100)[:3], values, groups)
+        return bits(table)
+
+    assert run(backend_for.__wrapped__(device)) == run(backend_for("numpy"))
+
+
+def test_an_update_from_many_members_takes_two_launches_and_no_wait():
+    with emulated_gpu() as card:
+        backend = open_backend("cuda")
+    values = np.ones((1024, 64), np.float32)
+    update = Update(filled(backend, Adagrad(), values), Adagrad().step(1, sparse=True, ndim=2))
+    groups = Groups(np.arange(0, 102_401, 100), np.arange(102_400) % 1024)
+    card.launches = 0
+    backend.update_groups(update, np.arange(1024), values, groups)
+    assert (card.launches, len(card.queue)) == (2, 4)
+
+
+def test_a_sticky_error_in_a_queued_update_is_heard_by_diverged():
+    with emulated_gpu() as card:
+        backend = open_backend("cuda")
+    table = filled(backend, Adagrad(), np.ones((1, 1), np.float32))
+    card.crash = lambda kernel: 700
+    backend.update_all(Update(table, Adagrad().step(1, sparse=False, ndim=2)), np.ones(1, "f4"))
+    with pytest.raises(DeviceLostError):
+        backend.diverged()
+
+
+ILLEGAL_ADDRESS = """
+import numpy as np, pytest
+from ps.kernels.backend import DeviceLostError
+from ps.kernels.devices import open_backend
+
+lost = []
+rows = open_backend("cuda", on_lost=lost.append).rows({"w": 1})
+for call in (lambda: rows.read("w", np.array([0])), lambda: rows.resize(1)):
+    with pytest.raises(DeviceLostError, match="IllegalAddress"):
+        call()
+assert len(lost) == 1
+"""
+
+
+@pytest.mark.gpu
+def test_a_real_illegal_address_loses_the_gpu_for_that_process_only():
+    table = filled(backend_for("cuda"), Adagrad(), np.ones((1, 1), np.float32))
+    subprocess.run([sys.executable, "-c", ILLEGAL_ADDRESS], check=True)
+    assert table.read("w", slice(0, 1)) == 1
+
+
 @pytest.mark.gpu
 def test_offsets_beyond_four_gigabytes():
     backend = backend_for("cuda")
