@@ -4,6 +4,7 @@
 
 It needs CuPy, a CUDA build of PyTorch and no cluster. Both sides start from ids and gradients in
 host memory and return rows there, as a shard does, and must end with the same weights.
+Ours makes the calls that a shard makes once it has checked a request and looked up its ids.
 `--device cpu` runs the same comparison with the CPU backend.
 """
 
@@ -25,68 +26,83 @@ from ps.optim import Adagrad, Adam, Sgd
 RATE = 0.01
 # This is wide enough that the order in which duplicates are added cannot flip the sign of a step.
 EPSILON = 1e-3
+TABLES = 26
 
 
 class Pair:
-    """Our backend and PyTorch, each with the same weights under the same rule."""
+    """Our backend and PyTorch, each with the same tables under the same rule.
 
-    def __init__(self, backend, device, shape, ours, theirs):
+    The ids of a call have a row for each table, and its values are laid end to end.
+    """
+
+    def __init__(self, backend, device, shape, ours, theirs, tables=1):
         self.backend, self.device, self.shape, self.ours = backend, device, shape, ours
         columns = {"w": shape[1], **ours.state(shape[1], False)}
-        self.rows = backend.rows(columns)
-        self.rows.resize(shape[0])
-        for column in columns:
-            self.rows.write(column, slice(0, shape[0]), 0.0)
-        self.weights = torch.zeros(shape, device=device)
-        self.theirs = theirs([self.weights])
+        self.rows = [backend.rows(columns) for _ in range(tables)]
+        for rows in self.rows:
+            rows.resize(shape[0])
+            for column in columns:
+                rows.write(column, slice(0, shape[0]), 0.0)
+        self.weights = [torch.zeros(shape, device=device) for _ in range(tables)]
+        self.theirs = theirs(self.weights)
 
-    def our_push(self, t, ids, values):
-        update = Update(self.rows, self.ours.step(t, sparse=ids is not None, ndim=2))
+    def updates(self, t, sparse=True):
+        return [Update(rows, self.ours.step(t, sparse=sparse, ndim=2)) for rows in self.rows]
+
+    def our_push(self, t, ids, values, merged):
         if ids is None:
-            self.backend.update_all(update, values.ravel())
-            return
-        slots, sums = self.backend.dedup(ids, values, False)
-        self.backend.update([update], np.array([len(slots)]), slots, sums.ravel())
+            self.backend.update_all(*self.updates(t, sparse=False), values.ravel())
+        else:
+            if not merged:
+                slots, values = self.backend.dedup(*ids, values, False)
+                ids = slots[None]
+            counts = np.full(len(ids), ids.shape[1])
+            self.backend.update(self.updates(t), counts, ids.ravel(), values.ravel())
+        self.backend.diverged()
 
-    def upload(self, ids, values):
+    def upload(self, ids, values, merged):
         gradient = torch.from_numpy(values).to(self.device)
-        if ids is not None:
-            indices = torch.from_numpy(ids).to(self.device)[None]
-            gradient = torch.sparse_coo_tensor(
-                indices, gradient, self.shape, check_invariants=False
+        if ids is None:
+            self.weights[0].grad = gradient
+            return
+        indices = torch.from_numpy(ids).to(self.device)
+        for weights, *own in zip(
+            self.weights, indices.split(1), gradient.chunk(len(ids)), strict=True
+        ):
+            weights.grad = torch.sparse_coo_tensor(
+                *own, self.shape, check_invariants=False, is_coalesced=merged
             )
-        self.weights.grad = gradient
 
-    def our_pull(self, ids):
-        out = np.empty(len(ids) * self.shape[1], np.float32)
-        self.backend.gather([self.rows], np.array([len(ids)]), ids, out)
+    def our_pull(self, ids, out):
+        counts = np.full(len(ids), ids.shape[1])
+        self.backend.gather(self.rows, counts, ids.ravel(), out.ravel())
 
-    def their_pull(self, ids):
-        self.weights[torch.from_numpy(ids).to(self.device)].cpu()
+    def their_pull(self, ids, out):
+        indices = torch.from_numpy(ids).to(self.device)
+        found = [own.index_select(0, at) for own, at in zip(self.weights, indices, strict=True)]
+        torch.from_numpy(out).copy_(torch.cat(found) if len(found) > 1 else found[0])
 
-    def our_bags(self, t, ids, gradient):
-        """Pools a bag for each row of `ids`, then applies the gradient of the pooled rows."""
-        bags = Groups(np.arange(0, ids.size + 1, ids.shape[1]), ids.ravel())
-        pooled = np.empty_like(gradient)
-        self.backend.pool(self.rows, bags, pooled[:0], pooled)
-        slots, places = grouping.distinct(bags.members)
-        by_slot = grouping.transposed(bags._replace(members=places), len(slots))
-        update = Update(self.rows, self.ours.step(t, sparse=True, ndim=2))
-        self.backend.update_groups(update, slots, gradient, by_slot)
-        return pooled
+    def our_pool(self, ids, out):
+        """Pools a bag for each row of `ids`, and returns what a shard keeps for the push."""
+        slots, places = grouping.distinct(ids.ravel())
+        bags = Groups(np.arange(0, ids.size + 1, ids.shape[1]), places)
+        self.backend.pool(*self.rows, bags._replace(members=slots.take(places)), out[:0], out)
+        return slots, bags
 
     def their_bags(self, ids, gradient):
-        """As `our_bags`, from tensors that are on the device to a tensor that stays there."""
-        self.weights.grad = None
-        pooled = torch.nn.functional.embedding_bag(ids, self.weights, mode="sum", sparse=True)
+        """Pools and updates, from tensors that are on the device to a tensor that stays there."""
+        (weights,) = self.weights
+        weights.grad = None
+        pooled = torch.nn.functional.embedding_bag(ids, weights, mode="sum", sparse=True)
         pooled.backward(gradient)
         self.theirs.step()
         return pooled.detach()
 
     def check(self, ids):
-        slots = np.arange(self.shape[0]) if ids is None else ids
-        expected = self.weights[torch.from_numpy(slots).to(self.device)].numpy(force=True)
-        np.testing.assert_allclose(self.rows.read("w", slots), expected, rtol=1e-3, atol=1e-3)
+        listed = np.arange(self.shape[0])[None] if ids is None else ids
+        for rows, weights, slots in zip(self.rows, self.weights, listed, strict=True):
+            expected = weights[torch.from_numpy(slots).to(self.device)].numpy(force=True)
+            np.testing.assert_allclose(rows.read("w", slots), expected, rtol=1e-3, atol=1e-3)
 
 
 def milliseconds(device, function, *arguments):
@@ -98,49 +114,74 @@ def milliseconds(device, function, *arguments):
     return (time.perf_counter() - start) * 1e3
 
 
-def compare(pair, batches, values):
+def compare(pair, batches, values, merged=True):
     """Returns the median step of ours, PyTorch's, and PyTorch's less its copies, once warm."""
     times = []
     for t, ids in enumerate(batches, 1):
-        ours = milliseconds(pair.device, pair.our_push, t, ids, values)
-        upload = milliseconds(pair.device, pair.upload, ids, values)
+        ours = milliseconds(pair.device, pair.our_push, t, ids, values, merged)
+        upload = milliseconds(pair.device, pair.upload, ids, values, merged)
         step = milliseconds(pair.device, pair.theirs.step)
         times.append((ours, upload + step, step))
     pair.check(batches[-1])
+    return medians(times)
+
+
+def compare_pulls(pair, batches):
+    """Returns the median gather of ours and PyTorch's. Each fills memory that is not new."""
+    outs = np.zeros((2, batches[0].size, pair.shape[1]), np.float32)
+    pulls = list(zip((pair.our_pull, pair.their_pull), outs, strict=True))
+    times = [[milliseconds(pair.device, pull, ids, out) for pull, out in pulls] for ids in batches]
+    np.testing.assert_allclose(*outs, rtol=1e-3, atol=1e-3)
+    return medians(times)
+
+
+def medians(times):
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 
 def compare_bags(pairs, work, steps):
     """As `compare`, for a step through every table of a workload of bags."""
-    device, times, pooled = pairs[0].device, [], {}
+    backend, device, times = pairs[0].backend, pairs[0].device, []
     gradients = [np.ascontiguousarray(each) for each in work.gradient.swapaxes(0, 1)]
+    pooled = {side: np.zeros_like(gradients) for side in ("ours", "theirs")}
+    found = []
     for pair in pairs:
-        pair.weights.requires_grad_()
+        pair.weights[0].requires_grad_()
 
-    def our_step(t, inputs):
-        pooled["ours"] = [pair.our_bags(t, *own) for pair, own in zip(pairs, inputs, strict=True)]
+    def our_step(t, batch):
+        kept = list(map(Pair.our_pool, pairs, batch, pooled["ours"]))
+        by_slot = [grouping.transposed(bags, len(slots)) for slots, bags in kept]
+        for pair, (slots, _), *sums in zip(pairs, kept, gradients, by_slot, strict=True):
+            backend.update_groups(*pair.updates(t), slots, *sums)
+        backend.diverged()
 
     def upload(inputs):
         inputs[:] = [[torch.from_numpy(array).to(device) for array in own] for own in inputs]
 
     def their_step(inputs):
-        pooled["theirs"] = [pair.their_bags(*own) for pair, own in zip(pairs, inputs, strict=True)]
+        found[:] = [pair.their_bags(*own) for pair, own in zip(pairs, inputs, strict=True)]
 
     def download():
-        pooled["theirs"] = [rows.cpu().numpy() for rows in pooled["theirs"]]
+        for rows, out in zip(found, pooled["theirs"], strict=True):
+            torch.from_numpy(out).copy_(rows)
 
     for t in range(1, steps + 2):
         batch = [ids[t % len(ids)] for ids in work.ids]
         inputs = list(zip(batch, gradients, strict=True))
-        ours = milliseconds(device, our_step, t, inputs)
+        ours = milliseconds(device, our_step, t, batch)
         copies = milliseconds(device, upload, inputs)
         step = milliseconds(device, their_step, inputs)
         copies += milliseconds(device, download)
         times.append((ours, copies + step, step))
     np.testing.assert_allclose(pooled["ours"], pooled["theirs"], rtol=1e-3, atol=1e-3)
     for pair, ids in zip(pairs, batch, strict=True):
-        pair.check(ids.ravel())
-    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+        pair.check(ids.reshape(1, -1))
+    return medians(times)
+
+
+def distinct_ids(rng, tables, rows, count):
+    """Returns ids as a worker sends them, but sorted, so that PyTorch need not coalesce them."""
+    return np.sort([rng.choice(rows, count, replace=False) for _ in range(tables)])
 
 
 def copy_rates(device, size):
@@ -178,7 +219,7 @@ def main():
 
     rng = np.random.default_rng(0)
     ranks = (rng.zipf(1.05, (options.steps + 1, options.ids)) - 1) % options.rows
-    batches = list(rng.permutation(options.rows)[ranks])
+    repeating = list(rng.permutation(options.rows)[ranks[:, None]])
     values = rng.standard_normal((options.ids, options.dim), np.float32)
     print(torch.cuda.get_device_name() if device == "cuda" else "CPU")
     for name, rate in copy_rates(device, 16 * options.dense).items():
@@ -195,14 +236,17 @@ def main():
         ),
         "Adam": (adam, lambda p: torch.optim.SparseAdam(p, RATE, eps=EPSILON)),
     }
+    for tables, names in [(1, sparse), (TABLES, ["Adagrad"])]:
+        rows, count = options.rows // tables, options.ids // tables
+        batches = [distinct_ids(rng, tables, rows, count) for _ in repeating]
+        own, suffix = values[: tables * count], f", {tables} tables" if tables > 1 else ""
+        for name in names:
+            pair = Pair(backend, device, (rows, options.dim), *sparse[name], tables)
+            report(f"Sparse {name}{suffix}", own.nbytes, *compare(pair, batches, own))
+        report(f"Gather{suffix}", own.nbytes, *compare_pulls(pair, batches))
     for name, rules in sparse.items():
         pair = Pair(backend, device, shape, *rules)
-        report(f"Sparse {name}", values.nbytes, *compare(pair, batches, values))
-    pulls = [
-        statistics.median(milliseconds(device, pull, ids) for ids in batches)
-        for pull in (pair.our_pull, pair.their_pull)
-    ]
-    report("Gather", values.nbytes, *pulls)
+        report(f"Sparse {name}, repeats", values.nbytes, *compare(pair, repeating, values, False))
 
     dense = rng.standard_normal((options.dense, 1), np.float32)
     pair = Pair(
@@ -212,7 +256,7 @@ def main():
         adam,
         lambda p: torch.optim.Adam(p, RATE, eps=EPSILON, fused=True),
     )
-    report("Dense Adam", dense.nbytes, *compare(pair, [None] * len(batches), dense))
+    report("Dense Adam", dense.nbytes, *compare(pair, [None] * len(repeating), dense))
 
     for name in SHAPES:
         work = Bags.generate(name, options.quick_bags)

@@ -15,5 +15,7 @@ def test_the_gpu_benchmark_agrees_with_torch(device):
     works = [
         line.split(" | ")[0] for line in subprocess.check_output(command, text=True).split("\n| ")
     ]
-    updates = ["Sparse SGD", "Sparse Adagrad", "Sparse Adam", "Gather", "Dense Adam"]
-    assert works[3:] == [*updates, "Bags M", "Bags H"]
+    sparse = ["Sparse SGD", "Sparse Adagrad", "Sparse Adam"]
+    tables = ["Sparse Adagrad, 26 tables", "Gather, 26 tables"]
+    repeats = [f"{name}, repeats" for name in sparse]
+    assert works[3:] == [*sparse, "Gather", *tables, *repeats, "Dense Adam", "Bags M", "Bags H"]
