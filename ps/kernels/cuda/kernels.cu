@@ -37,7 +37,7 @@ extern "C" __global__ void blend_rows(ROWS, i64 offset, i64 width, i64 is_bfloat
 }
 
 // Adds the terms from `k` on, N at a time, while as many are left. The additions must be in order,
-// but the N loads are in flight together, so a long sum does not wait for memory at every term.
+// but the N loads may be in flight together, so a long sum need not wait for memory at every term.
 template <int N, typename Term>
 __device__ inline void add_terms(Term term, const i64* members, const float* weights, i64& k,
                                  i64 end, float& sum) {

@@ -51,7 +51,9 @@ class Staging:
 
     def fit(self, width: int) -> None:
         """Make room for any piece of rows of this width."""
-        self._reserve(5 * PIECE_BYTES + 3 * 4 * width + _ROW_WORDS)
+        # The largest has four pieces' worth of sums, one of members and one of values. Where a row
+        # is longer than a piece, it has one sum, one that is carried over and one row of values.
+        self._reserve(6 * PIECE_BYTES + 3 * 4 * width + _ROW_WORDS + _MEMBER_WORDS)
 
     def pieces(self, rows: int, width: int) -> Iterator[slice]:
         """Cuts `rows` into parts, and before each makes room for all that it may stage."""

@@ -281,6 +281,24 @@ def test_queued_updates_keep_their_own_gradients(device, monkeypatch):
     assert run(backend_for.__wrapped__(device)) == run(backend_for("numpy"))
 
 
+@pytest.mark.parametrize("piece", [500, 4000])
+@pytest.mark.parametrize("width", [1, 2, 7, 120, 1000, 5000])
+def test_no_shape_of_groups_needs_more_memory(monkeypatch, piece, width):
+    """The gradients fill a piece, so that its sums, members and values all reach their limits."""
+    monkeypatch.setattr(staging, "PIECE_BYTES", piece)
+    with emulated_gpu() as card:
+        backend = open_backend("cuda")
+    values = np.ones((max(1, piece // (4 * width)), width), np.float32)
+    update = Update(filled(backend, Adagrad(), values), Adagrad().step(1, sparse=True, ndim=2))
+    card.capacity = card.used
+    for size in (1, 2, 3, 50):
+        members = np.arange(600) % len(values)
+        groups = Groups(np.arange(0, 601, size), members, np.ones(600, np.float32), mean=True)
+        backend.update_groups(update, members[: 600 // size], values, groups, distinct=False)
+        backend.pool(update.rows, groups, values, np.empty((600 // size, width), np.float32))
+    assert not backend.diverged()
+
+
 def test_an_update_from_many_members_takes_two_launches_and_no_wait():
     with emulated_gpu() as card:
         backend = open_backend("cuda")
