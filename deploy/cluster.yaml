@@ -1,5 +1,6 @@
 # For `shardwell up --config`, as compose.yaml uses it. The keys are the options of `ps.launch`.
 shards: 3
+replicas: 2  # Each node has a /state of its own.
 nodes: 3
 state_dir: /state
 durability: log

@@ -1,5 +1,5 @@
-# A head, two more Ray nodes and two model servers on one Docker host. docs/deploy.md says how to
-# make secrets/.
+# A head, two more Ray nodes and two model servers on one Docker host. Each node has a volume of
+# its own, and each shard two copies. docs/deploy.md says how to make secrets/.
 name: shardwell
 
 x-node: &node
@@ -9,8 +9,6 @@ x-node: &node
     dockerfile: deploy/Dockerfile
   environment:
     RAY_AUTH_TOKEN_PATH: /run/secrets/ray_token
-  volumes:
-    - state:/state
   shm_size: 256mb
   restart: unless-stopped
   stop_grace_period: 150s
@@ -24,24 +22,31 @@ services:
       - >-
         ray=$$(node.sh head) &&
         exec shardwell up --foreground --ray-address "$$ray" --config /etc/shardwell/cluster.yaml
+    volumes:
+      - state:/state
     configs:
       - source: cluster
         target: /etc/shardwell/cluster.yaml
     secrets: [ray_token, shardwell_token, shardwell_read_token]
     # Compose stops a service before those it depends on, so the shards close while Ray is whole.
-    depends_on: [node]
+    depends_on: [node1, node2]
     healthcheck:
       test: [CMD, shardwell, status, --state-dir, /state]
       interval: 30s
       timeout: 20s
       start_period: 180s
 
-  node:
+  node1: &joined
     <<: *node
     command: [bash, -c, node.sh join head && exec node.sh wait]
     secrets: [ray_token]
-    deploy:
-      replicas: 2
+    volumes:
+      - state1:/state
+
+  node2:
+    <<: *joined
+    volumes:
+      - state2:/state
 
   server:
     image: shardwell
@@ -93,3 +98,5 @@ secrets:
 
 volumes:
   state:
+  state1:
+  state2:

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Brings a cluster up or down on a list of hosts, over ssh. Repeating `up` joins the hosts that
-# are missing, such as one that was lost, and leaves the rest alone.
+# are missing, such as one that was lost, and leaves the rest alone. If the head is gone for good,
+# `up` with another host first resumes a cluster that has replicas.
 set -euo pipefail
 
 usage() {
@@ -9,7 +10,9 @@ usage: hosts.sh up HOSTS STATE_DIR [--wheel FILE[EXTRAS]] [SHARDWELL_UP_OPTION..
        hosts.sh down HOSTS STATE_DIR [SHARDWELL_DOWN_OPTION...]
 
 HOSTS has a line "SSH_TARGET [IP]" for each host, the head first; "#" starts a comment.
-STATE_DIR, and any path among the options, is an absolute path on the hosts, which should share it.
+STATE_DIR, and any path among the options, is an absolute path on the hosts. With --replicas 2 or 3
+each host has its own folder there; otherwise they should share it.
+SHARDWELL_TOKEN and SHARDWELL_READ_TOKEN, if set, become the cluster's tokens.
 --wheel installs that local file on each host. Without it, Shardwell must be on their PATH or in
 the folder SHARDWELL_BIN. SHARDWELL_SSH replaces the command "ssh -o BatchMode=yes".
 END
@@ -40,10 +43,14 @@ read_hosts() {
   [ ${#targets[@]} -gt 0 ] || die "$1 lists no host"
 }
 
-# node INDEX ARGUMENT...: runs node.sh there. The token travels on standard input, where no list
-# of processes shows it.
+# node INDEX ARGUMENT...: runs node.sh there. The tokens travel on standard input, where no list
+# of processes shows them.
 node() {
+  local name
   {
+    for name in SHARDWELL_TOKEN SHARDWELL_READ_TOKEN; do
+      [[ $2 != shardwell || -z ${!name:-} ]] || printf 'export %s=%q\n' "$name" "${!name}"
+    done
     [ -z "$token" ] || printf 'export RAY_AUTH_TOKEN=%q\n' "$token"
     [ -z "${SHARDWELL_BIN:-}" ] || printf 'export SHARDWELL_BIN=%q\n' "$SHARDWELL_BIN"
     printf 'set --'
@@ -111,8 +118,8 @@ down() {
   if is_up "$1"; then
     node 0 shardwell down --state-dir "$@" # if saving fails, Ray stays
   fi
-  on_nodes node stop || status=1
-  node 0 stop
+  on_nodes node reset || status=1
+  node 0 reset
   return "$status"
 }
 

@@ -1,6 +1,6 @@
 # For Ray's cluster launcher, on hosts of your own. From the repository's root:
 #   python -m build --wheel && ray up deploy/ray-launcher.yaml
-# `ray up` sends Ray's token to every host. /shared/shardwell must be a folder that they all mount.
+# `ray up` sends Ray's token to every host. Each needs a folder /data/shardwell that the user owns.
 cluster_name: shardwell
 auth_mode: token
 
@@ -32,9 +32,9 @@ head_start_ray_commands:
     --include-dashboard false --object-store-memory 100000000
     --autoscaling-config ~/ray_bootstrap_config.yaml
   - >-
-    shardwell status --state-dir /shared/shardwell 2>/dev/null ||
-    shardwell up --shards 3 --nodes 3 --port 7400 --metrics-port 7401
-    --ray-address auto --state-dir /shared/shardwell --durability fsync
+    shardwell status --state-dir /data/shardwell 2>/dev/null ||
+    shardwell up --shards 3 --replicas 2 --nodes 3 --port 7400 --metrics-port 7401
+    --ray-address auto --state-dir /data/shardwell
 
 worker_start_ray_commands:
   - >-

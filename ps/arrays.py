@@ -1,4 +1,4 @@
-"""The types of the arrays that modules pass around, all C-contiguous, and aligned allocation."""
+"""The types of the arrays that modules pass around, all C-contiguous, and a few helpers."""
 
 from typing import TypeAlias
 
@@ -29,3 +29,21 @@ def aligned_floats(rows: int, width: int) -> Floats:
     if rows * width < _ALIGN_FROM:
         return np.empty((rows, width), np.float32)
     return aligned_bytes(4 * rows * width).view(np.float32).reshape(rows, width)
+
+
+def sorted_distinct(values: Ints) -> Ints:
+    """Does as `np.unique`, which is many times slower and holds the GIL for seconds on end.
+
+    A shard that holds the GIL for that long looks dead to its backups.
+    """
+    ordered = np.sort(values)
+    is_first = np.ones(len(ordered), np.bool_)
+    np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
+    return ordered[is_first]
+
+
+def is_among(values: Ints, others: Ints) -> NDArray[np.bool_]:
+    """Does as `np.isin`, which may call `np.unique`."""
+    ordered = np.sort(others)
+    found: NDArray[np.bool_] = ordered.searchsorted(values) < ordered.searchsorted(values, "right")
+    return found

@@ -70,3 +70,7 @@ class NonFiniteWarning(RuntimeWarning):
 
 class WarmStartWarning(RuntimeWarning):
     """The optimizer rebuilds weights from its own state, so it will discard the given ones."""
+
+
+class FewReplicasWarning(RuntimeWarning):
+    """A shard has had fewer copies than `replicas` for some time."""

@@ -7,7 +7,7 @@ rows. The hash, the number of buckets and the limits of the runs are part of the
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,14 +99,21 @@ class Layout:
 
     def to_json(self) -> dict[str, Any]:
         """Returns JSON data that lists the buckets' owners as runs of [owner, length]."""
-        starts = np.flatnonzero(np.diff(self.owner_array, prepend=-1))
-        runs = np.stack([self.owner_array[starts], np.diff(starts, append=BUCKETS)], axis=1)
-        return {"version": self.version, "shards": self.shards, "runs": runs.tolist()}
+        runs = [list(run) for run in self._runs]
+        return {"version": self.version, "shards": self.shards, "runs": runs}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Layout":
-        owners = tuple(owner for owner, length in data["runs"] for _ in range(length))
-        return cls(data["version"], data["shards"], owners)
+        owners: list[int] = []
+        for owner, length in data["runs"]:
+            owners += [owner] * length
+        return cls(data["version"], data["shards"], tuple(owners))
+
+    @cached_property
+    def _runs(self) -> list[list[int]]:
+        starts = np.flatnonzero(np.diff(self.owner_array, prepend=-1))
+        runs = np.stack([self.owner_array[starts], np.diff(starts, append=BUCKETS)], axis=1)
+        return cast(list[list[int]], runs.tolist())
 
 
 def _run_start(rows: int, run: _Runs, runs: int) -> _Runs:

@@ -14,5 +14,6 @@ ROW_WIDTH = 65_536  # This bounds the values in one row of a table.
 NAME_LENGTH = 255  # A name is measured in bytes of UTF-8.
 PARAMETERS = 10_000  # Tables count as parameters.
 SHARDS = 1024
+REPLICAS = 3
 WORKERS = 2048  # This bounds a synchronous or bounded-staleness group.
 TABLE_ROWS = 2**31  # This bounds the rows of one table on one shard.

@@ -20,6 +20,10 @@ class Settings:
     # This is random for each launch. It tells a restarted process from one of a second cluster.
     run: str
     durability: str = "log"
+    replicas: int = 1  # Each shard has so many copies in all,
+    min_replicas: int = 1  # and takes no writes while it has fewer than this.
+    keepers: bool = False  # Each host has a keeper, so the hosts need not share `state_dir`.
+    lost_hosts: int = 0  # So many of the hosts that kept the state are known to be gone for good.
     restore: str | None = None
     port: int = 0  # This is the coordinator's port. 0 picks one, which then stays through restarts.
     tls: Tls | None = None

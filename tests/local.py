@@ -3,13 +3,31 @@
 import secrets
 import shutil
 import tempfile
+import threading
 
 import ps
+from ps.coordinator.provisioner import Host
 from ps.node.coordinator import CoordinatorNode
 from ps.node.readiness import wait_ready
 from ps.node.shard import ShardNode
+from ps.protocol.copies import CopyId
 from ps.settings import Settings
 from ps.transport.security import tokens
+
+
+class _Provisioner:
+    def __init__(self, cluster):
+        self._cluster = cluster
+
+    def hosts(self):
+        return [Host("local", "127.0.0.1", "localhost")]
+
+    def start(self, copy, coordinator_address, hosts):
+        self._cluster.start(copy.shard, coordinator_address, *filter(None, [copy.number]))
+        return "local"
+
+    def stop(self, copy):
+        self._cluster.stop(copy.shard, *filter(None, [copy.number]))
 
 
 class LocalCluster:
@@ -27,7 +45,9 @@ class LocalCluster:
             run=secrets.token_hex(16),
             **settings,
         )
-        self.shards, self.coordinator, self.address = {}, None, None
+        # `shards` has copy 0 of each shard by its index, and `copies` the others by their ids.
+        self.shards, self.copies, self.coordinator, self.address = {}, {}, None, None
+        self._lock = threading.Lock()
         self.ended = []  # the shards that asked for their process to be ended
         try:
             self.start_coordinator()
@@ -37,26 +57,34 @@ class LocalCluster:
             self.shutdown()
             raise
 
-    def start(self, index, coordinator_address=None):
-        if index not in self.shards:
-            devices = [self._device] if isinstance(self._device, str) else self._device
-            self.shards[index] = ShardNode(
-                self.settings,
-                index,
-                coordinator_address or self.address,
-                device=devices[index % len(devices)],
-                neighbours=self._count,
-                on_replaced=lambda: self.ended.append(index),
-            )
+    def start(self, index, coordinator_address=None, copy=0):
+        nodes, key = (self.copies, CopyId(index, copy)) if copy else (self.shards, index)
+        with self._lock:
+            if key not in nodes:
+                devices = [self._device] if isinstance(self._device, str) else self._device
+                nodes[key] = ShardNode(
+                    self.settings,
+                    index,
+                    coordinator_address or self.address,
+                    copy=copy,
+                    device=devices[index % len(devices)],
+                    neighbours=self._count * self.settings.replicas,
+                    on_replaced=lambda: self.ended.append(index),
+                )
 
-    def stop(self, index, *, save=False):
-        if node := self.shards.pop(index, None):
+    def stop(self, index, copy=0, *, save=False):
+        nodes, key = (self.copies, CopyId(index, copy)) if copy else (self.shards, index)
+        if node := nodes.pop(key, None):
             node.close(save=save)
 
-    def restart(self, index):
+    def restart(self, index, copy=0):
         """Like a crash, in that a shard with no log writes no last snapshot."""
-        self.stop(index)
-        self.start(index)
+        self.stop(index, copy)
+        self.start(index, copy=copy)
+
+    def members(self, index):
+        record = self.coordinator._coordinator._state_file.state.shard_record(index)
+        return [copy.number for copy in record.members]
 
     def compact(self):
         """Has every shard replace its log by a snapshot, and waits for that."""
@@ -70,7 +98,7 @@ class LocalCluster:
                 raise task.error
 
     def start_coordinator(self):
-        self.coordinator = CoordinatorNode(self.settings, self._count, self)
+        self.coordinator = CoordinatorNode(self.settings, self._count, _Provisioner(self))
         self.address = self.coordinator.address
 
     def stop_coordinator(self):
@@ -88,8 +116,8 @@ class LocalCluster:
 
     def shutdown(self):
         self.stop_coordinator()
-        for index in list(self.shards):
-            self.stop(index, save=not self._temporary)
+        for copy in [*map(CopyId, self.shards), *self.copies]:
+            self.stop(*copy, save=not self._temporary)
         if self.address:
             tokens.withdraw(self.address)
         if self._temporary:

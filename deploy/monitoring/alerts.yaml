@@ -16,6 +16,34 @@ groups:
         for: 1m
         annotations:
           summary: Training waits for shard {{ $labels.shard }}.
+      - alert: ShardwellShortOfCopies
+        expr: shardwell_shard_short == 1 and shardwell_shard_up == 1
+        for: 5m
+        annotations:
+          summary: Shard {{ $labels.shard }} has fewer copies than it should; add or mend a host.
+      - alert: ShardwellTooFewCopiesToWrite
+        expr: >-
+          shardwell_shard_copies < on (job, instance) group_left shardwell_min_replicas
+          and shardwell_shard_up == 1
+        for: 1m
+        annotations:
+          summary: Shard {{ $labels.shard }} has fewer copies than min_replicas, and refuses writes.
+      - alert: ShardwellCopiesShareHost
+        expr: >-
+          shardwell_shard_shares_host == 1
+          and on (job, instance) count by (job, instance) (shardwell_host_up) > 1
+        for: 15m
+        annotations:
+          summary: Copies of shard {{ $labels.shard }} are on one host, although there are several.
+      - alert: ShardwellFailoversRepeat
+        expr: increase(shardwell_shard_failovers_total[30m]) > 3
+        annotations:
+          summary: Shard {{ $labels.shard }} keeps losing its primary; look at its hosts and logs.
+      - alert: ShardwellCatalogNotMirrored
+        expr: shardwell_mirrors_current < shardwell_mirrors_wanted
+        for: 5m
+        annotations:
+          summary: Some hosts' disks lack the latest catalog; `shardwell status` lists the hosts.
       - alert: ShardwellPushesLost
         expr: >-
           increase(shardwell_shard_lost_pushes_total[10m]) > 0

@@ -1,4 +1,4 @@
-"""The commands that operate a long-lived cluster: `shardwell up`, `down` and `scale`."""
+"""The commands that operate a long-lived cluster: `shardwell up`, `down`, `scale`, `drain`."""
 
 import signal
 import time
@@ -11,6 +11,7 @@ import typer
 from ps.cli import common, options
 from ps.cli.common import printable
 from ps.cluster import up_files
+from ps.cluster.launch_config import LaunchConfig
 from ps.cluster.launcher import STOP_SECONDS, SupervisorProcess
 from ps.errors import Error, InvalidError, LaunchError, UnavailableError
 from ps.protocol.namespaces import DEFAULT
@@ -39,6 +40,9 @@ def up(
         int | None,
         typer.Option(help="The port for Prometheus; by default the last given, or a free one."),
     ] = None,
+    replicas: options.Replicas = None,
+    min_replicas: options.MinReplicas = None,
+    lost_hosts: options.LostHosts = None,
     config: options.Config = None,
     foreground: Annotated[
         bool, typer.Option("--foreground", help="Stay, and stop the cluster on SIGTERM or Ctrl-C.")
@@ -46,16 +50,26 @@ def up(
     as_json: common.Json = False,
 ) -> None:
     """Start a cluster that outlives this command, and print its address."""
-    launch_config = options.launch_config(locals(), metrics_port=0)
+    flags = dict(locals())
+
+    def resolve_again(reason: str) -> LaunchConfig:
+        common.notify(reason)
+        return options.launch_config(flags, metrics_port=0)
+
+    launch_config = options.launch_config(flags, metrics_port=0)
     if launch_config.temporary:
         raise InvalidError("give --state-dir, or state_dir in the --config file")
     if foreground:
         signal.signal(signal.SIGTERM, common.exit_on_signal(0))
-    supervisor = SupervisorProcess(launch_config, writes_up_files=True, detached=not foreground)
+    supervisor = SupervisorProcess(
+        launch_config, resolve_again, writes_up_files=True, detached=not foreground
+    )
+    launch_config = supervisor.config
     facts = {
         "address": supervisor.address,
         "metrics_address": supervisor.metrics_address,
         "shards": launch_config.shards,
+        "replicas": launch_config.settings.replicas,
         "state_dir": launch_config.settings.state_dir,
         "token_file": str(Path(launch_config.settings.state_dir, up_files.TOKEN)),
         "read_token_file": str(Path(launch_config.settings.state_dir, up_files.READ_TOKEN)),
@@ -104,7 +118,7 @@ def scale(
     namespace: common.Namespace = None,
     as_json: common.Json = False,
 ) -> None:
-    """Change the number of shards, which all namespaces share. Workers see only a pause."""
+    """Change the number of shards, which all namespaces share. Training goes on meanwhile."""
     with common.connect(address, state_dir, namespace) as client:
         before = len(client.status()["shards"])
         start = time.monotonic()
@@ -114,6 +128,28 @@ def scale(
         common.print_json({"before": before, "shards": shards, "seconds": seconds})
     else:
         print(f"Scaled from {before} to {shards} shards in {seconds:.1f} s.")
+
+
+def drain(
+    node: Annotated[str, typer.Argument(help="The host's address, name or id, as in `status`.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Let the host take copies again.")] = False,
+    address: common.Address = None,
+    state_dir: common.StateDir = None,
+    namespace: common.Namespace = None,
+    as_json: common.Json = False,
+) -> None:
+    """Move every copy off a host while training goes on, and keep new ones off it."""
+    with common.connect(address, state_dir, namespace) as client:
+        start = time.monotonic()
+        outcome = client.drain(node, undo=undo)
+        seconds = time.monotonic() - start
+    if short := outcome["short"]:
+        common.notify(f"these shards are short of copies: {', '.join(map(str, short))}")
+    name = printable(outcome["node"])
+    if as_json:
+        common.print_json(outcome | {"drained": not undo, "seconds": seconds})
+    else:
+        print(f"{name} may take copies again." if undo else f"Drained {name} in {seconds:.1f} s.")
 
 
 def _state_dir_of(address: str | None, state_dir: Path | None) -> Path:

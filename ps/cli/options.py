@@ -25,6 +25,18 @@ Durability = Annotated[
     str | None,
     typer.Option(help="checkpoint, log or fsync; by default the state folder's, or log."),
 ]
+Replicas = Annotated[
+    int | None,
+    typer.Option(help="Copies of each shard, from 1 to 3; by default the state folder's, or 1."),
+]
+MinReplicas = Annotated[
+    int | None,
+    typer.Option(help="Refuse writes with fewer copies; by default the state folder's, or 1."),
+]
+LostHosts = Annotated[
+    int | None,
+    typer.Option(help="Resume although this many hosts are gone for good with their folders."),
+]
 Restore = Annotated[str | None, typer.Option(help="Start from this checkpoint.")]
 Config = Annotated[
     Path | None,

@@ -13,6 +13,7 @@ import typer
 from ps import limits
 from ps.cli import common, options
 from ps.cluster import checks
+from ps.cluster.launch_config import LaunchConfig
 from ps.cluster.launcher import SupervisorProcess
 from ps.cluster.messages import (
     WorkerCommand,
@@ -54,20 +55,20 @@ def run(
     device: options.Device = None,
     durability: options.Durability = None,
     restore: options.Restore = None,
+    replicas: options.Replicas = None,
+    min_replicas: options.MinReplicas = None,
+    lost_hosts: options.LostHosts = None,
     config: options.Config = None,
     namespace: common.Namespace = None,
     as_json: common.Json = False,
 ) -> None:
     """Start a cluster, run workers against it, clean up, and exit with their code."""
-    launch_config = options.launch_config(locals())
+    flags = dict(locals())
+    launch_config = options.launch_config(flags)
     private = launch_config.ray_address is None
     if private and shutil.which(command[0]) is None:
         raise InvalidError(f"{command[0]} is not a program; try `shardwell run -- python SCRIPT`")
-    variables = _consistency_variables(mode, max_staleness) | {
-        "SHARDWELL_TOKEN": launch_config.settings.token
-    }
-    variables |= launch_config.settings.tls.environment() if launch_config.settings.tls else {}
-    variables |= dict(map(_variable, env or []))
+    variables = _consistency_variables(mode, max_staleness) | dict(map(_variable, env or []))
     variables[_NAMESPACE] = _workers_namespace(
         variables.get(_NAMESPACE, namespace), launch_config.settings.restore is not None
     )
@@ -80,14 +81,18 @@ def run(
         inherited=dict(os.environ) if private else None,
         variables=variables,
     )
-    signal.signal(signal.SIGTERM, common.exit_on_signal(128 + signal.SIGTERM))
-    supervisor = SupervisorProcess(
-        replace(
-            launch_config,
-            workers=worker_command.workers,
-            gpus_per_worker=worker_command.gpus_per_worker,
+
+    def with_workers(found: LaunchConfig) -> LaunchConfig:
+        return replace(
+            found, workers=worker_command.workers, gpus_per_worker=worker_command.gpus_per_worker
         )
-    )
+
+    def resolve_again(reason: str) -> LaunchConfig:
+        common.notify(reason)
+        return with_workers(options.launch_config(flags))
+
+    signal.signal(signal.SIGTERM, common.exit_on_signal(128 + signal.SIGTERM))
+    supervisor = SupervisorProcess(with_workers(launch_config), resolve_again)
     try:
         code, codes = _follow(supervisor, worker_command)
     finally:
@@ -135,7 +140,10 @@ def _follow(
     supervisor: SupervisorProcess, worker_command: WorkerCommand
 ) -> tuple[int, list[int | None]]:
     """Runs the workers and prints their output. Returns the overall exit code, and each one's."""
-    variables = worker_command.variables | {"SHARDWELL_ADDRESS": supervisor.address}
+    settings = supervisor.config.settings
+    variables = {"SHARDWELL_TOKEN": settings.token}
+    variables |= settings.tls.environment() if settings.tls else {}
+    variables |= worker_command.variables | {"SHARDWELL_ADDRESS": supervisor.address}
     supervisor.channel.send(replace(worker_command, variables=variables))
     codes: list[int | None] = [None] * worker_command.workers
     while True:

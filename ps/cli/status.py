@@ -43,6 +43,23 @@ _SHARDS: list[Column] = [
     ("log", "log_bytes", decimal),
     ("restarts", "restarts", _NUMBER),
 ]
+_REPLICATED: list[Column] = [("copies", "copies", _NUMBER), ("failovers", "failovers", _NUMBER)]
+_COPIES: list[Column] = [
+    ("shard", "index", str),
+    ("copy", "copy", str),
+    ("role", "role", str),
+    ("state", "state", str),
+    ("node", "node", str),
+    ("pid", "pid", str),
+    ("lag", "lag", _NUMBER),
+]
+_HOSTS: list[Column] = [
+    ("host", "address", str),
+    ("name", "name", str),
+    ("state", "state", str),
+    ("copies", "copies", _NUMBER),
+    ("primaries", "primaries", _NUMBER),
+]
 _TRAFFIC: list[Column] = [
     ("shard", "index", str),
     ("pulls/s", "pulls_per_second", _NUMBER),
@@ -74,7 +91,10 @@ def status(
     as_json: common.Json = False,
     check: Annotated[
         bool,
-        typer.Option("--check", help="Exit with 1 if a shard is down, or a server has an error."),
+        typer.Option(
+            "--check",
+            help="Exit with 1 if a shard is down or short of copies, or a server has an error.",
+        ),
     ] = False,
 ) -> None:
     """Show a cluster's shards, traffic and parameters, or those of a model server."""
@@ -108,7 +128,9 @@ def render(data: Data) -> RenderableType:
     namespaces = data.get("namespaces") or {DEFAULT: data}  # An older coordinator has only that.
     several = len(namespaces) > 1
     parts: list[RenderableType] = [*map(_text, _summary(data, several))]
-    parts += ["", _table(_SHARDS, shards), "", _table(_TRAFFIC, shards)]
+    parts += ["", _table(_SHARDS + _REPLICATED * _is_replicated(data), shards)]
+    parts += [*_copies_and_hosts(data), "", _table(_TRAFFIC, shards)]
+    parts += [_text(line, "yellow") for line in _replication_warnings(data)]
     parts += [_text(f"shard {s['index']}: {s['error']}", "red") for s in shards if s.get("error")]
     # An older coordinator does not say which numbers are partial.
     unknown = {"partial": bool(_not_serving(data))}
@@ -129,6 +151,48 @@ def render(data: Data) -> RenderableType:
         parts.append(_text(f"{_AT_LEAST} counts only the shards that answered", "yellow"))
     parts += [_text(line, "yellow") for line in _nonfinite(parameters, shards)]
     return Group(*parts)
+
+
+def _is_replicated(data: Data) -> bool:
+    return bool(data.get("replicas", 1) > 1)  # An older coordinator has none of these keys.
+
+
+def _copies_and_hosts(data: Data) -> Iterator[RenderableType]:
+    """Yields the tables of copies and of hosts, each only if it says more than that of shards."""
+    copies = [
+        copy | {"index": shard["index"]}
+        for shard in data["shards"]
+        for copy in shard.get("replicas", ())
+    ]
+    if _is_replicated(data) or len(copies) > len(data["shards"]):
+        yield from ("", _table(_COPIES, copies))
+    hosts = [
+        host | {"state": "drained" if host["drained"] else "up" if host["answers"] else "silent"}
+        for host in sorted(data.get("hosts", ()), key=lambda host: host["address"])
+    ]
+    if len(hosts) > 1:
+        yield from ("", _table(_HOSTS, hosts))
+
+
+def _short_of_copies(data: Data) -> Iterator[str]:
+    for shard in data["shards"]:
+        if _is_replicated(data) and shard["short"] and shard["state"] == "serving":
+            refuses = ", and refuses writes" * (shard["copies"] < data["min_replicas"])
+            count = f"{shard['copies']} of {data['replicas']}"
+            yield f"shard {shard['index']} has {count} copies{refuses}"
+
+
+def _replication_warnings(data: Data) -> Iterator[str]:
+    yield from (f"warning: {line}" for line in _short_of_copies(data))
+    for shard in data["shards"]:
+        for copy in shard.get("replicas", ()):
+            if copy["role"] == "backup" and copy.get("error"):
+                yield f"copy {copy['copy']} of shard {shard['index']}: {copy['error']}"
+    if sharing := [str(shard["index"]) for shard in data["shards"] if shard.get("shares_host")]:
+        which = f"shard{'s' * (len(sharing) > 1)} {', '.join(sharing)}"
+        yield f"warning: copies of {which} share a host, and would be lost with it together"
+    if (mirrors := data.get("mirrors")) and mirrors["current"] < mirrors["wanted"]:
+        yield f"warning: {mirrors['current']} of {mirrors['wanted']} disks have the latest catalog"
 
 
 def _render_server(data: Data) -> RenderableType:
@@ -169,11 +233,15 @@ def _not_serving(data: Data) -> list[str]:
     ]
 
 
+def _troubles(data: Data) -> list[str]:
+    return [*_not_serving(data), *_short_of_copies(data)]
+
+
 def _checked(updates: Iterable[Data]) -> Iterator[Data]:
     """Passes updates on, and raises once one that shows trouble has been printed."""
     for data in updates:
         yield data
-        if trouble := data.get("error") or ", ".join(_not_serving(data)):
+        if trouble := data.get("error") or ", ".join(_troubles(data)):
             raise UnavailableError(trouble)
 
 
@@ -193,6 +261,12 @@ def _summary(data: Data, several: bool) -> Iterator[str]:
     yield f"{data['address']}: {serving} of {len(data['shards'])} shards serving{scaling}"
     skew = "" if data["skew"] is None or _not_serving(data) else f", skew {data['skew']:.2f}"
     yield f"durability {data['durability']}{skew}, coordinator restarts {data['restarts']}"
+    if _is_replicated(data):
+        mirrors = data["mirrors"]
+        yield (
+            f"replicas {data['replicas']}, min_replicas {data['min_replicas']}, "
+            f"catalog on {mirrors['current']} of {mirrors['wanted']} disks"
+        )
     if not several:
         yield _last_checkpoint(data)
     if error := (data["checkpoint"] or {}).get("error"):

@@ -28,7 +28,7 @@ from ps.protocol.messages import Answer
 from ps.protocol.namespaces import DEFAULT
 from ps.protocol.scans import ScanBatch, ScanPlan
 from ps.protocol.spec import DEFAULT_COUNTERS, DEFAULT_INIT, SOURCES
-from ps.protocol.v1.ps_pb2 import Erase, Inspect, Request, Scale
+from ps.protocol.v1.ps_pb2 import DrainHost, Erase, Inspect, Request, Scale
 from ps.slices import GradientSlice, as_choice, as_flag, as_ids, as_integer
 
 Gradients: TypeAlias = Mapping[str, ArrayLike | GradientSlice | BagGradient]
@@ -341,11 +341,22 @@ class Client:
         return erased
 
     def scale(self, shards: int) -> None:
-        """Change the number of shards. Workers pause meanwhile, and notice nothing else."""
+        """Change the number of shards. Training goes on meanwhile, but for a short pause."""
         count = as_integer(shards, "shards", 1, limits.SHARDS)
         with may_still(f"The cluster may still be scaled to {count} shards; status() will tell"):
             self._ask(Request(scale=Scale(id=secrets.token_hex(8), shards=count)))
         self._directory.refresh(self._session.deadline())
+
+    def drain(self, node: str, *, undo: bool = False) -> dict[str, Any]:
+        """Move every copy of a shard off a node, while training goes on, and keep new ones away.
+
+        `node` is its address, host name or id. With `undo` it may take copies again. Returns its
+        address as "node", and as "short" the shards that no other node could give another copy.
+        """
+        if not isinstance(node, str) or not node.isprintable() or not 0 < len(node) < 256:
+            raise InvalidError(f"node must be a node's address, host name or id, not {node!r}")
+        with may_still(f"The cluster goes on draining {node}; status() will tell"):
+            return dict(self._ask(Request(drain=DrainHost(node=node, undo=bool(undo)))).json())
 
     def status(self) -> dict[str, Any]:
         """The cluster's condition and counters, as JSON data."""

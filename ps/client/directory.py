@@ -35,8 +35,15 @@ class Directory:
     It is safe for several threads, because `view` is immutable and is replaced whole.
     """
 
-    def __init__(self, coordinator: Peer, namespace: str = "") -> None:
+    def __init__(
+        self,
+        coordinator: Peer,
+        namespace: str = "",
+        reach: Callable[[list[str]], Peer] | None = None,
+    ) -> None:
+        """`reach` makes a peer of several addresses, for a cluster that names standbys."""
         self.coordinator, self.namespace = coordinator, namespace
+        self._reach, self._addresses = reach, {coordinator.address}
         self.view = View("", Layout(0, 0, ()), (), _Entries(), namespace)
         # The `Entry.created` of each name that this client has declared or used.
         self.declared: dict[str, int] = {}
@@ -147,6 +154,11 @@ class Directory:
         self.ready, self.any_path = reply.view.ready, reply.view.any_path
         self.unlogged, self.read_only = reply.view.unlogged, reply.view.read_only
         self.serving = reply.view.serving
+        if self._reach and not self._addresses.issuperset(reply.view.standbys):
+            addresses = [*dict.fromkeys([self.coordinator.address, *reply.view.standbys])]
+            old, self.coordinator = self.coordinator, self._reach(addresses)
+            self._addresses = {*addresses}
+            old.close()
         mine = self.view  # Another thread may have got further meanwhile.
         later = (view.layout.version, len(view.entries)) >= (mine.layout.version, len(mine.entries))
         if self.serving:  # The versions of several model servers have no order.
@@ -180,4 +192,4 @@ def _merged(old: View, news: ps_pb2.View) -> View:
         ShardInfo(Endpoint(s.address, s.tcp, s.local), s.epoch, s.failure, s.message)
         for s in news.shards
     )
-    return View(news.cluster, layout, shards, entries, old.namespace)
+    return View(news.cluster, layout, shards, entries, old.namespace, news.replicated)

@@ -12,7 +12,7 @@ from ps.client.pull_request import PullRequest
 from ps.client.push_request import DeleteRequest, PushRequest
 from ps.client.receipts import Receipts
 from ps.client.routing import Purpose, Router, RoutingPlan
-from ps.errors import Error, InvalidError, LimitError, NonFiniteWarning
+from ps.errors import Error, FewReplicasWarning, InvalidError, LimitError, NonFiniteWarning
 from ps.protocol.caller import Caller, MapChanged, Outcome
 from ps.protocol.clock import Clock
 from ps.protocol.deadline import Deadline
@@ -49,6 +49,7 @@ class PushSender:
         self._number = self._round = 0  # Those of the latest push and the latest round.
         self._unfinished: PendingPush | None = None
         self._diverged: set[str] = set()  # The names that this client has warned of.
+        self._warned_of_copies = False
         self._must_wait = False  # A push is applied, and slower workers have yet to catch up.
         self.receipts = Receipts(client, caller, directory, clock)
         # For each shard: until when its last report is believed, and the bytes that it had to
@@ -141,9 +142,17 @@ class PushSender:
             self._must_wait = not membership.synchronous
         self.receipts.ask_coordinator(deadline)
         self.receipts.warn()
-        for reply, _ in answers.values():
+        for shard, (reply, _) in answers.items():
             if reply.diverged:
                 self._warn_of(reply.diverged)
+            if reply.short_of_copies and not self._warned_of_copies:
+                self._warned_of_copies = True
+                warnings.warn(
+                    f"shard {shard} has had fewer copies than `replicas` for some time, so another "
+                    "failure could lose its rows; status() shows why",
+                    FewReplicasWarning,
+                    stacklevel=2,
+                )
         return answers if pull else {}
 
     def _warn_of(self, diverged: Iterable[str]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -63,7 +64,9 @@ class Session:
             if several
             else Peer(transport, Endpoint(address), "the coordinator")
         )
-        self.directory = Directory(coordinator, options.namespace)
+        self.directory = Directory(
+            coordinator, options.namespace, partial(Failover, transport, clock=clock)
+        )
         self._caller = Caller(transport, self.directory, FAILOVER_PATIENCE if several else None)
         self._caller.on_unreachable = self.directory.note_unreachable
         self.changes = ChangeReader(self._caller, self.directory)

@@ -1,80 +1,44 @@
-"""The coordinator and a shard as Ray actors. Ray restarts one by calling its `__init__` again."""
+"""The coordinator, a copy of a shard and a keeper as Ray actors.
+
+Ray restarts one by calling its `__init__` again.
+"""
 
 import logging
 import logging.handlers
 import os
-import queue
 import shutil
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import ray
+from ray.exceptions import RayError
 
-from ps.cluster import runtime, saved_options
+from ps.cluster import detached, presence, runtime, saved_options
 from ps.cluster.launch_config import LaunchConfig
+from ps.cluster.provisioning import DriverProvisioner, Outcome, ProvisionRequest
+from ps.coordinator.provisioner import Host
 from ps.errors import Error, LaunchError
+from ps.protocol.copies import CopyId
+from ps.protocol.transport import Endpoint
 
 if TYPE_CHECKING:
     from ps.node.coordinator import CoordinatorNode
+    from ps.node.keeper import KeeperNode
 
 log = logging.getLogger(__name__)
 
-COORDINATOR = "coordinator"  # This is the actor's name, in a namespace private to its driver.
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
-_ANSWER_SECONDS = 120.0
 
 
-class ProvisionRequest(NamedTuple):
-    """The coordinator's request that the driver start or stop a shard."""
-
-    action: Literal["start", "stop"]
-    shard: int
-
-
-class DriverProvisioner:
-    """Passes the coordinator's requests to start and stop shards on to the driver.
-
-    A Ray actor ends with the process that created it, so shards that the coordinator created itself
-    would not survive its restart. The driver polls `exchange` for the requests.
-    """
-
-    def __init__(self) -> None:
-        self._requests: queue.SimpleQueue[tuple[ProvisionRequest, Future[Error | None]]] = (
-            queue.SimpleQueue()
-        )
-        self._pending: Future[Error | None] | None = None
-
-    def start(self, index: int, coordinator_address: str) -> None:
-        self._ask(ProvisionRequest("start", index))
-
-    def stop(self, index: int) -> None:
-        self._ask(ProvisionRequest("stop", index))
-
-    def exchange(self, outcome: Error | None) -> ProvisionRequest | None:
-        """Takes the outcome of the last request, and returns the next, or None after 30 s."""
-        if self._pending is not None:
-            self._pending.set_result(outcome)
-            self._pending = None
-        try:
-            request, self._pending = self._requests.get(timeout=30)
-        except queue.Empty:
-            return None
-        return request
-
-    def _ask(self, request: ProvisionRequest) -> None:
-        answer: Future[Error | None] = Future()
-        self._requests.put((request, answer))
-        try:
-            error = answer.result(_ANSWER_SECONDS)
-        except TimeoutError:
-            raise LaunchError(
-                f"Ray did not {request.action} shard {request.shard} in time"
-            ) from None
-        if error is not None:
-            raise error
+def lasting_options(config: LaunchConfig, name: str) -> dict[str, Any]:
+    """Returns Ray's options for a copy or a keeper, which may have to outlive the driver."""
+    return {"max_restarts": -1} | (
+        {"name": name, "lifetime": "detached"} if config.detached else {}
+    )
 
 
 class Coordinator:
@@ -84,16 +48,22 @@ class Coordinator:
     them, because Ray would wrap a raised one in its own.
     """
 
-    def __init__(self, config: LaunchConfig) -> None:
+    def __init__(self, config: LaunchConfig, hosts: Sequence[Host] | None) -> None:
+        """`hosts` is given if they never change. Otherwise the node waits for `set_hosts`."""
         self._config = config
         self._provisioner = DriverProvisioner()
+        if hosts is not None:
+            self.set_hosts(hosts)
         self._node: CoordinatorNode | None = None
         self._first_attempt: Future[str | Error] = Future()
         # The node opens in a thread, because Ray does not restart an actor whose `__init__` has
         # raised.
         threading.Thread(target=self._open, daemon=True).start()
 
-    def exchange(self, outcome: Error | None) -> ProvisionRequest | None:
+    def set_hosts(self, hosts: Sequence[Host]) -> None:
+        self._provisioner.set_hosts(hosts)
+
+    def exchange(self, outcome: Outcome) -> ProvisionRequest | None:
         return self._provisioner.exchange(outcome)
 
     def address(self) -> str | Error:
@@ -118,6 +88,8 @@ class Coordinator:
         assert self._config.options_to_save is not None
         try:
             saved_options.store(self._config.settings.state_dir, self._config.options_to_save)
+            if self._node is not None:
+                self._node.mirror_options()
         except Error as error:
             return error
         return None
@@ -141,7 +113,8 @@ class Coordinator:
                 host = _set_up_process(self._config, "coordinator")
                 from ps.node.coordinator import CoordinatorNode
 
-                settings, shards = self._config.settings, self._config.shards
+                self._provisioner.knows_hosts.wait()
+                settings, shards = self._config.settings, self._config.requested_shards
                 self._node = CoordinatorNode(settings, shards, self._provisioner, host=host)
                 outcome: str | Error = self._node.address
             except Exception as error:
@@ -154,35 +127,33 @@ class Coordinator:
 
 
 class Shard:
-    """The actor that runs a `ShardNode`.
+    """The actor that runs a `ShardNode`, which is one copy of a shard.
 
     It asks the coordinator's actor for the address instead of being given it, so that the two can
     start, and load their code, at the same time.
     """
 
     def __init__(
-        self, config: LaunchConfig, index: int, neighbours: int, place: int, awaited: bool
+        self, config: LaunchConfig, copy: CopyId, neighbours: int, place: int, awaited: bool
     ) -> None:
-        """Starts shard `index`, which is number `place` among `neighbours` on its machine.
+        """Starts the copy, which is number `place` among `neighbours` on its machine.
 
         `awaited` says that a launch is waiting for this shard and will report an exception.
         Otherwise a failure is logged, and the process exits so that Ray tries again.
         """
         self._config = config
         try:
-            host = _set_up_process(config, f"shard-{index}")
+            suffix = f".{copy.number}" if copy.number else ""
+            host = _set_up_process(config, f"shard-{copy.shard}{suffix}")
             from ps.node.shard import ShardNode
 
-            coordinator: Any = ray.get_actor(COORDINATOR)
-            address = ray.get(coordinator.address.options(max_task_retries=-1).remote())
-            if isinstance(address, Error):
-                raise address
             self._node = ShardNode(
                 config.settings,
-                index,
-                address,
+                copy.shard,
+                _coordinator_address(),
+                copy=copy.number,
                 host=host,
-                device=config.device(index),
+                device=config.device(copy.shard),
                 neighbours=neighbours,
                 place=place,
                 on_replaced=_restart,
@@ -190,7 +161,7 @@ class Shard:
         except Exception:
             if awaited and not ray.get_runtime_context().was_current_actor_reconstructed:
                 raise
-            log.exception("shard %d cannot start", index)
+            log.exception("%s cannot start", copy)
             time.sleep(1)
             _restart()
 
@@ -198,10 +169,58 @@ class Shard:
         """Does nothing. Ray answers a call of it only once `__init__` has returned."""
 
     def close(self, cluster_ends: bool) -> None:
-        """Stops the shard. Unless the cluster ends, its rows have moved to other shards."""
-        self._node.close(save=cluster_ends and not self._config.temporary)
+        """Stops the copy. Unless the cluster ends, it has been retired, and its folder goes."""
+        self._node.close(save=cluster_ends and not self._config.temporary, remove=not cluster_ends)
         if cluster_ends:
             _remove_temporary_state(self._config)
+
+
+class Keeper:
+    """The actor that runs a `KeeperNode`. If it is detached, it also ends an orphaned run."""
+
+    def __init__(self, config: LaunchConfig) -> None:
+        self._config = config
+        self._node: KeeperNode | None = None
+        self._closed = False
+        if config.detached:
+            watch = (presence.run_name(config), 2 * config.head_seconds)
+            threading.Thread(target=detached.end_when_orphaned, args=watch, daemon=True).start()
+
+    def endpoint(self) -> Endpoint | Error:
+        """Returns where the node listens. Until it has opened, each call tries that again."""
+        if self._closed:
+            return LaunchError("the keeper has stopped")
+        if self._node is None:
+            from ps.node.keeper import KeeperNode
+
+            host = _set_up_process(self._config, "keeper")
+            try:
+                self._node = KeeperNode(self._config.settings, host=host)
+            except Error as error:
+                return type(error)(f"on {host}, {error}")
+        return self._node.endpoint
+
+    def close(self) -> None:
+        self._closed = True
+        if self._node is not None:
+            self._node.close()
+        _remove_temporary_state(self._config)
+
+
+def _coordinator_address() -> str:
+    """Waits for a coordinator. There is none between the death of a driver and the next one."""
+    while True:
+        try:
+            coordinator: Any = ray.get_actor(detached.COORDINATOR)
+            address: str | Error = ray.get(
+                coordinator.address.options(max_task_retries=-1).remote()
+            )
+        except (ValueError, RayError):
+            time.sleep(0.5)
+            continue
+        if isinstance(address, Error):
+            raise address
+        return address
 
 
 def _restart() -> None:

@@ -5,14 +5,24 @@ import logging
 import threading
 import time
 
-from ps.cluster import nodes, runtime
+from ps.cluster import detached, nodes, presence, runtime
 from ps.cluster.actor_pool import ActorPool
 from ps.cluster.actors import LOG_FORMAT
 from ps.cluster.channel import Channel
 from ps.cluster.launch_config import LaunchConfig
-from ps.cluster.messages import ClusterReady, Proceed, RayConnected, WorkerCommand, WorkersFinished
+from ps.cluster.messages import (
+    ClusterClosed,
+    ClusterReady,
+    FolderSeeded,
+    Proceed,
+    RayConnected,
+    WorkerCommand,
+    WorkersFinished,
+)
 from ps.cluster.runner_pool import RunnerPool
 from ps.errors import Error, LaunchError
+
+_TAKE_OVER_SECONDS = 120.0
 
 
 def drive(config: LaunchConfig, supervisor: Channel, launcher: Channel | None) -> None:
@@ -26,7 +36,48 @@ def drive(config: LaunchConfig, supervisor: Channel, launcher: Channel | None) -
     supervisor.send(RayConnected())
     if supervisor.receive(Proceed) is None:
         return
-    nodes.wait_for(config.nodes, deadline)
+    if config.ray_address is not None:
+        nodes.wait_for(1 if config.adopts else config.nodes, deadline)
+        if not config.temporary and (source := _prepare_folder(config, deadline)):
+            supervisor.send(FolderSeeded(source))
+            return
+    if config.adopts:
+        _take_over(config, supervisor)
+    else:
+        _launch(config, supervisor, launcher, deadline)
+    supervisor.send(ClusterClosed())
+
+
+def sweep(config: LaunchConfig, supervisor: Channel) -> None:
+    """Ends the detached actors that an earlier driver of this cluster has left."""
+    runtime.connect(config)
+    supervisor.send(RayConnected())
+    detached.end_run(presence.run_name(config))
+
+
+def _prepare_folder(config: LaunchConfig, deadline: float) -> str | None:
+    """Clears the folder of dead runs. If it then gets another node's cluster, returns that node."""
+    detached.end_dead_runs(config.settings.state_dir, presence.run_name(config), deadline)
+    if config.resumes or config.adopts or len(nodes.alive()) == 1:
+        return None
+    from ps.cluster.seeding import seed
+
+    return seed(config, deadline)
+
+
+def _take_over(config: LaunchConfig, supervisor: Channel) -> None:
+    """Adopts the actors that go on serving. A failure leaves them to the next driver."""
+    actor_pool = ActorPool(config, [])
+    metrics_address = _start_exporter(config, actor_pool)
+    address = actor_pool.wait_for_address(time.monotonic() + _TAKE_OVER_SECONDS)
+    supervisor.send(ClusterReady(address, metrics_address))
+    supervisor.wait_closed()
+    actor_pool.close()
+
+
+def _launch(
+    config: LaunchConfig, supervisor: Channel, launcher: Channel | None, deadline: float
+) -> None:
     runners = None if launcher is None else RunnerPool(config, launcher)
     workers = []
     # The workers reserve first, because no whole GPU may be left once the shards have spread out.

@@ -51,12 +51,34 @@ class LaunchConfig:
     scratch: str  # A private Ray keeps its files here. The supervisor creates and removes it.
     temporary: bool  # If this is set, the supervisor creates and removes `state_dir` too.
     resumes: bool = False  # This says that `state_dir` already holds a cluster.
+    shards_inherited: bool = False  # This says that `shards` is only what `state_dir` last had.
+    # The folder's shards are all in copy 0 or new, so the driver can guess which copies to start.
+    has_first_copies: bool = True
+    adopts: bool = False  # This is set for a driver that takes over from one that has died.
+    # A cluster with detached actors waits this long for Ray's head. They end after twice as long.
+    head_seconds: float = 300.0
     # This is what `ps.cluster.saved_options` is to write into `state_dir`.
     options_to_save: dict[str, Any] | None = None
     # These describe the workers of `shardwell run`, whose GPUs are reserved before the shards are
     # placed.
     workers: int = 0
     gpus_per_worker: int = 0
+
+    @property
+    def detached(self) -> bool:
+        """Says whether the copies outlive the driver. The workers of `shardwell run` would not."""
+        return self.ray_address is not None and self.settings.replicas > 1 and not self.workers
+
+    @property
+    def starts_shards_early(self) -> bool:
+        """Says whether the driver starts the shards without waiting for the coordinator to ask."""
+        settings = self.settings
+        return settings.replicas == 1 and not settings.keepers and self.has_first_copies
+
+    @property
+    def requested_shards(self) -> int | None:
+        """The number for the coordinator. With None it goes by its state, which may be newer."""
+        return None if self.shards_inherited or self.adopts else self.shards
 
     def device(self, index: int) -> str:
         return self.devices[index % len(self.devices)]
@@ -124,12 +146,20 @@ def _settings(options: Mapping[str, Any], *, local: bool) -> Settings:
         raise InvalidError("checkpoint_every needs a checkpoint_dir or a state_dir to save into")
     root = _optional(options, "checkpoint_root", checks.location)
     token = _token(options["token"])
+    replicas = checks.whole("replicas", options["replicas"], 1, limits.REPLICAS)
+    min_replicas = checks.whole("min_replicas", options["min_replicas"], 1, limits.REPLICAS)
+    if min_replicas > replicas:
+        raise InvalidError(f"min_replicas={min_replicas} must not exceed replicas={replicas}")
     return Settings(
         state_dir=state_dir,
         token=token,
         read_token=_read_token(options["read_token"], token),
         run=run,
         durability=as_choice(options["durability"], "durability", DURABILITIES),
+        replicas=replicas,
+        min_replicas=min_replicas,
+        lost_hosts=checks.whole("lost_hosts", options["lost_hosts"], 0),
+        keepers=replicas > 1 and options["ray_address"] is not None,
         restore=_optional(options, "restore", checks.location),
         port=checks.whole("port", options["port"], 0, 65535),
         tls=_tls(options["tls"]),

@@ -18,7 +18,7 @@ from ps import limits
 from ps.cluster import checks, saved_options
 from ps.cluster.channel import Channel, M
 from ps.cluster.launch_config import LaunchConfig, make_config
-from ps.cluster.messages import ClusterReady, Detach, Detached, StartCluster
+from ps.cluster.messages import ClusterReady, Detach, Detached, FolderSeeded, StartCluster
 from ps.errors import InvalidError, LaunchError
 from ps.protocol.namespaces import DEFAULT
 from ps.settings import Settings
@@ -40,10 +40,33 @@ class SupervisorProcess:
     """
 
     def __init__(
-        self, config: LaunchConfig, *, writes_up_files: bool = False, detached: bool = False
+        self,
+        config: LaunchConfig,
+        resolve_again: Callable[[str], LaunchConfig],
+        *,
+        writes_up_files: bool = False,
+        detached: bool = False,
     ) -> None:
-        self.config = config
+        """Starts the cluster, which may end up with another `config` than this one.
+
+        If its state folder turns out to be empty only on this host, `resolve_again` gets a message
+        that says so, and returns the configuration for the folder as it is now.
+        """
         self._owner_pid = os.getpid()
+        ready = self._start(config, writes_up_files, detached)
+        if isinstance(ready, FolderSeeded):
+            state_dir = config.settings.state_dir
+            config = resolve_again(f"{state_dir} resumes the cluster that {ready.source} holds")
+            ready = self._start(config, writes_up_files, detached)
+        if isinstance(ready, FolderSeeded):
+            raise LaunchError(f"cannot resume the cluster that {ready.source} holds; launch there")
+        self.address = ready.address
+        self.metrics_address = ready.metrics_address
+
+    def _start(
+        self, config: LaunchConfig, writes_up_files: bool, detached: bool
+    ) -> ClusterReady | FolderSeeded:
+        self.config = config
         self._stopped = False
         ours, theirs = socket.socketpair()
         with theirs:
@@ -61,16 +84,18 @@ class SupervisorProcess:
         self.address = ""
         try:
             self.channel.send(StartCluster(config, self._owner_pid, writes_up_files))
-            ready = self.receive(ClusterReady)
+            ready = self.receive(ClusterReady, FolderSeeded)
+            assert isinstance(ready, ClusterReady | FolderSeeded)
+            if isinstance(ready, FolderSeeded):
+                self.stop()
             # It detaches only now, so that an interrupted command leaves nothing half started.
-            if detached:
+            elif detached:
                 self.channel.send(Detach())
                 self.receive(Detached)
         except BaseException:
             self.stop()
             raise
-        self.address = ready.address
-        self.metrics_address = ready.metrics_address
+        return ready
 
     def receive(self, *expected: type[M]) -> M:
         """Returns the next message, and raises `LaunchError` if the supervisor has gone."""
@@ -183,12 +208,15 @@ def launch(
     cpus_per_shard: float = _default(0.0),
     gpus_per_shard: float | None = _default(None),
     timeout: float = 600.0,
+    replicas: int = _default(Settings.replicas),
+    min_replicas: int = _default(Settings.min_replicas),
+    lost_hosts: int = Settings.lost_hosts,
 ) -> Cluster:
     """Starts a coordinator and `shards` shards, and returns once all of them are serving.
 
     A used `state_dir` keeps the options of its last launch, and a log message names them. An
     argument that is given wins, even with its default value. `ray_address`, `nodes`, `host`,
-    `restore`, `timeout` and the tokens hold for one launch only.
+    `restore`, `timeout`, `lost_hosts` and the tokens hold for one launch only.
 
     Args:
         shards: The number of shards, which may exceed that of the cores. By default it is as many
@@ -196,8 +224,8 @@ def launch(
         ray_address: The HOST:PORT of a Ray head, or "auto"; this machine must be one of its
             nodes. None starts a private Ray on loopback.
         device: "cpu", "cuda" or "numpy" (the slow reference), or a list with one for each shard.
-        state_dir: Where logs and snapshots go. A launch on a used folder resumes. Several nodes
-            must share it for a shard to move between them. None uses a temporary folder.
+        state_dir: Where logs and snapshots go. A launch on a used folder resumes. Without replicas,
+            several nodes must share it to survive the loss of one. None uses a temporary folder.
         durability: What an acknowledged push survives. "log": the death of a process. "fsync":
             the loss of a node. "checkpoint": neither, until the next snapshot.
         restore: The path or URL of a checkpoint to start from. It fills the default namespace.
@@ -223,6 +251,11 @@ def launch(
         gpus_per_shard: The share of one GPU to reserve for each "cuda" shard. By default the
             largest share with which all fit.
         timeout: Seconds to wait for Ray, for its nodes and for the shards to load their state.
+        replicas: How many copies each shard has in all, from 1 to 3. They go to different nodes
+            where there are enough, and a backup takes over when its primary is lost.
+        min_replicas: A shard with fewer level copies than this refuses writes.
+        lost_hosts: How many hosts are gone for good with their state folders. A launch needs this
+            only if it finds too few mirrors of the catalog, and its error then says so.
 
     Raises:
         InvalidError: An option is wrong; nothing was started.
@@ -230,7 +263,12 @@ def launch(
         LaunchError: Ray cannot be reached, or has no room for the shards.
     """
     given = {name: value for name, value in locals().items() if not isinstance(value, _Default)}
-    return Cluster(SupervisorProcess(resolve_config(given)))
+
+    def resolve_again(reason: str) -> LaunchConfig:
+        log.warning(reason)
+        return resolve_config(given)
+
+    return Cluster(SupervisorProcess(resolve_config(given), resolve_again))
 
 
 DEFAULTS = {
@@ -273,9 +311,13 @@ def resolve_config(
     if found.warning:
         notify(found.warning)
     config = make_config(defaults | found.options | given)
+    keepers = config.settings.keepers or (found.mirrored and config.ray_address is not None)
     return replace(
         config,
+        settings=replace(config.settings, keepers=keepers),
         resumes=found.used,
+        shards_inherited="shards" in found.options,
+        has_first_copies=found.has_first_copies,
         options_to_save=saved_options.to_save(config, found.options | given),
     )
 

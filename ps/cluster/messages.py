@@ -6,7 +6,10 @@ A launch goes like this:
     driver -> supervisor      RayConnected, which the supervisor answers with Proceed
     driver -> supervisor      ClusterReady, which the supervisor passes on to the launcher
 
-`shardwell up` may then send `Detach`, and gets `Detached`. `shardwell run` sends the driver a
+The driver may send `FolderSeeded` in place of `ClusterReady`, and the launcher then begins again.
+Its last message, once it has been told to stop, is `ClusterClosed`.
+
+`shardwell up` may send `Detach`, and gets `Detached`. `shardwell run` sends the driver a
 `WorkerCommand`, and gets any number of `WorkerEvents` and then `WorkersFinished`. A `Failure` may
 come in place of any answer. Nothing here is stored, and both ends run the same installation.
 """
@@ -41,6 +44,18 @@ class ClusterReady:
 
     address: str
     metrics_address: str | None
+
+
+@dataclass(frozen=True)
+class FolderSeeded:
+    """Says that nothing was started, because the state folder has just got a cluster's files."""
+
+    source: str  # This is the address of the node that had them.
+
+
+@dataclass(frozen=True)
+class ClusterClosed:
+    """Says that the driver has ended all of the cluster's actors."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +130,8 @@ Message = (
     | RayConnected
     | Proceed
     | ClusterReady
+    | FolderSeeded
+    | ClusterClosed
     | Detach
     | Detached
     | WorkerCommand

@@ -14,6 +14,24 @@ _CLUSTER = {
     "restarts": ("coordinator_restarts", "counter", "Restarts of the coordinator."),
     "skew": ("skew_ratio", "gauge", "Rows of the fullest shard over the mean."),
     "failed": ("checkpoint_failed", "gauge", "1 if the last periodic checkpoint failed."),
+    "replicas": ("replicas", "gauge", "Copies that each shard should have."),
+    "min_replicas": ("min_replicas", "gauge", "With fewer copies, a shard refuses writes."),
+}
+_MIRRORS = {
+    "wanted": ("mirrors_wanted", "gauge", "Disks that should hold the catalog."),
+    "current": ("mirrors_current", "gauge", "Disks that hold the latest catalog."),
+}
+_HOST = {
+    "answers": ("host_up", "gauge", "1 while the host answers."),
+    "drained": ("host_drained", "gauge", "1 if the host is to hold no copy."),
+    "copies": ("host_copies", "gauge", "Copies of shards on the host."),
+    "primaries": ("host_primaries", "gauge", "Primaries on the host."),
+}
+_COPY = {
+    "up": ("copy_up", "gauge", "1 while the copy has every acknowledged write."),
+    "primary": ("copy_primary", "gauge", "1 for a primary, and 0 for a backup."),
+    "lag": ("copy_lag_records", "gauge", "Records of the log that the copy is behind."),
+    "cpu_seconds": ("copy_cpu_seconds", "counter", "CPU time of the copy's process."),
 }
 _CHECKPOINT = {
     "age_seconds": ("checkpoint_age_seconds", "gauge", "Time since the last checkpoint."),
@@ -34,6 +52,10 @@ _PARAMETER = {
 _SHARD = {
     "up": ("shard_up", "gauge", "1 while the shard serves."),
     "restarts": ("shard_restarts", "counter", "Restarts of the shard."),
+    "failovers": ("shard_failovers", "counter", "Times that a backup has taken over."),
+    "copies": ("shard_copies", "gauge", "Copies that have every acknowledged write."),
+    "short": ("shard_short", "gauge", "1 while the shard has fewer copies than it should."),
+    "shares_host": ("shard_shares_host", "gauge", "1 if two of its copies are on one host."),
     "rows": ("shard_rows", "gauge", "Stored rows."),
     "nonfinite_rows": ("shard_nonfinite_rows", "gauge", "Rows whose weights have NaN or infinity."),
     "buckets": ("shard_buckets", "gauge", "Buckets that the shard owns."),
@@ -104,3 +126,20 @@ def _metrics(status: Data | None) -> Iterator[Metric]:
     yield from families(_SHARD, shards)
     for key, text in _LATENCIES.items():
         yield summary(f"shard_{key}", key, text, shards)
+    yield from _replication(status)
+
+
+def _replication(status: Data) -> Iterator[Metric]:
+    yield from families(_MIRRORS, [({}, status["mirrors"])])
+    # The id tells apart two nodes of one address, as there are just after a host has rejoined.
+    hosts = [({"host": host["address"], "id": host["id"][:8]}, host) for host in status["hosts"]]
+    yield from families(_HOST, hosts)
+    copies = [
+        (
+            {"shard": str(shard["index"]), "copy": str(copy["copy"])},
+            copy | {"up": copy["state"] == "serving", "primary": copy["role"] == "primary"},
+        )
+        for shard in status["shards"]
+        for copy in shard.get("replicas", ())
+    ]
+    yield from families(_COPY, copies)

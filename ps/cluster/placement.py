@@ -24,6 +24,8 @@ class Node:
     head: bool
     total: Resources
     free: Resources
+    name: str = ""  # This is the host's name.
+    port: int = 0  # Its raylet listens here.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import site
 import socket
 from pathlib import Path
 
-from ps.cluster import discovery
+from ps.cluster import discovery, presence
 from ps.cluster.launch_config import LaunchConfig
 from ps.errors import AuthError, LaunchError
 from ps.transport.addresses import split_address
@@ -78,7 +78,7 @@ def connect(config: LaunchConfig) -> None:
     if config.ray_address is None:
         _start(config)
     else:
-        _join(config.ray_address)
+        _join(config.ray_address, presence.run_name(config) if config.detached else None)
 
 
 def _start(config: LaunchConfig) -> None:
@@ -99,17 +99,17 @@ def _start(config: LaunchConfig) -> None:
     restore_home()
 
 
-def _join(address: str) -> None:
+def _join(address: str, namespace: str | None) -> None:
     import ray
 
-    _probe(address)
+    probe(address)
     if not discovery.local_heads():
         raise LaunchError(
             f"no Ray node runs on this machine, so it cannot join the Ray at {address}: "
             "launch from one of its nodes, best the head"
         )
     try:
-        ray.init(address=address, log_to_driver=False)
+        ray.init(address=address, namespace=namespace, log_to_driver=False)
     except ray.exceptions.AuthenticationError:
         raise AuthError(
             f"the Ray at {address} needs its own token: put it in ~/.ray/auth_token, "
@@ -119,7 +119,7 @@ def _join(address: str) -> None:
         raise LaunchError(f"cannot join the Ray at {address}: {error.__cause__ or error}") from None
 
 
-def _probe(address: str) -> None:
+def probe(address: str) -> None:
     """Fails quickly if nothing listens there. Ray itself would keep trying for minutes."""
     try:
         socket.create_connection(split_address(address), timeout=5).close()

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from ps.errors import InvalidError, StorageError
 from ps.storage.fs import paths
@@ -39,6 +39,8 @@ SAVED_NAMES = (
     "worker_timeout",
     "cpus_per_shard",
     "gpus_per_shard",
+    "replicas",
+    "min_replicas",
 )
 # These name machines, so they are not saved: a folder must open on any machine. The next launch
 # warns that it lacks them.
@@ -56,6 +58,13 @@ class InheritedOptions:
     used: bool = False  # This says that the folder already holds a cluster.
     options: dict[str, Any] = field(default_factory=dict)
     warning: str | None = None
+    mirrored: bool = False  # This says that other hosts' folders hold the catalog too.
+    has_first_copies: bool = True  # This says that no shard has any copy but number 0.
+
+
+def is_used(state: "ClusterState | None") -> "TypeGuard[ClusterState]":
+    """Says whether a folder with this state holds a cluster, and not a first launch that failed."""
+    return state is not None and bool(state.restored or state.shards_with_state)
 
 
 def inherit(state_dir: str, given: Mapping[str, Any]) -> InheritedOptions:
@@ -70,7 +79,7 @@ def inherit(state_dir: str, given: Mapping[str, Any]) -> InheritedOptions:
     from ps.coordinator.state_file import read_state
 
     state = read_state(open_folder(state_dir))
-    if state is None or not (state.restored or state.shards_with_state):
+    if not is_used(state):
         # A first launch that failed may have failed because of its options.
         return InheritedOptions()
     shards = state.move.target.shards if state.move else state.layout.shards
@@ -92,7 +101,8 @@ def inherit(state_dir: str, given: Mapping[str, Any]) -> InheritedOptions:
     if isinstance(devices := options.get("device"), list):
         count = given.get("shards", shards)  # The list repeats, as it does in scaling.
         options["device"] = [devices[index % len(devices)] for index in range(count)]
-    return InheritedOptions(True, options, warning or None)
+    first = all(copy.number == 0 for record in state.shard_records for copy in record.copies)
+    return InheritedOptions(True, options, warning or None, bool(state.mirrors.disks), first)
 
 
 def to_save(config: "LaunchConfig", chosen: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 import hashlib
 from dataclasses import replace
 
+from ps.coordinator.mirrors import Mirrors
 from ps.coordinator.placement import Placer
-from ps.coordinator.state import ClusterState, RestoredCheckpoint
-from ps.coordinator.state_file import FILE, read_state
+from ps.coordinator.state import ClusterState, MirrorSet, RestoredCheckpoint
+from ps.coordinator.state_file import FILE
+from ps.coordinator.takeover import latest_state
 from ps.errors import ConflictError, Error, StorageError
 from ps.layout import Layout
 from ps.protocol.catalog import Entry
@@ -15,11 +17,23 @@ from ps.storage.fs.folder import Folder, Opener
 from ps.storage.fs.paths import absolute
 
 
-def starting_state(settings: Settings, shards: int, folder: Folder, opener: Opener) -> ClusterState:
-    """Resumes the cluster in `folder`, or begins a new one if no shard has served from there."""
-    state = read_state(folder)
+def starting_state(
+    settings: Settings,
+    shards: int | None,
+    folder: Folder,
+    opener: Opener,
+    mirrors: Mirrors | None = None,
+) -> ClusterState:
+    """Resumes the cluster in `folder`, or begins a new one if no shard has served from there.
+
+    With None for `shards`, it is to have as many as it has.
+    """
+    state, stamp = latest_state(settings, folder, mirrors)
     if state and state.run == settings.run:
         return replace(state, restarts=state.restarts + 1)
+    last = state.mirrors if state and state.shards_with_state else MirrorSet()
+    if shards is None:
+        shards = (state.move.target if state.move else state.layout).shards if state else 1
     if state is None or not state.shards_with_state:
         if state is None and any(name.startswith("shard-") for name in folder.names()):
             raise StorageError(
@@ -47,9 +61,16 @@ def starting_state(settings: Settings, shards: int, folder: Folder, opener: Open
             "overwrite; leave out restore to resume it, and call client.restore(path) to roll it "
             "back, or choose an empty state_dir"
         )
-    records = tuple(replace(record, endpoint=None, starts=0) for record in state.shard_records)
     return replace(
-        state, run=settings.run, port=0, restarts=0, shard_records=records, requested_shards=shards
+        state,
+        run=settings.run,
+        port=state.port if mirrors else 0,
+        restarts=0,
+        shard_records=tuple(record.relaunched(bool(mirrors)) for record in state.shard_records),
+        requested_shards=shards,
+        mirrors=mirrors.reachable(last, state.cluster) if mirrors else MirrorSet(),
+        stamp=stamp,
+        drained=(),
     )
 
 

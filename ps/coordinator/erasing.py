@@ -1,19 +1,25 @@
 """Rewrites the state folder, so that no file in it holds a row that the cluster no longer has."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypedDict
 
 from ps.coordinator.checkpoints import PERIODIC, Checkpointer
+from ps.coordinator.copy_calls import ask_copies
 from ps.coordinator.shard_caller import ShardCaller
 from ps.coordinator.state_file import StateFile
-from ps.errors import Error
+from ps.errors import Error, UnavailableError
 from ps.protocol.control import EraseFiles
+from ps.protocol.copies import CopyId
+from ps.protocol.messages import error_from
+from ps.protocol.retry import PATIENCE, asks_to_repeat
+from ps.protocol.transport import Transport
+from ps.protocol.v1.ps_pb2 import Reply
 from ps.settings import Settings
 from ps.storage.checkpoint.manifest import Checkpoint, prune
 from ps.storage.chunks import prefix_of
 from ps.storage.fs.folder import Folder, Opener
-from ps.storage.fs.paths import NAMESPACE_FOLDER, shard_folder
+from ps.storage.fs.paths import NAMESPACE_FOLDER, copy_of_folder
 
 _log = logging.getLogger(__name__)
 
@@ -30,10 +36,14 @@ def erase(
     caller: ShardCaller,
     checkpointer: Checkpointer,
     opener: Opener,
+    transport: Transport,
+    stale_folders: Callable[[], list[str]],
 ) -> EraseResult:
+    """`stale_folders` lists those of retired copies that are still on the hosts that answer."""
     state = state_file.state
     state = state_file.update(serial=state.serial + 1, erased=state.checkpoint_generation)
     caller.tell(range(state.layout.shards), EraseFiles(state.serial))
+    _erase_backups(EraseFiles(state.serial), state_file, caller, transport, stale_folders)
     top = opener(settings.state_dir)
     periodic = opener(settings.checkpoint_dir) if settings.checkpoint_dir else None
     if periodic and f"{periodic.path}/".startswith(f"{top.path}/"):
@@ -50,7 +60,7 @@ def erase(
             last = state.last_checkpoint(namespace)
             if last and last.path.startswith(f"{folders[namespace]}/{PERIODIC}"):
                 _forget_checkpoint(state_file, namespace)
-    shards = {f"{top.path}/{shard_folder(index)}" for index in range(state.layout.shards)}
+    shards = {f"{top.path}/{name}" for name in top.names() if copy_of_folder(name)}
     earlier = []
     for folder in _with_chunks(top, shards):
         try:
@@ -62,6 +72,38 @@ def erase(
         earlier.append(folder.path)
     _log.info("erased the state folder, which still has %d earlier checkpoints", len(earlier))
     return EraseResult(checkpoints=earlier)
+
+
+def _erase_backups(
+    message: EraseFiles,
+    state_file: StateFile,
+    caller: ShardCaller,
+    transport: Transport,
+    stale_folders: Callable[[], list[str]],
+) -> None:
+    """Every copy has its own files. One that is not level yet may not have deleted the rows."""
+    erased, deadline = set[CopyId](), caller.deadline()
+    while True:
+        state_file.check_open()
+        state = state_file.state
+        records = {index: state.shard_record(index) for index in range(state.layout.shards)}
+        copies = {
+            CopyId(index, copy.number): copy
+            for index, record in records.items()
+            for copy in record.copies
+            if len(record.copies) > 1 or record.numbered
+        }
+        level = [id_ for id_, copy in copies.items() if copy.member and id_ not in erased]
+        for id_, (reply, _) in ask_copies(transport, state, level, message, PATIENCE).items():
+            if reply.status == Reply.OK:
+                erased.add(id_)
+            elif not asks_to_repeat(reply, id_, deadline):
+                raise error_from(reply.status, f"{id_}: {reply.message}")
+        if not (left := [*map(str, copies.keys() - erased), *stale_folders()]):
+            return
+        if deadline.left() <= 0:
+            raise UnavailableError(f"the files of {min(left)} are not erased yet; try again")
+        deadline.pause()
 
 
 def _forget_checkpoint(state_file: StateFile, namespace: str) -> None:

@@ -14,13 +14,18 @@ from ps.protocol.control import StoreEdit
 
 
 class MovePhase(StrEnum):
-    """What a move does next. The order is START, FREEZE, and then THAW, or COPY and COMMIT."""
+    """What a move does next.
+
+    The order is START, PRECOPY (which an edit skips), FREEZE, COPY and COMMIT. If PRECOPY or FREEZE
+    fails, THAW follows it.
+    """
 
     START = "start"  # Start the new shards. Nothing else has changed yet.
+    PRECOPY = "precopy"  # Shards fetch the rows of tables that they gain, while pushes go on.
     FREEZE = "freeze"  # Stop writes, finish the decided round, and note where the shards stand.
-    THAW = "thaw"  # Some shard could not be frozen, so go on as before.
-    COPY = "copy"  # Each shard fetches the rows that it gains from the shards that lose them.
-    COMMIT = "commit"  # Shards take up the new map and drop what they lost. Then clients see it.
+    THAW = "thaw"  # Drop what has been copied, and go on as before.
+    COPY = "copy"  # Shards fetch the rest of what they gain.
+    COMMIT = "commit"  # Shards take up the new map. Then clients see it.
 
 
 @dataclass(frozen=True)

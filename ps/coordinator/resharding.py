@@ -1,8 +1,8 @@
 """Changes the number of shards or edits the catalog, in the phases that `MovePhase` lists.
 
-The phase is on disk, so a restarted coordinator carries on. If copying fails, the old map is
-committed under a new version. Either way the old version ends, and clients learn the fate of their
-pushes from `ps.coordinator.push_summary`.
+The phase is on disk, so a restarted coordinator carries on. If copying fails once writes are
+frozen, the old map is committed under a new version. Either way the old version ends, and clients
+learn the fate of their pushes from `ps.coordinator.push_summary`.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
+from ps.coordinator.copying import Copier
 from ps.coordinator.freezing import freeze
 from ps.coordinator.memory import share_of
 from ps.coordinator.move import CatalogEdit, Move, MovePhase
@@ -19,17 +20,15 @@ from ps.coordinator.registry import ShardRegistry
 from ps.coordinator.shard_caller import ShardCaller
 from ps.coordinator.state import ClusterState, EditOutcome
 from ps.coordinator.state_file import StateFile
-from ps.errors import Error, LimitError, StorageError, UnavailableError
-from ps.layout import Layout
-from ps.protocol.catalog import Entry
+from ps.errors import Error, LimitError, StorageError
 from ps.protocol.clock import Clock
 from ps.protocol.control import (
+    AwaitPurge,
     AwaitSnapshots,
+    BeginPrecopy,
     CommitMove,
     DropStore,
-    FetchChunk,
     GetStatus,
-    MoveCursor,
     PrepareEdits,
     PrepareMove,
     RemoveShard,
@@ -38,7 +37,7 @@ from ps.protocol.control import (
 )
 from ps.protocol.dropped import with_names
 
-_SNAPSHOT_WAITS = 4  # A move looks so often for a moment when no shard is writing a snapshot.
+_SNAPSHOT_WAITS = 4  # An edit looks so often for a moment when no shard is writing a snapshot.
 _AT_ONCE = 0.1  # Shards that answer within so many seconds had none to wait for.
 _log = logging.getLogger(__name__)
 
@@ -52,10 +51,11 @@ class Resharder:
         registry: ShardRegistry,
         caller: ShardCaller,
         clock: Clock,
-        start_shard: Callable[[int], None],
+        start_shards: Callable[[range], None],
     ) -> None:
+        """`start_shards` also waits, for a while, until they have their backups."""
         self._state_file, self._registry, self._caller = state_file, registry, caller
-        self._clock, self._start_shard = clock, start_shard
+        self._clock, self._start_shards = clock, start_shards
 
     def plan(self, shards: int) -> None:
         """Records a move to that many shards for `resume`, unless the cluster has so many."""
@@ -99,8 +99,14 @@ class Resharder:
         while move := (state := self._state_file.state).move:
             match move.phase:
                 case MovePhase.START:
-                    self._start(state)
-                    move = replace(move, phase=MovePhase.FREEZE)
+                    self._start(state, move)
+                    move = replace(move, phase=MovePhase.FREEZE if move.edit else MovePhase.PRECOPY)
+                case MovePhase.PRECOPY:
+                    try:
+                        self._precopy(state, move)
+                        move = replace(move, phase=MovePhase.FREEZE)
+                    except Error as error:
+                        failure, move = error, replace(move, phase=MovePhase.THAW)
                 case MovePhase.FREEZE:
                     try:
                         point = freeze(state, move.attempt, self._caller)
@@ -112,6 +118,7 @@ class Resharder:
                     self._caller.tell(range(state.layout.shards), thaw)
                     if move.edit and move.edit.staged:
                         self._caller.tell(range(state.layout.shards), DropStore(move.edit.serial))
+                    self._send_shares(state, state.layout.shards)
                     self._give_up(state)
                     break
                 case MovePhase.COPY:
@@ -124,16 +131,18 @@ class Resharder:
                     self._commit(state, move)
                     break
             self._state_file.update(move=move)
+        with contextlib.suppress(Error):  # The move is over, and whatever needs the purge waits.
+            self._caller.tell(range(self._state_file.state.layout.shards), AwaitPurge())
         if failure:
             raise failure
 
-    def _start(self, state: ClusterState) -> None:
-        """Starts the new shards, and waits until every shard is ready to stop writes."""
+    def _start(self, state: ClusterState, move: Move) -> None:
+        """Starts the new shards, and waits until every shard is ready for the move."""
         try:
-            for index in range(state.layout.shards, state.running_shards):
-                self._start_shard(index)
-            # While one shard finishes a snapshot, another may begin one.
-            for _ in range(_SNAPSHOT_WAITS):
+            self._start_shards(range(state.layout.shards, state.running_shards))
+            self._caller.tell(range(state.running_shards), AwaitPurge())
+            # While one shard finishes a snapshot, another may begin one. A scaling cancels them.
+            for _ in range(_SNAPSHOT_WAITS if move.edit else 0):
                 began = self._clock.monotonic()
                 self._caller.tell(range(state.running_shards), AwaitSnapshots())
                 if self._clock.monotonic() - began < _AT_ONCE:
@@ -147,45 +156,22 @@ class Resharder:
         added = [*range(state.layout.shards, state.running_shards)]
         self._state_file.update(move=None, retired=added)
 
+    def _precopy(self, state: ClusterState, move: Move) -> None:
+        tables = [entry for entry in state.entries.values() if entry.spec.is_table]
+        self._send_shares(state, state.running_shards)
+        begin = BeginPrecopy(state.layout.version, move.attempt, move.target, tables)
+        self._caller.tell(range(state.running_shards), begin)
+        Copier(state, move, self._registry, self._caller).precopy()
+
     def _copy(self, state: ClusterState, move: Move) -> None:
         entries = move.carried(state.entries)
         self._send_shares(state, state.running_shards)
         prepare = PrepareMove(state.layout.version, move.target, list(entries.values()))
         self._caller.tell(range(state.running_shards), prepare)
-        self._fetch_all(state.layout.version, _sources(state, move.target, entries))
+        Copier(state, move, self._registry, self._caller).finish()
         if move.edit and move.edit.stores:
             edits = PrepareEdits(state.layout.version, move.edit.stores)
             self._caller.tell(range(state.layout.shards), edits)
-
-    def _fetch_all(self, version: int, sources: dict[int, list[int]]) -> None:
-        """Has every taker fetch from each of its sources in turn, a chunk at a time."""
-        fetches: dict[int, FetchChunk] = {}  # Each taker's next request to its current source.
-        deadline = self._caller.deadline()
-        while sources:
-            view = self._registry.view
-            for taker, (source, *_) in sources.items():
-                shard, last = view.shards[source], fetches.get(taker)
-                # Recovery reorders a shard's rows, so a source that has restarted is read anew.
-                cursor = last.cursor if last and last.epoch == shard.epoch else MoveCursor()
-                fetches[taker] = FetchChunk(version, source, shard.endpoint, shard.epoch, cursor)
-            replies = self._caller.tell_each({taker: fetches[taker] for taker in sources})
-            for taker, reply in replies.items():
-                if reply.trouble is not None:
-                    continue
-                self._caller.advance()
-                deadline = self._caller.deadline()
-                if reply.cursor is not None:
-                    fetches[taker] = replace(fetches[taker], cursor=reply.cursor)
-                else:
-                    del fetches[taker], sources[taker][0]
-                    if not sources[taker]:
-                        del sources[taker]
-            if all(reply.trouble is not None for reply in replies.values()):
-                if deadline.left() <= 0:
-                    taker, reply = replies.popitem()
-                    source = sources[taker][0]
-                    raise UnavailableError(f"no rows from shard {source}: {reply.trouble}")
-                deadline.pause()
 
     def _commit(self, state: ClusterState, move: Move) -> None:
         version, point = state.layout.version, move.freeze_point
@@ -212,8 +198,11 @@ class Resharder:
         )
         self._caller.tell(range(layout.shards), commit)
         retired = [*range(layout.shards, state.running_shards)]
-        with contextlib.suppress(Error):  # A shard that does not answer serves nobody either.
-            self._caller.tell(retired, RemoveShard(version), seconds=2.0)
+        if self._registry.view.replicated:  # Workers may reach a host that is silent to this one.
+            self._caller.tell(retired, RemoveShard(version))
+        else:
+            with contextlib.suppress(Error):  # The removal of its folder fences a silent shard.
+                self._caller.tell(retired, RemoveShard(version), seconds=2.0)
         summaries = with_version(state.push_summaries, version, point.pushes)
         self._state_file.update(
             layout=layout,
@@ -233,25 +222,9 @@ class Resharder:
         """
         statuses = self._caller.tell(range(shards), GetStatus())
         facts = {index: status.facts for index, status in statuses.items()}
-        shares = {index: share_of(index, state, facts) for index in facts}
+        backups = self._registry.backup_facts()
+        shares = {index: share_of(index, state, facts, backups) for index in facts}
         self._caller.tell_each({i: SetMemoryShare(share) for i, share in shares.items() if share})
-
-
-def _sources(state: ClusterState, target: Layout, moved: dict[str, Entry]) -> dict[int, list[int]]:
-    """Returns, for each shard that gains anything, the shards that it gains from."""
-    pairs = set(zip(target.owners, state.layout.owners, strict=True))
-    for name, new in moved.items():
-        if (old := state.entries.get(name)) and not new.spec.is_table:
-            spans = {shard: old.span(state.layout, shard) for shard in old.holders(state.layout)}
-            for taker in new.holders(target):
-                start, stop = new.span(target, taker)
-                pairs.update((taker, s) for s, (a, b) in spans.items() if a < stop and start < b)
-    sources: dict[int, list[int]] = {}
-    # Takers start from different sources, so that they do not queue up at one.
-    for taker, source in sorted(pairs, key=lambda p: (p[0], (p[1] - p[0]) % state.layout.shards)):
-        if taker != source:
-            sources.setdefault(taker, []).append(source)
-    return sources
 
 
 def _edited(state: ClusterState, edit: CatalogEdit) -> ClusterState:

@@ -1,5 +1,6 @@
 """Everything that the coordinator must remember across a restart."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, NamedTuple
@@ -8,22 +9,27 @@ from cattrs import override
 
 from ps.coordinator.move import Move
 from ps.coordinator.push_summary import PushSummaries
+from ps.coordinator.records import ShardRecord
 from ps.layout import Layout
 from ps.protocol.catalog import Entry, unknown_name
 from ps.protocol.codec import CheckpointGeneration, Omittable
-from ps.protocol.transport import Endpoint
 
 
-@dataclass(frozen=True)
-class ShardRecord:
-    """What the coordinator knows of one shard, through all its incarnations."""
+class Stamp(NamedTuple):
+    """Puts the states of a cluster that has mirrors in order."""
 
-    issued: int = 0  # The highest epoch that has been handed out.
-    epoch: int = 0  # The highest epoch that has reported, which is the current incarnation's.
-    endpoint: Endpoint | None = None  # Where the current incarnation serves, once it does.
-    # The shard has served, so an incarnation that finds no files must not start afresh.
-    has_state: bool = False
-    starts: int = 0  # How many incarnations have served since the launch.
+    launch: int = 0
+    change: int = 0
+
+
+class MirrorSet(NamedTuple):
+    """The disks that keep the state, of which `quorum` must store each change."""
+
+    disks: tuple[str, ...] = ()
+    quorum: int = 0
+
+    def has_quorum(self, disks: Container[str]) -> bool:
+        return sum(disk in disks for disk in self.disks) >= self.quorum
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ class EditOutcome(NamedTuple):
 
 
 _KEPT_OUTCOMES = 128
+_NO_MIRRORS, _NO_STAMP = MirrorSet(), Stamp()
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,9 @@ class ClusterState:
     dropped: Omittable[dict[str, int]] = field(default_factory=dict)
     # Checkpoints up to this generation may hold erased rows, so no increment builds on them.
     erased: Omittable[int] = -1
+    mirrors: Omittable[MirrorSet] = _NO_MIRRORS  # `ps.coordinator.mirrors` explains these two.
+    stamp: Omittable[Stamp] = _NO_STAMP
+    drained: Omittable[tuple[str, ...]] = ()  # The ids of the hosts that are to hold no copy.
 
     @cached_property
     def namespaces(self) -> dict[str, dict[str, Entry]]:

@@ -1,16 +1,23 @@
 """Puts together the cluster's status, as the plain data that users see."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ps.coordinator.mirrors import Mirrors
+from ps.coordinator.provisioner import Host
+from ps.coordinator.records import ShardRecord
 from ps.coordinator.registry import ShardRegistry
 from ps.coordinator.state import ClusterState, LastCheckpoint
+from ps.coordinator.state_file import FILE
 from ps.protocol.codec import to_data
-from ps.protocol.control import ShardStatus, StoreStatus
+from ps.protocol.control import ProcessFacts, ShardStatus, StoreStatus
+from ps.protocol.copies import CopyId
 from ps.protocol.namespaces import DEFAULT
+from ps.protocol.replication import CopyStatus
 from ps.protocol.view import LEADER, View
 from ps.settings import Settings
+from ps.storage.fs.paths import shard_folder
 
 PROBE_SECONDS = 2.0  # The longest that the status waits for the shards.
 
@@ -21,6 +28,7 @@ def cluster_status(
     view: View,
     registry: ShardRegistry,
     replies: Mapping[int, ShardStatus],
+    backups: Mapping[CopyId, CopyStatus],
     namespace: str,
 ) -> dict[str, Any]:
     """`replies` has the shards that answered. Figures that lack another's part are "partial"."""
@@ -40,6 +48,8 @@ def cluster_status(
         "cluster": state.cluster,
         "state_dir": settings.state_dir,
         "durability": settings.durability,
+        "replicas": settings.replicas,
+        "min_replicas": settings.min_replicas,
         "map_version": state.layout.version,
         "scaling": state.move is not None and state.move.edit is None,
         "restarts": state.restarts,
@@ -50,7 +60,7 @@ def cluster_status(
         "group": own["group"],
         "parameters": own["parameters"],
         "namespaces": namespaces,
-        "shards": _shards(state, view, registry, replies),
+        "shards": _shards(settings, state, view, registry, replies, backups),
     }
 
 
@@ -80,21 +90,100 @@ def _parameters(
 
 
 def _shards(
-    state: ClusterState, view: View, registry: ShardRegistry, replies: Mapping[int, ShardStatus]
+    settings: Settings,
+    state: ClusterState,
+    view: View,
+    registry: ShardRegistry,
+    replies: Mapping[int, ShardStatus],
+    backups: Mapping[CopyId, CopyStatus],
 ) -> list[dict[str, Any]]:
     shards = []
     for index, shard in enumerate(view.shards):
-        reply = replies.get(index)
-        facts = reply.facts if reply else registry.facts(index)
+        reply, record = replies.get(index), state.shard_record(index)
+        first = record.copy(record.primary) or record.members[0]
+        facts = reply.facts if reply else registry.facts(CopyId(index, first.number))
+        copies = _copies(settings, index, record, registry, reply, backups)
+        level = sum(copy["state"] == "serving" for copy in copies)
+        hosts = [registry.hosts.get(CopyId(index, copy.number)) for copy in record.members]
+        silence = registry.why_silent(index, first)
         shards.append(
             {
                 "index": index,
-                "state": "serving" if reply else registry.why_silent(index),
+                "state": "serving" if reply else "failed" if shard.failure else silence,
                 "error": shard.message or None,
                 "address": shard.endpoint.address or None,
-                "restarts": max(state.shard_record(index).starts - 1, 0),
+                "restarts": max(record.starts - 1, 0),
+                "failovers": record.failovers,
+                "copies": level,
+                "short": level < settings.replicas,
+                "shares_host": len({*hosts}) < len(hosts),
+                "replicas": copies,
                 **(to_data(facts) if facts else dict.fromkeys(("pid", "node", "device"))),
                 **(reply.figures if reply else {}),
             }
         )
     return shards
+
+
+def _copies(
+    settings: Settings,
+    index: int,
+    record: ShardRecord,
+    registry: ShardRegistry,
+    reply: ShardStatus | None,
+    backups: Mapping[CopyId, CopyStatus],
+) -> list[dict[str, Any]]:
+    """Lists a shard's copies, the primary first."""
+    copies = []
+    for copy in filter(None, [record.copy(record.primary), *record.backups]):
+        id_, leads = CopyId(index, copy.number), copy.number == record.primary
+        facts, pinged = registry.facts(id_) or ProcessFacts(), backups.get(id_)
+        state, lag, cpu = registry.why_silent(index, copy), None, pinged and pinged.cpu_seconds
+        if leads and reply:
+            state, lag, facts, cpu = "serving", 0, reply.facts, reply.figures.get("cpu_seconds")
+        elif pinged and copy.member and pinged.intact:
+            state, lag = "serving", 0  # No write is acknowledged before every member has it.
+        elif pinged:
+            state = "catching up"
+            lag = max(reply.position - pinged.position, 0) if reply else None
+        copies.append(
+            {
+                "copy": copy.number,
+                "role": "primary" if leads else "backup",
+                "state": state,
+                "error": registry.failure(id_),
+                "lag": lag,
+                "pid": facts.pid,
+                "node": facts.node,
+                "address": copy.endpoint and copy.endpoint.address,
+                "folder": f"{settings.state_dir}/{shard_folder(*id_)}",
+                "cpu_seconds": cpu,
+            }
+        )
+    return copies
+
+
+def host_status(
+    state: ClusterState, registry: ShardRegistry, hosts: Sequence[Host], mirrors: Mirrors | None
+) -> dict[str, Any]:
+    """Returns the part of the status that is about hosts."""
+    places, answering = dict(registry.hosts), mirrors.disks() if mirrors else None
+    leading = [
+        h for id_, h in places.items() if state.shard_record(id_.shard).primary == id_.number
+    ]
+    holding = mirrors.holding(state.stamp) & {*state.mirrors.disks} if mirrors else [FILE]
+    return {
+        "mirrors": {"wanted": max(len(state.mirrors.disks), 1), "current": len(holding)},
+        "hosts": [
+            {
+                "id": host.id,
+                "address": host.address,
+                "name": host.name,
+                "drained": host.id in state.drained,
+                "answers": answering is None or host.id in answering,
+                "copies": [*places.values()].count(host.id),
+                "primaries": leading.count(host.id),
+            }
+            for host in hosts
+        ],
+    }

@@ -43,5 +43,5 @@ class _Startup(RetryLoop[bool]):
     def give_up(self) -> Error:
         shards, seconds = self._directory.view.shards, self.deadline.seconds
         late = [index for index, shard in enumerate(shards) if not shard.endpoint.address]
-        waiting = f"shards {late}" if late else "scaling"
+        waiting = f"shards {late}" if late else "a scaling, or for backups to be built"
         return LaunchError(f"after {seconds:g} s the cluster still waits for {waiting}")

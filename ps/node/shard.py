@@ -1,5 +1,6 @@
 """A shard that serves on real sockets."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -17,11 +18,14 @@ from ps.node import machine
 from ps.node.state_dir_lock import StateDirLock
 from ps.node.tokens import handlers_of
 from ps.protocol.control import MemoryShare, ProcessFacts, ShardAssignment
+from ps.protocol.copies import CopyId
 from ps.protocol.peer import Peer
 from ps.protocol.transport import Allocate, Endpoint
 from ps.settings import Settings
 from ps.shard.registration import Registration
 from ps.shard.service import Shard
+from ps.storage.fs.opener import open_folder
+from ps.storage.fs.paths import shard_folder
 from ps.transport.network import Network
 from ps.transport.server import Server
 
@@ -43,6 +47,7 @@ class ShardNode:
         index: int,
         coordinator_address: str,
         *,
+        copy: int = 0,
         host: str = "127.0.0.1",
         device: str = "cpu",
         neighbours: int = 1,
@@ -58,11 +63,12 @@ class ShardNode:
         that should be serving. It is also called when only a new process can use the GPU again.
         """
         self._settings, self._index, self._device = settings, index, device
+        self._copy = CopyId(index, copy)
         self._neighbours, self._on_replaced = neighbours, on_replaced
         self._network = Network(settings.token, tls=settings.tls)
         self._coordinator = Peer(self._network, Endpoint(coordinator_address), "the coordinator")
         self._registration = Registration(
-            settings.run, index, self._coordinator, self._open, self._facts
+            settings.run, self._copy, self._coordinator, self._open, self._facts
         )
         self._pools = {} if settings.memory_limit else machine.memory_pools()
         self._backend: Backend | None = None
@@ -84,13 +90,18 @@ class ShardNode:
         )
         self._thread.start()
 
-    def close(self, *, save: bool = True) -> None:
-        """`save` writes a last snapshot where there is no log, so that stopping loses nothing."""
+    def close(self, *, save: bool = True, remove: bool = False) -> None:
+        """`save` writes a last snapshot where there is no log, so that stopping loses nothing.
+
+        `remove` is for a copy that has been retired, and removes its folder.
+        """
         self._closing.set()
+        self._registration.wake()
         self._server.close()
         self._thread.join()
         try:
             if shard := self._registration.shard:
+                shard.replica.close()  # A write may be waiting for a backup, with the lock.
                 shard.has_work.set()
                 if self._writer:
                     self._writer.join()
@@ -100,6 +111,10 @@ class ShardNode:
         finally:
             self._registration.shard = None
             self._coordinator.close()
+            if remove:
+                with contextlib.suppress(Error):
+                    folder = open_folder(self._settings.state_dir)
+                    folder.child(shard_folder(*self._copy)).remove_all()
             if self._state_dir_lock:
                 self._state_dir_lock.close()
 
@@ -111,7 +126,10 @@ class ShardNode:
 
     def _stay_registered(self) -> None:
         registration = self._registration
-        while not self._closing.wait(registration.step()):
+        while not self._closing.is_set():
+            registration.pause(registration.step())
+            if self._closing.is_set():
+                break
             self._server.set_healthy(
                 registration.shard is not None and not registration.shard.finished
             )
@@ -177,6 +195,9 @@ class ShardNode:
             self._backend,
             memory_limit=share.replacing(limit) if share else limit,
             transport=self._network,
+            endpoint=self._server.endpoint,
+            coordinator=self._coordinator,
+            wake=self._registration.wake,
             facts=self._facts,
             usage=machine.usage,
         )

@@ -19,7 +19,7 @@ class StateDirLock:
     """This process's hold on a state folder, until `close` or the process's death."""
 
     def __init__(self, state_dir: str, run: str, *, claim: bool) -> None:
-        """Only the coordinator may `claim` the folder for a new run."""
+        """Only the coordinator and the keepers may `claim` the folder for a new run."""
         name = hashlib.sha256(run.encode()).hexdigest().encode()
         try:
             os.makedirs(state_dir, mode=0o700, exist_ok=True)
@@ -28,9 +28,8 @@ class StateDirLock:
             raise StorageError(f"cannot use {state_dir} as the state_dir: {error}") from error
         self._file = os.fdopen(descriptor, "r+b", buffering=0)
         try:
-            if claim and os.pread(descriptor, len(name), 0) != name:
-                self._claim(state_dir)
-                os.pwrite(descriptor, name, 0)
+            if claim:
+                self._claim(state_dir, name)
             fcntl.flock(self._file, fcntl.LOCK_SH)
         except BaseException as error:
             self.close()
@@ -43,11 +42,13 @@ class StateDirLock:
             fcntl.flock(self._file, fcntl.LOCK_UN)  # A forked child may share the descriptor.
             self._file.close()
 
-    def _claim(self, state_dir: str) -> None:
+    def _claim(self, state_dir: str, name: bytes) -> None:
+        """Another process of the same run may be the first to claim it."""
         until = time.monotonic() + _DYING_SECONDS
-        while True:
+        while os.pread(self._file.fileno(), len(name), 0) != name:
             try:
-                return fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.pwrite(self._file.fileno(), name, 0)
             except BlockingIOError:
                 if time.monotonic() > until:
                     raise ConflictError(

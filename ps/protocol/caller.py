@@ -1,6 +1,7 @@
 """Sends one request to each of several shards, and repeats it until all have answered."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 from ps.arrays import Bytes, aligned_bytes
@@ -12,6 +13,7 @@ from ps.protocol.shard_attempt import ShardAttempt
 from ps.protocol.transport import Link, Transport
 from ps.protocol.v1.ps_pb2 import Reply
 from ps.protocol.view import ShardInfo, View
+from ps.protocol.watchdog import Watchdog
 
 _GRACE = 1.0  # The other shards get this long once a silent one has used up the patience.
 _REFRESH_SHARE = 0.25  # A silent coordinator may take this much of a call that it need not answer.
@@ -67,6 +69,7 @@ class Caller:
         self.fixed_patience: float | None = None
         self.on_unreachable: Callable[[str], None] = lambda address: None  # It could not connect.
         self._view_in_doubt = False  # An exchange ran out of time before it could check the view.
+        self._watchdog = Watchdog(partial(_refreshed, directory))
 
     def scratch(self, shard: int, size: int) -> Bytes:
         """Returns memory in which to build the next payload for this shard."""
@@ -116,15 +119,21 @@ class Caller:
                     if not (held and held[0] == info):
                         linked = False
                         self._drop_old_link(attempt, deadline)
-            outcome.transfer_seconds = self._complete(attempts, linked, patience, deadline)
+            if watched := view.replicated:
+                self._watchdog.watch(attempts, deadline)
+            outcome.transfer_seconds = self._complete(attempts, linked, watched, patience, deadline)
+            if watched:
+                self._watchdog.rest()
             return self._record(attempts, was_unsure, deadline, outcome)
         except BaseException:
+            self._watchdog.rest()
             for attempt in attempts:
                 if attempt.shard not in self._links:
                     attempt.abandon()
             raise
 
     def close(self) -> None:
+        self._watchdog.close()
         while self._links:
             self._links.popitem()[1][1].close()
 
@@ -146,7 +155,12 @@ class Caller:
             attempt.error = error
 
     def _complete(
-        self, attempts: list[ShardAttempt], linked: bool, patience: float, deadline: Deadline
+        self,
+        attempts: list[ShardAttempt],
+        linked: bool,
+        watched: bool,
+        patience: float,
+        deadline: Deadline,
     ) -> float:
         """Gets each attempt an answer or an error. Returns how long messages were on their way.
 
@@ -160,8 +174,10 @@ class Caller:
         if rest:
             spent = deadline.elapsed() - began
             arguments = self._transport, max(patience - spent, min(patience / 2, _GRACE)), spent
-            others = [attempt.finish_on_thread(*arguments) for attempt in rest[1:]]
-            rest[0].finish(*arguments)
+            own = 0 if watched else 1  # The watchdog could not end this thread's connecting.
+            others = [attempt.finish_on_thread(*arguments) for attempt in rest[own:]]
+            if own:
+                rest[0].finish(*arguments)
             for done in others:
                 done.wait()
         if (spent := deadline.elapsed() - began) < _BRIEF:
@@ -266,6 +282,11 @@ class _Exchange(RetryLoop[dict[int, Answer]]):
         self._caller._view_in_doubt = self._stale
         late = sorted(self._messages.keys() - self._outcome.answers.keys())
         return self.timeout_error(_describe(self._view, late, self._outcome))
+
+
+def _refreshed(directory: ViewSource, deadline: Deadline) -> View:
+    directory.refresh(deadline)
+    return directory.view
 
 
 def _complete_in_turn(attempts: Sequence[ShardAttempt], patience: float) -> bool:

@@ -19,11 +19,12 @@ from ps.errors import InvalidError
 from ps.layout import Layout
 from ps.protocol.catalog import ChunkEntry, Entry, Progress, StoreRecord
 from ps.protocol.codec import CheckpointGeneration, from_data, to_data
+from ps.protocol.copies import Configuration
 from ps.protocol.messages import Answer, Message, from_payload, to_payload
 from ps.protocol.push_history import PushHistory
 from ps.protocol.spec import Spec
 from ps.protocol.transport import Endpoint
-from ps.protocol.v1.ps_pb2 import Control, Decision, Reply, Request
+from ps.protocol.v1.ps_pb2 import Control, Decision, Records, Reply, Request
 
 R = TypeVar("R")
 _T = TypeVar("_T")
@@ -39,17 +40,19 @@ class ControlMessage(Generic[R]):
 
     action: ClassVar[str]
     _reply: ClassVar[Any]
+    _bulk: ClassVar[tuple[str, Any] | None]
 
     def __init_subclass__(cls, action: str = "") -> None:
         super().__init_subclass__()
         if action:
             (cls._reply,) = get_args(vars(cls)["__orig_bases__"][0])
             cls.action, _KINDS[action] = action, cls
+            cls._bulk = _bulk_field(cls)
 
     def encode(self, key: str = "") -> Message:
         """`key` proves that the sender belongs to the cluster. A log record has none."""
         payload = NO_BYTES
-        if bulk := _bulk_field(type(self)):
+        if bulk := self._bulk:
             value = getattr(self, bulk[0])
             payload = value if bulk[1] is None else to_payload(to_data(value, bulk[1]))
         body = Control(key=key, action=self.action, arguments=json.dumps(to_data(self)))
@@ -73,13 +76,13 @@ def decode(control: Control, payload: Bytes) -> ControlMessage[Any]:
     if (kind := _KINDS.get(control.action)) is None:
         raise InvalidError(f"there is no control action {control.action!r}")
     message: Any = from_data(json.loads(control.arguments), kind)
-    if (bulk := _bulk_field(kind)) and len(payload):
+    if (bulk := kind._bulk) and len(payload):
         value = payload if bulk[1] is None else from_data(from_payload(payload), bulk[1])
         message = replace(message, **{bulk[0]: value})
     return cast(ControlMessage[Any], message)
 
 
-def authenticate(control: Control, key: str) -> None:
+def authenticate(control: Control | Records, key: str) -> None:
     if not hmac.compare_digest(control.key.encode(), key.encode()):
         raise InvalidError("Control is for the cluster's own processes")
 
@@ -114,6 +117,9 @@ class ShardAssignment:
     starts: int  # How many incarnations have served since the launch.
     layout: Layout
     restore: RestoreSource | None = None
+    copy: int = 0
+    blank: bool = False  # It is to be filled from the primary.
+    own_disk: bool = False  # It does not see the coordinator's state folder.
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,8 @@ class Register(ControlMessage[ShardAssignment], action="enlist"):
     """Asks for an epoch. It displaces nobody, so a late repeat only wastes a number."""
 
     index: int
+    copy: int = 0
+    blank: bool = False  # Its files are of no use. Only a copy that is no member may drop them.
 
 
 @dataclass(frozen=True)
@@ -160,11 +168,12 @@ class ReportReply:
 
     verdict: Verdict
     share: MemoryShare | None = None
+    configuration: Configuration | None = None
 
 
 @dataclass(frozen=True)
 class Report(ControlMessage[ReportReply], action="report"):
-    """A shard's heartbeat. It has an endpoint once the shard serves."""
+    """A copy's heartbeat, and its vote in an election. It has an endpoint once it has recovered."""
 
     index: int
     epoch: int
@@ -172,6 +181,12 @@ class Report(ControlMessage[ReportReply], action="report"):
     failure: int  # The `Reply.Status` with which its recovery failed, or OK.
     message: str
     facts: ProcessFacts
+    copy: int = 0
+    term: int = 0  # It acknowledges nothing from the primaries before this term.
+    leads: bool = False  # It answers workers in that term.
+    position: int = 0  # The number of its commands.
+    intact: bool = False  # It has been level since it last started, so it has lost nothing.
+    progress: int = 0  # This rises while it catches up.
 
 
 # The coordinator sends these to a shard.
@@ -307,6 +322,23 @@ class AwaitSnapshots(ControlMessage[None], action="await"):
 
 
 @dataclass(frozen=True)
+class AwaitPurge(ControlMessage[None], action="purged"):
+    """Is answered once the shard has removed the rows that a move has left behind."""
+
+
+@dataclass(frozen=True)
+class BeginPrecopy(MapStep[None], action="precopy"):
+    """Lets the shard hand over and take the rows of these tables, while pushes go on.
+
+    It is answered once a restart would lose none of the shard's pushes.
+    """
+
+    attempt: int
+    target: Layout
+    entries: Bulk[list[Entry]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Drain(MapStep[Frozen], action="drain"):
     """Stops writes for a move, except for some pushes that other shards have applied already."""
 
@@ -323,7 +355,7 @@ class Freeze(MapStep[Frozen], action="freeze"):
 
 @dataclass(frozen=True)
 class Thaw(MapStep[None], action="thaw"):
-    """Gives up an attempt to move, because some shard could not be frozen."""
+    """Gives up an attempt to move, because the pre-copy or the freeze has failed."""
 
     attempt: int = 0
 
@@ -352,37 +384,34 @@ class PrepareEdits(MapStep[None], action="edit"):
     edits: Bulk[list[StoreEdit]] = field(default_factory=list)
 
 
-class MoveCursor(NamedTuple):
-    """A place in what one shard hands to another. It holds only until the source restarts."""
-
-    store: int = 0  # An index into the source's stores, sorted by name.
-    position: int = 0
-
-
 @dataclass(frozen=True)
 class Fetched:
-    """How a `FetchChunk` ended."""
+    """How a `FetchBatch` ended."""
 
-    cursor: MoveCursor | None = None  # Where to go on, or None if the source has no more.
+    # The source has caught up with its pushes or, if the fetch was final, has no more to give.
+    done: bool = False
     trouble: str | None = None  # Why the source gave nothing, if it should be asked again.
 
 
 @dataclass(frozen=True)
-class FetchChunk(MapStep[Fetched], action="fetch"):
-    """Makes a shard take the next chunk of the rows that it gains from another."""
+class FetchBatch(MapStep[Fetched], action="fetch"):
+    """Makes a shard take the next batch of the rows that it gains from another."""
 
+    attempt: int
     shard: int
     endpoint: Endpoint
     epoch: int
-    cursor: MoveCursor
+    final: bool  # Every shard is frozen and prepared.
 
 
 @dataclass(frozen=True)
-class ExportChunk(MapStep[Bytes], action="export"):
-    """Shard `to` asks the source for that chunk. The reply is empty if there is no more."""
+class ExportBatch(MapStep[Bytes], action="export"):
+    """Shard `to` asks the source for a batch. Their numbers start from 0 in each of its epochs."""
 
+    attempt: int
     to: int
-    cursor: MoveCursor
+    number: int
+    final: bool
 
 
 @dataclass(frozen=True)
@@ -428,6 +457,7 @@ class ShardStatus:
     stores: dict[str, StoreStatus]
     figures: dict[str, Any]
     groups: dict[str, dict[str, Any]]  # The keys are the namespaces that have one.
+    position: int = 0  # The number of its commands.
 
 
 @dataclass(frozen=True)

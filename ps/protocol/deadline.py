@@ -38,6 +38,10 @@ class Deadline:
         """Returns a separate deadline for one step, with that share of the time that is left."""
         return Deadline(self._clock, share * self.left())
 
+    def apart(self, seconds: float) -> "Deadline":
+        """Returns a separate deadline on the same clock, for another thread."""
+        return Deadline(self._clock, seconds)
+
     def note(self, source: object, progress: int) -> None:
         """Starts the time afresh if a source's count of progress differs from its last one."""
         if self._progress.setdefault(source, progress) != progress:

@@ -58,6 +58,10 @@ class Retry(Exception):
     """Raised by a server to answer RETRY: the sender should refresh its view, and then repeat."""
 
 
+class Unconfirmed(Exception):
+    """Raised to answer RETRY to a write that may have been applied, and is not safe yet."""
+
+
 def status_of(error: Exception) -> Reply.Status:
     """Returns the status that carries an error of this type. Any other is INTERNAL."""
     known = (status for status, kind in _ERRORS.items() if isinstance(error, kind))
@@ -68,7 +72,7 @@ def reply_to(error: Exception) -> Reply:
     """Returns the reply to a request whose handler raised this."""
     if isinstance(error, Wait):
         return Reply(status=Reply.WAIT, message=str(error), progress=error.progress)
-    if isinstance(error, Retry | errors.FencedError):
+    if isinstance(error, Retry | Unconfirmed | errors.FencedError):
         # A replaced shard may have logged the request before it found out.
         return Reply(status=Reply.RETRY, message=str(error), unsure=not isinstance(error, Retry))
     text = str(error) if isinstance(error, errors.Error) else f"{type(error).__name__}: {error}"
@@ -82,7 +86,7 @@ def reply_to_failure(error: Exception, log: logging.Logger) -> Reply:
     """Does as `reply_to` for a server's handler, and logs an error that nobody has foreseen."""
     if isinstance(error, DecodeError):
         error = errors.InvalidError("the request is not a valid ps.v1.Request")
-    elif not isinstance(error, errors.Error | Wait | Retry):
+    elif not isinstance(error, errors.Error | Wait | Retry | Unconfirmed):
         log.error("a request failed", exc_info=error)
     return reply_to(error)
 

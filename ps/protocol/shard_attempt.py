@@ -1,5 +1,6 @@
 """One attempt at one request to one shard, which may be finished on a thread of its own."""
 
+from ps.errors import UnavailableError
 from ps.protocol.messages import Answer, Message
 from ps.protocol.retry import BYTES_PER_SECOND
 from ps.protocol.threads import Latch, start_thread
@@ -18,6 +19,7 @@ class ShardAttempt:
     __slots__ = (
         "_abandoned",
         "_address",
+        "_done",
         "_message",
         "_threaded",
         "answer",
@@ -34,6 +36,7 @@ class ShardAttempt:
         self.shard, self.info, self.link = shard, info, link
         self._address, self._message = address, message
         self.asked = self._abandoned = self._threaded = False
+        self._done: Latch | None = None
         self.answer: Answer | None = None
         self.error: Exception | None = None
 
@@ -67,7 +70,7 @@ class ShardAttempt:
 
     def finish_on_thread(self, transport: Transport, patience: float, spent: float) -> Latch:
         """Runs `finish` in the background, and returns a latch that is set when it is done."""
-        done = Latch()
+        done = self._done = Latch()
 
         def run() -> None:
             try:
@@ -84,6 +87,15 @@ class ShardAttempt:
         except RuntimeError:  # The process is out of threads, or is exiting.
             run()
         return done
+
+    def cancel(self, reason: str) -> None:
+        """Makes the attempt fail at once. Any thread may do this."""
+        self.error = UnavailableError(reason)
+        self.asked = self._abandoned = True
+        if self.link:
+            self.link.hang_up()
+        elif self._done:  # Its thread is still connecting, and will go no further.
+            self._done.set()
 
     def abandon(self) -> None:
         """Ends the link. One that a thread is using is left for that thread to close."""

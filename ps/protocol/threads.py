@@ -7,6 +7,7 @@ when a call returns. `threading`'s conditions, events and semaphores are written
 """
 
 import _thread
+import contextlib
 import threading
 from collections.abc import Callable
 
@@ -21,7 +22,8 @@ class Latch:
     def set(self) -> None:
         self.is_set = True
         for waiter in self._waiters.copy():
-            waiter.release()
+            with contextlib.suppress(RuntimeError):  # Two threads may set it at once.
+                waiter.release()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether the latch is set, once it is or the timeout has passed."""

@@ -37,6 +37,7 @@ class View:
     shards: tuple[ShardInfo, ...]
     entries: Mapping[str, Entry]
     namespace: str = ""  # A client's view has only the names of its own namespace.
+    replicated: bool = False  # A backup may take over from a shard that does not answer.
 
     @cached_property
     def headers(self) -> list[bytes]:

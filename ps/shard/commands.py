@@ -13,6 +13,7 @@ To add a kind of write:
    there, or its repeat would be applied again.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Literal, Protocol
@@ -26,11 +27,12 @@ from ps.protocol.control import ControlMessage, RawRows
 from ps.protocol.namespaces import STAGING
 from ps.protocol.payloads import unpack_rows
 from ps.protocol.v1.ps_pb2 import Decision, Push, Request
-from ps.shard.move import Move, unpack_chunk
+from ps.shard.move import ChunkBatch, Move, StreamPosition, Transfer, unpack_chunk
 from ps.shard.requests import plan_of, read_deletion, read_push
 from ps.shard.sync.group import Membership
 from ps.shard.sync.staging import Staged, Staging
 from ps.tables.batch import Batch, BatchPlan
+from ps.tables.embedding_table import EmbeddingTable
 from ps.tables.parameter_store import NewRows, ParameterStore
 from ps.tables.prepare import prepare, unpacked_bytes, without_bags
 from ps.tables.store import Store
@@ -62,6 +64,12 @@ class Command:
     staged_rows: NewRows = MappingProxyType({})
     budgeted = True  # The memory limit may refuse its new rows.
     unpacked_bytes = 0  # The size of the rows that its bags stand for, which a replay must update.
+    is_local = False  # It is about this copy's own files, so no backup gets it.
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether it may bring or change rows, and so have to wait for a snapshot to catch up."""
+        return self.may_go_unlogged or not self.essential
 
     @property
     def commutes(self) -> bool:
@@ -215,7 +223,7 @@ class RestoreChunk(ControlCommand):
 
     def __init__(self, record: RestoredRecord, state: StateView) -> None:
         super().__init__(record)
-        self.chunk, self.number = unpack_chunk(record.data)[0], piece_number(record)
+        self.chunk, self.number = unpack_chunk(record.data), piece_number(record)
         self.store = state.parameters.stores[self.chunk.name]
         if self.chunk.kind == "rows":
             ids = self.chunk.tensors["ids"]
@@ -276,11 +284,43 @@ class _UnloggedRecord(ControlMessage[None], action="unlogged"):
 class NoteUnlogged(ControlCommand):
     """Says that the incarnation with this epoch takes pushes that the log will not have."""
 
-    essential = True
+    essential = is_local = True
 
     def __init__(self, epoch: int) -> None:
         super().__init__(_UnloggedRecord(epoch))
         self.epoch = epoch
+
+
+@dataclass(frozen=True)
+class _RecoveredRecord(ControlMessage[None], action="recovered"):
+    """The record of a `NoteRecovered`."""
+
+
+class NoteRecovered(ControlCommand):
+    """Says that the records from here on do not build on the pushes of a `NoteUnlogged`."""
+
+    essential = is_local = True
+
+    def __init__(self) -> None:
+        super().__init__(_RecoveredRecord())
+
+
+@dataclass(frozen=True)
+class _TermRecord(ControlMessage[None], action="term"):
+    """The record of a `BeginTerm`."""
+
+    term: int
+    position: int
+
+
+class BeginTerm(ControlCommand):
+    """Says that the commands from this position on come from the primary of this term."""
+
+    essential = True
+
+    def __init__(self, term: int, position: int) -> None:
+        super().__init__(_TermRecord(term, position))
+        self.term, self.position = term, position
 
 
 class StartGeneration(ControlCommand):
@@ -291,6 +331,17 @@ class StartGeneration(ControlCommand):
     def __init__(self, message: control.BeginSave) -> None:
         super().__init__(control.BeginSave(message.id, message.checkpoint_generation, message.path))
         self.checkpoint_generation = message.checkpoint_generation
+
+
+class StartPrecopy(ControlCommand):
+    """Begins the transfer of a scaling, and gives a new shard its tables."""
+
+    def __init__(self, message: control.BeginPrecopy, state: StateView) -> None:
+        super().__init__(message)
+        self.transfer = Transfer.of(message.attempt, message.target, message.entries)
+        held, context = state.parameters.stores, state.parameters.context
+        lacking = (entry for entry in message.entries if entry.spec.qualified_name not in held)
+        self.tables = [EmbeddingTable(context, entry, 0) for entry in lacking]
 
 
 class FreezeWrites(ControlCommand):
@@ -334,11 +385,58 @@ class StartMove(ControlCommand):
 
     def __init__(self, message: control.PrepareMove, state: StateView) -> None:
         super().__init__(message)
-        self.target = message.target
+        self.target, self.entries = message.target, message.entries
         # An edit of the catalog, such as a drop, may be what is to make room on a full disk.
         edits = self.target.owners == state.parameters.context.layout.owners
         self.essential = edits and len(self.payload) <= _SMALL_RECORD
         self.move = Move.prepare(state.parameters, message.target, message.entries)
+
+
+@dataclass(frozen=True)
+class StreamRecord(ControlMessage[None], action="stream"):
+    """The record of an `OpenStream`."""
+
+    source: int
+    epoch: int
+
+
+class OpenStream(ControlCommand):
+    """Turns to an incarnation of a source. What came from an earlier one is left over."""
+
+    essential = True
+
+    def __init__(self, record: StreamRecord) -> None:
+        super().__init__(record)
+        self.source, self.position = record.source, StreamPosition(record.epoch, 0)
+
+
+@dataclass(frozen=True)
+class BatchRecord(ControlMessage[None], action="batch"):
+    """The record of a `TakeBatch`."""
+
+    source: int
+    epoch: int
+    number: int
+    data: RawRows = field(default_factory=lambda: NO_BYTES)
+
+
+class TakeBatch(ControlCommand):
+    """Stores the chunks that another shard has handed over."""
+
+    budgeted = False  # Validation checks the limit, since it must count the incoming stores too.
+
+    def __init__(self, record: BatchRecord, state: StateView) -> None:
+        super().__init__(record)
+        self.source, self.position = record.source, StreamPosition(record.epoch, record.number + 1)
+        move = state.move
+        stores = move.incoming if move and move.target else state.parameters.stores
+        self.loads = [(stores[one.name], one) for one in ChunkBatch.unpack(record.data).chunks]
+        new_rows: Counter[Store] = Counter()
+        for store, chunk in self.loads:
+            if chunk.kind == "rows":
+                assert isinstance(store, EmbeddingTable)
+                new_rows[store] += int((store.index.find(chunk.tensors["ids"]) < 0).sum())
+        self.new_rows = new_rows
 
 
 @dataclass(frozen=True)
@@ -349,26 +447,30 @@ class _TakeRecord(control.MapStep[None], action="take"):
 
 
 class TakeChunk(ControlCommand):
-    """Stores a chunk that another shard has handed over."""
+    """Stores one chunk from a frozen shard. Only logs up to version 4 have this."""
 
-    budgeted = False  # Validation checks the limit, since it must count the incoming stores too.
-
-    def __init__(self, data: Bytes, state: StateView) -> None:
+    def __init__(self, record: _TakeRecord, state: StateView) -> None:
         assert state.move
-        super().__init__(_TakeRecord(state.parameters.context.layout.version, data))
-        self.chunk, self.following = unpack_chunk(data)
+        super().__init__(record)
+        self.chunk = unpack_chunk(record.data)
         self.store = state.move.incoming[self.chunk.name]
         self.new_rows = {self.store: self.chunk.rows}
 
 
 class FinishMove(ControlCommand):
-    """Takes up the new map and the edited specs, and drops what this shard has lost."""
+    """Takes up the new map and the edited specs. The rows that this shard loses are left over."""
 
     essential = True
 
     def __init__(self, message: control.CommitMove) -> None:
         super().__init__(message)
         self.message = message
+
+
+class Retire(ControlCommand):
+    """Stops answering pulls for good, because the new map lacks this shard."""
+
+    essential = True
 
 
 def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
@@ -410,6 +512,12 @@ def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
             return DecideRound(message.namespace, from_data(message.data, Decision))
         case _UnloggedRecord():
             return NoteUnlogged(message.epoch)
+        case _RecoveredRecord():
+            return NoteRecovered()
+        case _TermRecord():
+            return BeginTerm(message.term, message.position)
+        case control.BeginPrecopy():
+            return StartPrecopy(message, state)
         case control.BeginSave():
             return StartGeneration(message)
         case control.Freeze():
@@ -420,11 +528,25 @@ def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
             return StartMove(message, state)
         case control.PrepareEdits():
             return StartEdits(message, state)
+        case StreamRecord():
+            return OpenStream(message)
+        case BatchRecord():
+            return TakeBatch(message, state)
         case _TakeRecord():
-            return TakeChunk(message.data, state)
+            return TakeChunk(message, state)
         case control.CommitMove():
             return FinishMove(message)
+        case control.RemoveShard():
+            return Retire(message)
     raise StorageError(f"the log has a record of {message.action!r}, which is not a write")
+
+
+def may_go_unlogged(header: bytes) -> bool:
+    """Returns `Command.may_go_unlogged` for a record, without building its command."""
+    request = Request.FromString(header)
+    if request.HasField("push"):
+        return request.push.action != Push.DELETE
+    return request.HasField("apply")
 
 
 def piece_number(message: control.FillStore | control.LoadChunk | RestoredRecord) -> int:

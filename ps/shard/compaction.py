@@ -54,6 +54,7 @@ class Compactor:
         self._failure: Exception | None = None  # Why the last one failed, until the next begins.
         self._retry_at = 0.0
         self._pressed = False  # A write has met the limit or a full disk.
+        self._excused = 0  # The bound is so much higher from a scaling to the next snapshot.
         self._disk = sys.maxsize  # The last survey of the disk found this much room for the log.
         self._surveyed = (-1, 0)  # The shard then had so many bytes and stores,
         self._snapshot_bytes = 0  # and a snapshot of it would have been this large.
@@ -68,6 +69,15 @@ class Compactor:
         """Whether every snapshot that it began has been committed or removed."""
         return not self._tasks
 
+    @property
+    def holds_writes(self) -> bool:
+        """Whether a write to any of the stores would have to wait for a snapshot."""
+        if not self._tasks:
+            return False
+        stores = self._parameters.stores.values()
+        is_long = self._wal.log_bytes >= self._limit
+        return is_long or any(task.snapshot.blocks(stores) for task in self._tasks)
+
     def due(self) -> bool:
         """Returns whether `work` has something to start."""
         return not self._tasks and (self._has_outgrown_survey() or self._snapshot_due())
@@ -76,8 +86,7 @@ class Compactor:
         """Writes one chunk of each snapshot, or returns False if none is under way or due."""
         self._survey()
         with self._lock:
-            if not self._tasks and self._snapshot_due():
-                self.try_to_begin()
+            self.begin_if_due()
             tasks = list(self._tasks)
         for task in tasks:
             task.advance()
@@ -98,11 +107,13 @@ class Compactor:
         description = to_data(self._state.describe())
         files = writer.begin_snapshot()
         taken = self._clock.monotonic(), writer.writes, self._total_surcharge()
-        log_bytes = self._wal.log_bytes
+        log_bytes, position = self._wal.log_bytes, self._state.lineage.position
         self._pressed, self._failure, self._retry_at = False, None, 0.0
 
         def commit() -> None:
             files.commit(description)
+            writer.note_durable(taken[1], position)
+            self._excused = 0
             self.taken_at, self._writes, self._surcharge = max(
                 taken, (self.taken_at, self._writes, self._surcharge)
             )
@@ -136,9 +147,34 @@ class Compactor:
             self._failed(error)
             return None
 
+    def begin_if_due(self) -> None:
+        if not self._tasks and self._snapshot_due():
+            self.try_to_begin()
+
+    def make_way(self) -> None:
+        """Cancels its snapshots for a scaling, which then need not wait with writes frozen.
+
+        The scaling may lengthen the log and shrink the shard. Pushes should not wait for that.
+        """
+        for task in self._tasks:
+            task.cancel(Error("a scaling took its place"))
+            self._parameters.forget_snapshot(task.snapshot)
+        self._excused, self._survey_at = self._wal.log_bytes, 0.0
+
+    def await_durable(self) -> None:
+        """Raises `Wait` until a snapshot has the unlogged pushes, or else why none can."""
+        if self._writer.has_unlogged:
+            if not self._tasks:
+                if self._failure and self._clock.monotonic() < self._retry_at:
+                    raise StorageError(f"it cannot write a snapshot: {self._failure}")
+                self.begin()
+            raise Wait("it is writing a snapshot before the move", self.progress)
+
     def _snapshot_due(self) -> bool:
         writer = self._writer
         if self._state.phase is not Phase.SERVING:
+            return False
+        if self._parameters.has_leftovers and not self._pressed:
             return False
         wanted = self._pressed or (writer.writes != self._writes and self._log_is_long())
         if not wanted and (writer.logs_pushes or writer.writes == self._writes):
@@ -163,7 +199,7 @@ class Compactor:
 
     def _log_bound(self) -> int:
         """The bound leaves room for what is pushed while a snapshot is being written."""
-        return int(max(2 * LOG_RATIO * self._parameters.bytes, 4 * LEAST_LOG))
+        return int(max(2 * LOG_RATIO * self._parameters.bytes, 4 * LEAST_LOG)) + self._excused
 
     def _log_limit(self) -> int:
         """With what it allocates ahead, the log leaves as much of the disk free as it takes.

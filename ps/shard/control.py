@@ -6,7 +6,7 @@ from typing import Any
 from ps.protocol import control
 from ps.protocol.clock import Clock
 from ps.protocol.control import ProcessFacts, ShardStatus, StoreStatus
-from ps.protocol.messages import Answer, Retry
+from ps.protocol.messages import Answer
 from ps.shard import validation
 from ps.shard.budget import MemoryBudget
 from ps.shard.compaction import Compactor
@@ -40,16 +40,17 @@ class ControlHandler:
         self._leaders, self._clock, self._facts, self._counters = leaders, clock, facts, counters
         self.budget = MemoryBudget(writer.state.parameters)
         self.saver = Saver(writer, compactor, clock, opener)
-        self.migration = Migration(writer, compactor)
-        self._eraser = Eraser(writer, compactor)
+        self.migration = Migration(writer, compactor, clock)
+        self.eraser = Eraser(writer, compactor)
 
     def handle(self, message: control.ControlMessage[Any]) -> Answer:
         state = self._state
         result: Any = None
         match message:
+            case control.ExportBatch():  # It refuses a late repeat, which must get no batch.
+                result = self.migration.export(message)
             case control.MapStep() if message.version != state.parameters.context.layout.version:
-                if isinstance(message, control.ExportChunk):  # Its reply would pass for a chunk.
-                    raise Retry("the move is over")
+                pass
             case control.GetStatus():
                 result = self._status()
             case control.SetMemoryShare():
@@ -63,19 +64,21 @@ class ControlHandler:
             case control.CancelSave():
                 self.saver.cancel(message.id)
             case control.EraseFiles():
-                self._eraser.erase(message)
+                self.eraser.erase(message)
             case control.AwaitSnapshots():
                 validation.wait_for_snapshots(state)
+            case control.AwaitPurge():
+                validation.wait_for_purge(state)
+            case control.BeginPrecopy():
+                self.migration.begin_precopy(message)
             case control.Drain():
                 result = self.migration.drain(message)
             case control.Freeze():
                 result = self.migration.freeze(message)
-            case control.Thaw():
-                self.migration.thaw(message)
-            case control.ExportChunk():
-                result = self.migration.export(message)
-            case control.RemoveShard():
-                state.remove()
+            case control.PrepareMove():
+                self.migration.prepare(message)
+            case control.Thaw() | control.CommitMove():
+                self.migration.end(message)
             case control.CreateStore():
                 self._writer.commit(validation.failed_attempt(message, state))
                 self._writer.commit(validation.validate_control(message, state))
@@ -93,7 +96,7 @@ class ControlHandler:
         parameters, log = self._state.parameters, self._writer.log
         stores = parameters.stores.values()
         figures = {
-            "rows": sum(len(store) for store in stores if store.spec.is_table),
+            "rows": sum(store.own_rows for store in stores if store.spec.is_table),
             "bytes": parameters.bytes,
             "memory_limit": parameters.memory_limit,
             "buckets": parameters.context.buckets,
@@ -108,8 +111,8 @@ class ControlHandler:
             **self._counters(),
         }
         parts = {
-            name: StoreStatus(store.step, len(store), store.bytes, store.nonfinite.count)
+            name: StoreStatus(store.step, store.own_rows, store.bytes, store.nonfinite.count)
             for name, store in parameters.stores.items()
         }
         groups = {name: one for name, leader in self._leaders.items() if (one := leader.status())}
-        return ShardStatus(self._facts(), parts, figures, groups)
+        return ShardStatus(self._facts(), parts, figures, groups, self._state.lineage.position)

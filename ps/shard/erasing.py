@@ -5,7 +5,7 @@ from ps.protocol.control import DropStore, EraseFiles
 from ps.protocol.messages import Wait
 from ps.shard.compaction import Compactor
 from ps.shard.snapshot_task import SnapshotTask
-from ps.shard.validation import validate_control
+from ps.shard.validation import validate_control, wait_for_purge
 from ps.shard.writer import Writer
 
 
@@ -22,10 +22,10 @@ class Eraser:
         self._task: SnapshotTask | None = None  # The snapshot that it is waiting for.
         self._error: Exception | None = None  # Why it failed.
 
-    def erase(self, message: EraseFiles) -> None:
-        """Raises `Wait` until it is done."""
+    def erase(self, message: EraseFiles, leads: bool = True) -> None:
+        """Raises `Wait` until it is done. A backup is asked after its primary has answered."""
         if message.serial > self._serial:
-            self._begin(message.serial)
+            self._begin(message.serial, leads)
         if task := self._task:
             if not (task.done and self._compactor.idle):
                 raise Wait("it is rewriting its files", self._compactor.progress)
@@ -37,11 +37,13 @@ class Eraser:
         if self._error:
             raise self._error
 
-    def _begin(self, serial: int) -> None:
+    def _begin(self, serial: int, leads: bool) -> None:
         writer = self._writer
-        if writer.state.move:  # The request is a late repeat, and no snapshot could hold a move.
+        if writer.state.move or writer.state.transfer:  # The request is a late repeat.
             raise Wait("a move is under way")
-        writer.commit(validate_control(DropStore(serial), writer.state))
+        wait_for_purge(writer.state)
+        if leads:
+            writer.commit(validate_control(DropStore(serial), writer.state))
         try:
             writer.log.begin_erasing()
             self._task = self._compactor.begin()

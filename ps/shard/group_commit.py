@@ -16,6 +16,7 @@ from ps.tables.store import Store
 
 _MOST_PUSHES = 64  # A group takes no more, so that its first push is not kept waiting for ever.
 _MOST_BYTES = 64 << 20
+_HEADER_WEIGHT = 64  # The backups get a group's headers in one, whose limit is much lower.
 
 _log = logging.getLogger(__name__)
 
@@ -73,6 +74,7 @@ class GroupCommit:
         group = [first]
         try:
             with self._writer.lock:
+                self._writer.stand_back()
                 self._commit(group)
         finally:
             with self._lock:
@@ -103,7 +105,7 @@ class GroupCommit:
             if push.client not in written and (command := self._write_one(push, unapplied)):
                 written[push.client] = push, command
                 unapplied.update(command.new_rows)
-                size += len(command.payload)
+                size += len(command.payload) + _HEADER_WEIGHT * len(command.header)
             # After a failed write the log takes no more until it is flushed.
             if not push.error and len(group) < _MOST_PUSHES and size < _MOST_BYTES:
                 with self._lock:
@@ -115,6 +117,7 @@ class GroupCommit:
             command = push.validate()
             if command is None or not command.commutes:
                 return None
+            self._writer.check_backups(command)
             if command.new_rows:
                 self._writer.make_room(command, unapplied)
         except Exception:  # Taken alone, the push meets the same refusal if it is a true one.
@@ -132,9 +135,8 @@ class GroupCommit:
         """A sync that fails refuses the whole group, and the log then has none of it."""
         try:
             if written:
-                self._writer.log.flush()
-            for push, command in written:
-                self._writer.apply(command)
+                self._writer.settle([command for _, command in written])
+            for push, _ in written:
                 with suppress(Exception):  # Taken alone, it is now answered as a repeat.
                     push.reply = push.answer()
         except Error as error:  # Only a failed sync is a refusal; the others are `FencedError`.

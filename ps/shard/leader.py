@@ -296,10 +296,13 @@ class Leaders(dict[str, GroupLeader]):
     """The leader of each namespace, which is made when it is first looked up under the lock."""
 
     def __init__(self, writer: Writer, clock: Clock, run: str, timeout: float) -> None:
-        self._arguments = writer, clock, run, timeout
-        super().__init__(
-            {name: GroupLeader(name, *self._arguments) for name in writer.state.groups}
-        )
+        super().__init__()
+        self._arguments, self._groups = (writer, clock, run, timeout), writer.state.groups
+
+    def restart(self) -> None:
+        """Starts all timers afresh, since the time before a term is not the workers' silence."""
+        self.clear()
+        self.update({name: GroupLeader(name, *self._arguments) for name in self._groups})
 
     def __missing__(self, namespace: str) -> GroupLeader:
         leader = self[namespace] = GroupLeader(check_namespace(namespace), *self._arguments)

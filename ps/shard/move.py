@@ -1,16 +1,46 @@
 """What a shard holds on the side while rows move to it, and the form in which they travel."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ps.arrays import Bytes
 from ps.layout import Layout
 from ps.protocol.catalog import Entry
-from ps.protocol.control import MoveCursor
 from ps.protocol.messages import from_payload, to_payload
 from ps.storage import tensors
 from ps.storage.chunks import Chunk
 from ps.tables.parameter_store import ParameterStore
 from ps.tables.store import PreparedEdit, Store
+
+
+class StreamPosition(NamedTuple):
+    """How far a taker has got with one source."""
+
+    epoch: int  # That of the source.
+    number: int  # That of the next batch.
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """The copying of rows for a move, from the pre-copy to the commit. Snapshots include it."""
+
+    attempt: int
+    target: Layout
+    tables: list[str]  # Their qualified names.
+    streams: dict[int, StreamPosition] = field(default_factory=dict)  # The keys are sources.
+
+    @classmethod
+    def of(cls, attempt: int, target: Layout, entries: list[Entry]) -> "Transfer":
+        return cls(attempt, target, [e.spec.qualified_name for e in entries if e.spec.is_table])
+
+    def gained(self, layout: Layout, shard: int) -> NDArray[np.bool_]:
+        """Returns the buckets that come from sources whose current stream has brought a batch."""
+        sources = [source for source, position in self.streams.items() if position.number]
+        gained: NDArray[np.bool_] = self.target.owner_array == shard
+        return gained & np.isin(layout.owner_array, sources)
 
 
 @dataclass(frozen=True)
@@ -50,14 +80,42 @@ def keeps(store: Store, entry: Entry, target: Layout) -> bool:
     return store.span == entry.span(target, store.context.shard)
 
 
-def pack_chunk(chunk: Chunk, following: MoveCursor) -> Bytes:
-    """Packs a chunk, with the cursor of the one that follows it, as a safetensors file."""
-    label = to_payload([chunk.name, chunk.kind, following])
-    return tensors.serialize({**chunk.tensors, "label": label})
+class ChunkBatch(NamedTuple):
+    """What a source hands over at once. The taker loads the chunks in order."""
+
+    chunks: list[Chunk]
+    caught_up: bool  # The source has so little left to send that writes can be frozen.
+    last: bool  # Writes are frozen, and nothing follows.
+
+    def pack(self) -> Bytes:
+        """Returns a safetensors file."""
+        heads = [[chunk.name, chunk.kind, list(chunk.tensors)] for chunk in self.chunks]
+        arrays = {
+            f"{place}/{key}": tensor
+            for place, chunk in enumerate(self.chunks)
+            for key, tensor in chunk.tensors.items()
+        }
+        return tensors.serialize({**arrays, "label": to_payload([heads, *self[1:]])})
+
+    @classmethod
+    def unpack(cls, data: Bytes) -> "ChunkBatch":
+        """The inverse of `pack`. The chunks are views of `data`."""
+        arrays = tensors.views(data)
+        heads, caught_up, last = from_payload(arrays["label"])
+        chunks = [
+            Chunk(name, kind, {key: arrays[f"{place}/{key}"] for key in keys})
+            for place, (name, kind, keys) in enumerate(heads)
+        ]
+        return cls(chunks, caught_up, last)
 
 
-def unpack_chunk(data: Bytes) -> tuple[Chunk, MoveCursor]:
+def pack_chunk(chunk: Chunk) -> Bytes:
+    """Packs one chunk as a safetensors file."""
+    return tensors.serialize({**chunk.tensors, "label": to_payload([chunk.name, chunk.kind])})
+
+
+def unpack_chunk(data: Bytes) -> Chunk:
     """The inverse of `pack_chunk`. The chunk is a view of `data`."""
     arrays = tensors.views(data)
-    name, kind, following = from_payload(arrays.pop("label"))
-    return Chunk(name, kind, arrays), MoveCursor(*following)
+    name, kind, *_ = from_payload(arrays.pop("label"))  # Up to version 4, a cursor follows.
+    return Chunk(name, kind, arrays)

@@ -26,6 +26,7 @@ class _Save(NamedTuple):
     begun: SaveBegun
     task: SaveTask
     own: SnapshotTask | None  # A shard without a log takes a snapshot of its own too.
+    position: int  # So do its backups, which must then have so many commands.
 
 
 class Saver:
@@ -61,7 +62,7 @@ class Saver:
             parameters.forget_snapshot(snapshot)
             raise LimitError(f"there is no thread for the save: {error}") from error
         begun = SaveBegun(writer.state.stagings[message.namespace].round, stores)
-        self._save = _Save(message.id, begun, task, own)
+        self._save = _Save(message.id, begun, task, own, writer.state.lineage.position)
         return self._save.begun
 
     def poll(self, id_: str) -> SaveWritten:
@@ -78,6 +79,9 @@ class Saver:
             raise Wait("writing the checkpoint", progress)
         # The checkpoint is good even if the shard's own snapshot has failed, as on a full disk.
         kept = self._writer.logs_pushes or (own is not None and own.error is None)
+        if not self._writer.logs_pushes and (backups := self._writer.backups):
+            self._writer.settle(())
+            kept = backups.are_durable(self._save.position) and kept
         return SaveWritten(task.entries, ahead_of_state=not kept)
 
     def cancel(self, id_: str) -> None:
@@ -85,6 +89,11 @@ class Saver:
             self._cancel(Error("the save was cancelled"))
             if not self._save.task.done and not self._save.task.stalled:
                 raise Wait("removing the unfinished checkpoint")
+
+    def abandon(self) -> None:
+        """Gives up the save of a primary that has been deposed."""
+        self._cancel(Error("another copy took over during the save"))
+        self._save = None
 
     def watch(self) -> None:
         """Abandons a save that has stalled. To be called about once a second, or more often."""

@@ -1,16 +1,15 @@
-"""One incarnation of a shard: it recovers once, then answers requests until it is replaced.
+"""One incarnation of a shard's copy: it recovers once, then answers requests until it is replaced.
 
 Every write takes the same three steps: `validation` turns the request into a command, and `Writer`
-logs the command and applies it to the `ShardState`. The reply is then read from the state, so a
-repeated request, which has no command, gets the same one.
+logs the command, sends it to any backups, and applies it to the `ShardState`.
 """
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,24 +19,33 @@ from ps.kernels.backend import Backend
 from ps.protocol import control
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
 from ps.protocol.control import MemoryShare, ProcessFacts, ShardAssignment
-from ps.protocol.dropped import check_names, plain_version
-from ps.protocol.messages import Answer, Retry, Wait, hold_seconds, reply_to_failure
+from ps.protocol.copies import Incarnation
+from ps.protocol.dropped import plain_version
+from ps.protocol.messages import Answer, Retry, reply_to_failure
+from ps.protocol.peer import Peer
+from ps.protocol.replication import Addresser
 from ps.protocol.stats import Stats
-from ps.protocol.transport import Allocate, Transport
+from ps.protocol.transport import Allocate, Endpoint, Transport
 from ps.protocol.v1.ps_pb2 import Attend, Pull, Push, Reply, Request
 from ps.protocol.view import LEADER
 from ps.settings import Settings
-from ps.shard import reads, validation
+from ps.shard import reads
 from ps.shard.changes import ChangeList
-from ps.shard.commands import Command
 from ps.shard.compaction import Compactor
 from ps.shard.control import ControlHandler
-from ps.shard.group_commit import GroupCommit
+from ps.shard.gate import RequestGate
 from ps.shard.leader import Leaders
-from ps.shard.migration import ChunkFetcher
+from ps.shard.migration import BatchFetcher
 from ps.shard.phase import Phase
+from ps.shard.purging import purge_some
+from ps.shard.pushes import PushHandler
 from ps.shard.recovery import recover
-from ps.shard.requests import names_in, then_pull_keys
+from ps.shard.replication.backups import Backups
+from ps.shard.replication.coordinator_folder import through_coordinator
+from ps.shard.replication.identity import Identity
+from ps.shard.replication.replica import Replica
+from ps.shard.replication.shortage import Shortage
+from ps.shard.requests import then_pull_keys
 from ps.shard.state import ShardState
 from ps.shard.writer import Writer
 from ps.storage.chunks import read_chunk
@@ -50,18 +58,20 @@ from ps.tables.embedding_table import EmbeddingTable
 from ps.tables.listing import list_ids
 from ps.tables.parameter_store import ParameterStore
 
-_RECHECK_SECONDS = 0.25  # A waiting request also has to notice timeouts, which wake nobody.
-_NO_LOG_LIMIT = 1 << 62
-_STOPPED, _REMOVED = Phase.STOPPED, Phase.REMOVED
-
-_T = TypeVar("_T")
-_Arguments = TypeVarTuple("_Arguments")
+# These begin a create, a restore, a scaling or an edit, or bring rows for one.
+_NEED_COPIES = (
+    control.CreateStore,
+    control.FillStore,
+    control.LoadChunk,
+    control.BeginPrecopy,
+    control.AwaitSnapshots,
+)
 
 _log = logging.getLogger(__name__)
 
 
 class Shard:
-    """Answers the requests of workers and of the coordinator.
+    """Answers the requests of workers and of the coordinator, whenever its `replica` leads.
 
     `handle` may be called from many threads. One more thread calls `work`, and sleeps on
     `has_work` whenever that returns False.
@@ -76,35 +86,38 @@ class Shard:
         *,
         memory_limit: int,
         transport: Transport,
+        endpoint: Endpoint,
+        coordinator: Peer,
+        wake: Callable[[], None],
         facts: Callable[[], ProcessFacts] = ProcessFacts,
         usage: Callable[[], dict[str, Any]] = dict,
         clock: Clock = SYSTEM_CLOCK,
         opener: Opener = open_folder,
     ) -> None:
-        """Recovers. `facts` and `usage` describe the process for the cluster's status."""
+        """Recovers, unless it is to be filled from the primary.
+
+        `wake` makes the process report at once. `facts` and `usage` describe it for the status.
+        """
+        me = Incarnation(assignment.copy, assignment.epoch, endpoint)
+        addresser = Addresser(settings.run, assignment.cluster, index)
+        identity = Identity(me, addresser, transport, clock, coordinator)
+        folder = opener(settings.state_dir).child(shard_folder(index, assignment.copy))
+        if assignment.own_disk:
+            opener = through_coordinator(identity, settings.state_dir, opener)
         self._key, self._clock, self._opener = settings.run, clock, opener
-        self._identity = assignment.cluster, index, assignment.epoch
         self.has_work = threading.Event()
         self._stats = Stats(clock)
         self._context = StoreContext(backend, index, assignment.layout)
         self._parameters = ParameterStore(self._context, memory_limit)
         self._state = ShardState(self._parameters, settings.run, assignment.epoch)
-        folder = opener(settings.state_dir).child(shard_folder(index))
         sync = settings.durability == "fsync"
         self._wal = WriteAheadLog(folder, assignment.epoch, sync=sync, fresh=assignment.fresh)
         self._writer = writer = Writer(self._state, self._wal, settings.durability != "checkpoint")
-        self._group_commit = GroupCommit(writer) if sync else None
         self._compactor = Compactor(writer, settings.snapshot_every, clock, self.has_work.set)
-        self._fetcher = ChunkFetcher(transport, settings.run, assignment.cluster, index)
-        try:
-            with writer.lock:
-                recover(writer, assignment.restore, opener)
-            if not self._wal.snapshot:
-                self._snapshot_now()
-        except BaseException:
-            self._wal.close()
-            raise
-        # Its timers start now, because the time spent recovering is not the workers' silence.
+        self._fetcher = BatchFetcher(transport, settings.run, assignment.cluster, index)
+        if not assignment.blank:
+            self._recover(assignment)
+        self._shortage = Shortage(settings, clock)
         self._leaders = Leaders(writer, clock, settings.run, settings.worker_timeout)
         self._control_handler = ControlHandler(
             writer,
@@ -115,11 +128,19 @@ class Shard:
             facts,
             lambda: self._stats.figures() | usage(),
         )
+        self._migration = self._control_handler.migration
+        self._gate = gate = RequestGate(
+            assignment.cluster, writer, self._compactor, clock, self.has_work.set
+        )
+        self._pushes = PushHandler(gate, writer, self._migration, self._shortage, self._stats, sync)
+        self.replica = Replica(
+            identity, writer, self._compactor, self, wake, usage, assignment.fresh
+        )
 
     @property
     def finished(self) -> bool:
         """Whether it can acknowledge nothing more."""
-        return self._state.phase is _STOPPED
+        return self._state.phase is Phase.STOPPED
 
     def handle(self, header: bytes, payload: Bytes, allocate: Allocate) -> tuple[bytes, Bytes]:
         started = self._clock.monotonic()
@@ -128,7 +149,14 @@ class Shard:
             request = Request.FromString(header)
             timed = kind = request.WhichOneof("body")
             out = NO_BYTES
-            if kind == "pull":
+            backups = self._shortage.backups
+            if backups and backups.lease_until <= started and not request.term:
+                self._gate.check_addressee(request)
+                backups.renew(started)
+            if request.term:
+                reply, out = self._from_peer(request, started, payload, allocate)
+                timed = None
+            elif kind == "pull":
                 reply = Reply()
                 out = self._pull(request, request.pull, payload, allocate, reply)
                 self._wal.check_owner()
@@ -137,15 +165,16 @@ class Shard:
                 if request.push.action in (Push.CHECK, Push.AUDIT):
                     timed = None
             elif kind == "apply":
-                reply = self._locked(request, started, self._apply_round, request, header, payload)
+                reply = self._pushes.apply(request, started, header, payload)
                 if reply.applied and request.apply.HasField("then_pull"):
                     reply, out = self._then_pull(
                         request, request.apply.then_pull, payload, allocate, reply
                     )
             elif kind == "attend":
                 with self._writer.lock:  # Its arrival is the sign of life, however long it waits.
+                    self._gate.check_addressee(request)
                     self._leaders[request.namespace].hear(request.attend.client)
-                reply = self._locked(request, started, self._attend, request)
+                reply = self._gate.locked(request, started, self._attend, request)
             elif kind in ("list_ids", "read_rows", "list_changes"):
                 reply, out = self._scan(request, payload, allocate)
                 self._wal.check_owner()
@@ -153,19 +182,18 @@ class Shard:
                 reply, out = self._control(request, started, payload)
                 self.has_work.set()
             else:
-                self._check_addressee(request)
-                self._check_map(request)
+                self._gate.check_addressee(request)
+                self._gate.check_map(request)
                 raise InvalidError(f"a shard does not take {kind!r}; send it to the coordinator")
             self._stats.add(timed, started, len(header) + len(payload), len(out))
         except Exception as error:
             reply, out = self._refuse(error, kind), NO_BYTES
         return reply.SerializeToString(), out
 
-    def accept_share(self, share: MemoryShare) -> None:
-        self._control_handler.budget.accept(share)
-
-    def note_report(self) -> None:
+    def note_report(self, share: MemoryShare | None) -> None:
         """Notes that the coordinator has answered a report, and so can send workers here."""
+        if share:
+            self._control_handler.budget.accept(share)
         for leader in list(self._leaders.values()):
             leader.note_report()
 
@@ -181,15 +209,24 @@ class Shard:
 
     def work(self) -> bool:
         """Does a little of the background work, or returns False if there is none."""
+        if self._state.phase is Phase.RECOVERING:
+            return False
+        self._shortage.watch()
         with self._writer.lock:
             self._control_handler.saver.watch()
-        return self._compactor.work()
+            self.replica.tidy()
+        purged = False
+        with suppress(FencedError):  # The shard has stopped.
+            purged = purge_some(self._writer, self._clock)
+        return self._compactor.work() or purged
 
     def close(self, *, save: bool = False) -> None:
         """`save` first writes what a shard without a log would lose. `work` must have stopped."""
+        self.replica.close()
         with self._writer.lock:
+            self.replica.tidy()
             save = save and self._state.phase is Phase.SERVING and not self._writer.logs_pushes
-            self._stop()
+            self.stop()
         try:
             if save:
                 self._snapshot_now()
@@ -197,6 +234,36 @@ class Shard:
             with self._writer.lock:
                 self._wal.close()
             self._fetcher.close()
+
+    def begin_serving(self, backups: Backups) -> None:
+        self._leaders.restart()
+        self._shortage.backups = backups
+        self._gate.lead(backups.term)
+
+    def end_serving(self) -> None:
+        self._gate.lead(None)
+
+    def abandon_tasks(self) -> None:
+        self._control_handler.saver.abandon()
+        self._migration.abandon()
+        self._state.forget_drain()
+        self._fetcher.close()
+
+    def stop(self) -> None:
+        self.replica.close()
+        with self._writer.lock:
+            self._state.stop()
+            self._writer.lock.notify_all()
+
+    def _recover(self, assignment: ShardAssignment) -> None:
+        try:
+            with self._writer.lock:
+                recover(self._writer, assignment.restore, self._opener)
+            if not self._wal.snapshot:
+                self._snapshot_now()
+        except BaseException:
+            self._wal.close()
+            raise
 
     def _snapshot_now(self) -> None:
         with self._writer.lock:
@@ -206,52 +273,20 @@ class Shard:
         if task.error:
             raise task.error
 
-    def _stop(self) -> None:
-        with self._writer.lock:
-            self._state.stop()
-            self._writer.lock.notify_all()
-
-    def _check_addressee(self, request: Request) -> None:
-        if self._state.phase is _STOPPED:
-            raise Retry("this shard has stopped")
-        if (request.cluster, request.shard, request.epoch) != self._identity:
-            raise Retry("another shard, or a later incarnation of it, has this address")
-
-    def _check_map(self, request: Request) -> None:
-        version, known = self._context.layout.version, request.map_version
-        if known != version or self._state.phase is _REMOVED:
-            if not (request.revision or request.namespace):
-                check_names(names_in(request), self._state.dropped, known)
-            if plain_version(known) != version or self._state.phase is _REMOVED:
-                raise Retry("the cluster has been scaled or changed")
-
-    def _locked(
-        self,
-        request: Request,
-        started: float,
-        serve: Callable[[*_Arguments], _T],
-        *arguments: *_Arguments,
-    ) -> _T:
-        """Calls `serve` under the writer's lock, and again for a while if it raises `Wait`."""
-        writer = self._writer
-        with writer.lock:
-            while True:
-                self._check_addressee(request)
-                records = writer.records
-                try:
-                    result = serve(*arguments)
-                    break
-                except Wait:
-                    left = started + hold_seconds(request) - self._clock.monotonic()
-                    if left <= 0:
-                        raise
-                    writer.lock.wait(min(left, _RECHECK_SECONDS))
-            # Every answer needs a living owner, even that to a duplicate. Logging checks it too.
-            if writer.records == records:
-                self._wal.check_owner()
-            if self._compactor.due():
-                self.has_work.set()
-        return result
+    def _from_peer(
+        self, request: Request, started: float, payload: Bytes, allocate: Allocate
+    ) -> Answer:
+        """Answers a request that is for this copy, whether or not it leads."""
+        self._gate.check_addressee(request)
+        if request.HasField("records"):
+            control.authenticate(request.records, self._key)
+            return Answer(self.replica.append(request, payload))
+        control.authenticate(request.control, self._key)
+        message = control.decode(request.control, payload)
+        if isinstance(message, control.EraseFiles):
+            self._gate.locked(request, started, self._control_handler.eraser.erase, message, False)
+            return message.answer(None)
+        return self.replica.handle(request.term, message, allocate)
 
     def _pull(
         self, request: Request, pull: Pull, keys: Bytes, allocate: Allocate, reply: Reply
@@ -259,8 +294,8 @@ class Shard:
         lock = self._writer.state_lock
         lock.acquire_read()
         try:
-            self._check_addressee(request)
-            self._check_map(request)
+            self._gate.check_addressee(request)
+            self._gate.check_map(request)
             return reads.pull(self._parameters, request.namespace, pull, keys, allocate, reply)
         finally:
             lock.release_read()
@@ -268,28 +303,20 @@ class Shard:
     def _scan(self, request: Request, keys: Bytes, allocate: Allocate) -> tuple[Reply, Bytes]:
         namespace, parameters, listing = request.namespace, self._parameters, request.list_ids
         if request.HasField("read_rows"):
-            with self._reading(request):
+            with self._gate.reading(request):
                 rows = reads.read_rows(parameters, namespace, request.read_rows, keys, allocate)
             return Reply(), rows
         if request.HasField("list_changes"):
-            with self._reading(request):
+            with self._gate.reading(request):
                 changes = ChangeList(parameters, namespace, request.list_changes)
             return changes.answer(allocate)
-        reading = partial(self._reading, request)
+        reading = partial(self._gate.reading, request)
         with reading():  # Under one version of the map, a name always has the same store.
             table, owned = parameters.get(namespace, listing.name), self._context.owned
         table.spec.check_table("ListIds")
         assert isinstance(table, EmbeddingTable)
         ids, last = list_ids(table, reading, owned, listing.buckets[:], listing.first_hash)
         return Reply(last_hash=last), ids.view(np.uint8)
-
-    @contextmanager
-    def _reading(self, request: Request) -> Iterator[None]:
-        """Keeps writers out."""
-        with self._writer.state_lock.reading():
-            self._check_addressee(request)
-            self._check_map(request)
-            yield
 
     def _then_pull(
         self, request: Request, pull: Pull, keys: Bytes, allocate: Allocate, reply: Reply
@@ -306,82 +333,11 @@ class Shard:
     def _push(
         self, request: Request, started: float, header: bytes, payload: Bytes, allocate: Allocate
     ) -> tuple[Reply, Bytes]:
-        push, reply = request.push, None
-        if self._group_commit and validation.may_commute(push):
-            validate = partial(self._validate_grouped, request, header, payload)
-            reply = self._group_commit.submit(
-                push.client, validate, partial(self._answer_grouped, request)
-            )
-        if reply is None:
-            reply = self._locked(request, started, self._commit_push, request, header, payload)
+        push, reply = request.push, self._pushes.push(request, started, header, payload)
         if push.HasField("then_pull") and push.action == Push.APPLY:
             keys = then_pull_keys(push, payload)
             return self._then_pull(request, push.then_pull, keys, allocate, reply)
         return reply, NO_BYTES
-
-    def _commit_push(self, request: Request, header: bytes, payload: Bytes) -> Reply:
-        self._check_map(request)
-        push, writer = request.push, self._writer
-        if push.action == Push.CHECK:
-            if room := validation.validate_check(header, payload, request, self._state):
-                writer.reserve(room.new_rows, budgeted=True)
-                if writer.logs_pushes or push.deleting:
-                    self._wal.reserve(room.log_bytes)
-        elif push.action != Push.AUDIT:
-            writer.commit(validation.validate_push(header, payload, request, self._state))
-        return self._answer_push(request, push)
-
-    def _validate_grouped(self, request: Request, header: bytes, payload: Bytes) -> Command | None:
-        self._check_addressee(request)
-        self._check_map(request)
-        return validation.validate_push(header, payload, request, self._state)
-
-    def _answer_grouped(self, request: Request) -> Reply:
-        if self._compactor.due():
-            self.has_work.set()
-        return self._answer_push(request, request.push)
-
-    def _answer_push(self, request: Request, push: Push) -> Reply:
-        history, action, lost = self._state.history, push.action, 0
-        if action == Push.AUDIT:
-            lost = history.audit(push.client, push.acknowledged)
-        elif action == Push.DELETE:
-            lost = history.audit(push.client, push.acknowledged + 1)
-        elif action not in (Push.CHECK, Push.STAGE):  # These two leave no receipt.
-            lost = history.lost_before_last(push.client)
-        reply = Reply()
-        reply.spare_memory = self._parameters.spare_memory()
-        reply.spare_log = self._wal.headroom() if self._writer.logs_pushes else _NO_LOG_LIMIT
-        if lost or self._context.has_diverged:
-            self._add_warnings(reply, request.namespace, push.client, lost)
-        return reply
-
-    def _apply_round(self, request: Request, header: bytes, payload: Bytes) -> Reply:
-        self._check_map(request)
-        apply, state, reply, lost = request.apply, self._state, Reply(), 0
-        outcome = validation.validate_round(header, payload, request, state)
-        staging = state.stagings[request.namespace]
-        if isinstance(outcome, validation.MissingSums):
-            terms = outcome.terms
-        else:
-            self._writer.commit(outcome)
-            reply.applied = True
-            terms = {name: [total] for name, total in staging.square_sums.items()}
-            if apply.client:
-                lost = state.history.audit(apply.client, apply.acknowledged)
-            elif apply.decision.round == staging.round:  # This worker keeps no count.
-                lost = staging.skipped
-        for name, values in terms.items():
-            reply.square_sums[name].terms.extend(values)
-        self._add_warnings(reply, request.namespace, apply.client, lost)
-        return reply
-
-    def _add_warnings(self, reply: Reply, namespace: str, client: str, lost: int) -> None:
-        if lost:
-            reply.lost = lost
-            self._stats.note_loss(client, lost)
-        if self._context.has_diverged:
-            reply.diverged.extend(self._parameters.diverged(namespace))
 
     def _attend(self, request: Request) -> Reply:
         if self._context.shard != LEADER:
@@ -392,25 +348,41 @@ class Shard:
         return self._leaders[request.namespace].attend(request.attend)
 
     def _control(self, request: Request, started: float, payload: Bytes) -> Answer:
-        self._check_addressee(request)
+        self._gate.check_addressee(request)
         control.authenticate(request.control, self._key)
         message = control.decode(request.control, payload)
+        if isinstance(message, _NEED_COPIES):
+            self._gate.locked(request, started, self._shortage.hold_back)
+        if isinstance(message, control.PrepareMove | control.CommitMove):
+            self._gate.locked(request, started, self._end_rebuilds, message)
         if isinstance(message, control.LoadChunk):
             chunk = read_chunk(self._opener(message.path), message.entry)
-            self._locked(request, started, self._control_handler.load, message, chunk)
+            self._gate.locked(request, started, self._control_handler.load, message, chunk)
             return message.answer(int(chunk.tensors.get("start", [0])[0]))
-        if not isinstance(message, control.FetchChunk):
-            return self._locked(request, started, self._control_handler.handle, message)
+        if isinstance(message, control.FetchBatch):
+            return message.answer(self._fetch(request, started, message))
+        answer = self._gate.locked(request, started, self._control_handler.handle, message)
+        if isinstance(message, control.Thaw | control.CommitMove):
+            self._fetcher.close()
+        return answer
+
+    def _end_rebuilds(self, message: control.MapStep[None]) -> None:
+        if self.replica.primary and message.version == self._context.layout.version:
+            self.replica.primary.end_rebuilds()
+
+    def _fetch(
+        self, request: Request, started: float, message: control.FetchBatch
+    ) -> control.Fetched:
         try:
-            data = self._fetcher.fetch(message)
+            number = self._gate.locked(request, started, self._migration.next_batch, message)
+            data = self._fetcher.fetch(message, number)
         except UnavailableError as error:
-            return message.answer(control.Fetched(trouble=str(error)))
-        take = self._control_handler.migration.take
-        return message.answer(self._locked(request, started, take, message.version, data))
+            return control.Fetched(trouble=str(error))
+        return self._gate.locked(request, started, self._migration.take, message, number, data)
 
     def _refuse(self, error: Exception, kind: str | None) -> Reply:
         if isinstance(error, FencedError):
-            self._stop()
+            self.stop()
         elif isinstance(error, MemoryError):
             error = LimitError(f"out of memory ({error}); add shards or make the call smaller")
         reply = reply_to_failure(error, _log)

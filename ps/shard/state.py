@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from cattrs import override
@@ -11,10 +11,11 @@ from ps.layout import Layout
 from ps.protocol.catalog import StoreRecord
 from ps.protocol.codec import CheckpointGeneration
 from ps.protocol.control import CommitMove
+from ps.protocol.copies import Lineage
 from ps.protocol.push_history import COORDINATOR, PushHistory
 from ps.protocol.view import LEADER
 from ps.shard import commands
-from ps.shard.move import Move
+from ps.shard.move import Move, StreamPosition, Transfer
 from ps.shard.phase import Phase
 from ps.shard.sync.group import Group, StoredGroup
 from ps.shard.sync.staging import Staging
@@ -48,6 +49,8 @@ class StoredShard:
     rollbacks: int = 0
     namespaces: dict[str, StoredRounds] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
+    transfer: Transfer | None = None
+    lineage: Lineage | None = None  # Only a shard that has had backups keeps it.
 
 
 class ShardState:
@@ -61,10 +64,12 @@ class ShardState:
         self.phase = Phase.RECOVERING
         self.parameters = parameters
         self.history = PushHistory()
+        self.lineage = Lineage()  # `Writer` advances it, and any thread may read it.
         # Each namespace has one of both from when it is first looked up, under the writer's lock.
         self.stagings: dict[str, Staging] = defaultdict(Staging)
         self.groups: dict[str, Group] = defaultdict(lambda: Group(run))
         self.dropped: dict[str, int] = {}  # See `ps.protocol.dropped`.
+        self.transfer: Transfer | None = None  # Every prepared move has one.
         self.move: Move | None = None
         self.frozen_attempt = -1  # The latest attempt to move that has frozen this shard.
         self.thawed_attempt = -1  # The latest attempt to move that has been given up.
@@ -72,7 +77,9 @@ class ShardState:
         # a restart, so the log does not have them.
         self.draining: dict[str, int] = {}
         self._drained_attempt = -1
+        self._is_retired = False
         self.rollbacks = 0  # So many restarts have gone back to before an unlogged push.
+        self.lacks_pushes = False  # The records being replayed followed pushes that are gone.
         self.epoch = epoch
         self._rolled_back_epoch = 0  # An incarnation's loss counts once, however often it is noted.
 
@@ -119,29 +126,55 @@ class ShardState:
                 parameters.set_stores([store for store in stores if not command.drops(store)])
             case commands.NoteUnlogged():
                 self._note_unlogged(command.epoch)
+            case commands.NoteRecovered():
+                self.lacks_pushes, self.lineage.terms = False, []
+            case commands.BeginTerm():
+                self.lineage.begin(command.term, command.position)
             case commands.StartGeneration():
                 parameters.context.set_checkpoint_generation(command.checkpoint_generation)
+            case commands.StartPrecopy():
+                for table in command.tables:
+                    parameters.add_store(table)
+                self._set_transfer(command.transfer)
+            case commands.OpenStream():
+                self._advance_stream(command.source, command.position)
+            case commands.TakeBatch():
+                self._advance_stream(command.source, command.position)
+                for store, chunk in command.loads:
+                    store.load(chunk)
             case commands.FreezeWrites():
                 self.frozen_attempt = max(command.attempt, self.frozen_attempt)
                 self._set_move(self.move or Move())
             case commands.ThawWrites():
                 self.thawed_attempt = command.attempt
+                self._set_transfer(None)
                 self._set_move(None)
             case commands.StartMove():
-                for store in command.move.incoming.values():
-                    store.begin_move(command.target)
+                parameters.purge()  # No row may go between the preparation of an edit and its end.
+                if self.transfer is None:
+                    attempt = self.frozen_attempt
+                    self._set_transfer(Transfer.of(attempt, command.target, command.entries))
                 self._set_move(command.move)
             case commands.StartEdits():
                 self._set_move(command.move)
             case commands.TakeChunk():
+                assert self.transfer
+                gained = self.transfer.target.owner_array == parameters.context.shard
+                parameters.set_buckets(parameters.context.layout, gained)
                 command.store.load(command.chunk)
             case commands.FinishMove():
                 self._finish_move(command.message)
+            case commands.Retire():
+                self._is_retired = True
+                if self.phase is Phase.FROZEN:
+                    self.phase = Phase.REMOVED
             case _:
                 raise TypeError(f"{type(command).__name__} has no case in ShardState.apply")
 
     def finish_recovery(self) -> None:
         self.phase = Phase.FROZEN if self.move else Phase.SERVING
+        if self._is_retired:
+            self.phase = Phase.REMOVED
 
     def drain(self, attempt: int, pushes: dict[str, int]) -> None:
         if attempt > self._drained_attempt:
@@ -152,9 +185,9 @@ class ShardState:
         if attempt > self._drained_attempt:
             self.draining, self._drained_attempt = {}, attempt
 
-    def remove(self) -> None:
-        if self.phase is not Phase.STOPPED:
-            self.phase = Phase.REMOVED
+    def forget_drain(self) -> None:
+        """A primary that is deposed would not hear of the drain's end."""
+        self.draining, self._drained_attempt = {}, -1
 
     def stop(self) -> None:
         self.phase = Phase.STOPPED
@@ -179,6 +212,8 @@ class ShardState:
             self.rollbacks,
             rounds,
             self.dropped,
+            self.transfer,
+            self.lineage if self.lineage.terms else None,
         )
 
     def load(self, stored: StoredShard) -> None:
@@ -192,6 +227,22 @@ class ShardState:
             self.stagings[name] = Staging(rounds.round, rounds.square_sums)
             self.groups[name].load(rounds.group)
         self.rollbacks, self.dropped = stored.rollbacks, stored.dropped
+        self._set_transfer(stored.transfer)
+        if stored.lineage:
+            self.lineage.position, self.lineage.terms = (
+                stored.lineage.position,
+                stored.lineage.terms,
+            )
+
+    def _set_transfer(self, transfer: Transfer | None) -> None:
+        self.transfer, context = transfer, self.parameters.context
+        gained = transfer.gained(context.layout, context.shard) if transfer else None
+        self.parameters.set_buckets(context.layout, gained)
+
+    def _advance_stream(self, source: int, position: StreamPosition) -> None:
+        assert self.transfer
+        streams = self.transfer.streams | {source: position}
+        self._set_transfer(replace(self.transfer, streams=streams))
 
     def _set_move(self, move: Move | None) -> None:
         self.move = move
@@ -202,7 +253,6 @@ class ShardState:
 
     def _finish_move(self, message: CommitMove) -> None:
         parameters, context, move = self.parameters, self.parameters.context, self.move or Move()
-        context.set_layout(message.layout)
         context.set_checkpoint_generation(message.checkpoint_generation)
         stores = parameters.stores if message.abandoned else move.incoming
         kept = {name: store for name, store in stores.items() if name in message.progress}
@@ -212,6 +262,8 @@ class ShardState:
             if not message.abandoned and move.edits and name in move.edits:
                 store.edit(move.edits[name])
         parameters.set_stores(kept.values())
+        parameters.set_buckets(message.layout)
+        self.transfer = None
         if context.shard == LEADER:
             self.rollbacks += message.rollbacks
         # Pushes and rounds that were under way start again under the new map.
@@ -224,6 +276,7 @@ class ShardState:
 
     def _note_unlogged(self, epoch: int) -> None:
         """The unlogged pushes of any incarnation but this one are gone."""
+        self.lacks_pushes = epoch != self.epoch
         if epoch not in (self.epoch, self._rolled_back_epoch):
             self._rolled_back_epoch = epoch
             self.rollbacks += 1

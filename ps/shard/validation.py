@@ -14,7 +14,6 @@ from ps.arrays import Bytes
 from ps.errors import InvalidError, NotFoundError, UnavailableError
 from ps.protocol import control
 from ps.protocol.catalog import Entry
-from ps.protocol.control import MoveCursor
 from ps.protocol.messages import Retry, Wait
 from ps.protocol.namespaces import check_namespace
 from ps.protocol.payloads import key_bytes
@@ -22,7 +21,7 @@ from ps.protocol.push_history import COORDINATOR
 from ps.protocol.v1.ps_pb2 import Push, Request
 from ps.shard import commands
 from ps.shard.commands import Command
-from ps.shard.move import Move, keeps, pack_chunk
+from ps.shard.move import Move, Transfer, keeps, pack_chunk
 from ps.shard.phase import Phase
 from ps.shard.requests import plan_of, read_deletion, read_keys, read_push
 from ps.shard.state import ShardState
@@ -138,16 +137,23 @@ def validate_control(message: control.ControlMessage[Any], state: ShardState) ->
             return command if any(map(command.drops, stores.values())) else None
         case control.BeginSave():
             generation = state.parameters.context.checkpoint_generation
-            if message.checkpoint_generation <= generation or state.move:
+            if message.checkpoint_generation <= generation or state.move or state.transfer:
                 raise NotFoundError("the shard restarted during the save")
+            wait_for_purge(state)
             return commands.StartGeneration(message)
+        case control.BeginPrecopy():
+            if message.attempt <= state.thawed_attempt:
+                raise InvalidError("that move has been given up")
+            return None if state.transfer or state.move else commands.StartPrecopy(message, state)
         case control.Freeze():
             if message.attempt <= state.thawed_attempt:
                 raise InvalidError("that move has been given up")
             repeat = state.move and message.attempt <= state.frozen_attempt
             return None if repeat else commands.FreezeWrites(message)
         case control.Thaw():
-            return commands.ThawWrites(message) if message.attempt >= state.frozen_attempt else None
+            begun = state.transfer.attempt if state.transfer else -1
+            late = message.attempt < max(begun, state.frozen_attempt, state.thawed_attempt)
+            return None if late else commands.ThawWrites(message)
         case control.PrepareMove():
             return _validate_prepare(message, state)
         case control.PrepareEdits():
@@ -157,14 +163,17 @@ def validate_control(message: control.ControlMessage[Any], state: ShardState) ->
             if not message.abandoned:
                 check_prepared(state)
             return commands.FinishMove(message)
+        case control.RemoveShard():
+            return None if state.phase is Phase.REMOVED else commands.Retire(message)
     raise InvalidError(f"a shard does not take the control action {message.action!r}")
 
 
-def validate_chunk(data: Bytes, state: ShardState) -> commands.TakeChunk:
-    """Validates a chunk that this shard has fetched from another."""
-    check_prepared(state)
-    command = commands.TakeChunk(data, state)
-    if growth := command.chunk.rows * command.store.row_footprint:
+def validate_batch(record: commands.BatchRecord, state: ShardState) -> Command:
+    """Validates the next batch of a stream, which this shard has fetched from another."""
+    wait_for_purge(state)
+    _check_snapshots(state, ())
+    command = commands.TakeBatch(record, state)
+    if growth := sum(new * store.row_footprint for store, new in command.new_rows.items()):
         state.parameters.check_budget(_incoming_bytes(state) + growth, "moved rows")
     return command
 
@@ -184,7 +193,7 @@ def validate_restored(
         store.check_chunk(chunk)
     if (share := store.share_of(replace(chunk, name=message.name))) is None:
         return None
-    record = commands.RestoredRecord(message.serial, message.piece, pack_chunk(share, MoveCursor()))
+    record = commands.RestoredRecord(message.serial, message.piece, pack_chunk(share))
     command = commands.RestoreChunk(record, state)
     # Nothing is evicted from it yet, so its `max_rows` does not limit what it takes.
     growth = command.new_rows.get(store, 0) * store.row_footprint
@@ -204,6 +213,22 @@ def check_prepared(state: ShardState) -> Move:
     if state.move is None or state.move.target is None:
         raise InvalidError("no move has been prepared")
     return state.move
+
+
+def current_transfer(
+    message: control.FetchBatch | control.ExportBatch, state: ShardState
+) -> Transfer | None:
+    """Returns None for a late message, whose attempt to move is over."""
+    transfer = state.transfer
+    if message.version != state.parameters.context.layout.version or not transfer:
+        return None
+    # Only a map's last attempt gets as far as final batches. It may have had no pre-copy.
+    return transfer if message.final or message.attempt == transfer.attempt else None
+
+
+def wait_for_purge(state: ShardState) -> None:
+    if state.parameters.has_leftovers:
+        raise Wait("it is freeing the rows that a move left behind", state.parameters.slots_version)
 
 
 def wait_for_snapshots(state: ShardState) -> None:
@@ -266,6 +291,7 @@ def _validate_fill(message: control.FillStore, state: ShardState) -> Command | N
 def _validate_prepare(message: control.PrepareMove, state: ShardState) -> Command | None:
     if state.move and state.move.target:
         return None
+    wait_for_purge(state)
     wait_for_snapshots(state)
     parameters, growth = state.parameters, 0
     for entry in message.entries:
@@ -293,7 +319,7 @@ def _validate_edits(message: control.PrepareEdits, state: ShardState) -> Command
 
 def _incoming_bytes(state: ShardState) -> int:
     """Returns the memory of the stores that a move has made, which the shard does not count yet."""
-    held = {*state.parameters.stores.values(), *check_prepared(state).incoming.values()}
+    held = {*state.parameters.stores.values(), *(state.move or Move()).incoming.values()}
     return sum(store.bytes for store in held) - state.parameters.bytes
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ps.arrays import Floats, Ints
+from ps.arrays import Floats, Ints, sorted_distinct
 from ps.kernels import grouping, wire
 from ps.kernels.backend import Groups
 from ps.kernels.grouping import Distinct
@@ -53,7 +53,7 @@ class BagPart(NamedTuple):
             table.context.backend.pool(table.rows, groups, initial, out)
             return
         sums = np.empty((np.count_nonzero(filled), out.shape[1]), np.float32)
-        groups = groups._replace(bounds=np.unique(self.bounds))
+        groups = groups._replace(bounds=sorted_distinct(self.bounds))
         table.context.backend.pool(table.rows, groups, initial, sums)
         out[~filled], out[filled] = 0, sums
 

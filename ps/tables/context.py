@@ -26,6 +26,12 @@ class StoreContext:
         self.layout = layout
         self.owned: NDArray[np.bool_] = layout.owner_array == self.shard  # One for each bucket.
         self.buckets = int(self.owned.sum())
+        self.set_accepted(self.owned)
+
+    def set_accepted(self, buckets: NDArray[np.bool_]) -> None:
+        """Tables keep the rows of these buckets: those that it owns, and any that it is gaining."""
+        self.accepted = buckets
+        self.is_gaining = bool((buckets & ~self.owned).any())
 
     def set_checkpoint_generation(self, generation: int) -> None:
         """Rows that are written from now on belong to the increment after that checkpoint."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ps.arrays import Ints
+from ps.arrays import Ints, sorted_distinct
 from ps.kernels.index.hash_index import HashIndex
 from ps.kernels.index.tags import GENERATION_MASK, GENERATION_SHIFT
 from ps.protocol.spec import Spec
@@ -48,8 +48,7 @@ class TableCursor:
         pending = slots[self._states.take(slots) == _PENDING]
         if not len(pending):
             return
-        pending.sort()  # This and the next line are many times quicker than `np.unique`.
-        if chunk := self._read(pending[np.diff(pending, prepend=-1) > 0]):
+        if chunk := self._read(sorted_distinct(pending)):
             self._aside.append(chunk)
             self.aside_bytes += chunk.rows * self.spec.row_bytes
 

@@ -94,9 +94,6 @@ class DenseSlice(Store):
             start = int(share.tensors["start"][0]) - self.span[0]
             self._load_rows(slice(start, start + share.rows), share.tensors)
 
-    def begin_move(self, target: Layout) -> None:
-        """A slice that takes part in a move has the target's span already."""
-
     def leaving_chunk(
         self, target: Layout, home: int, to: int, position: int
     ) -> tuple[Chunk | None, int]:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ps.arrays import Ints
+from ps.arrays import Ints, sorted_distinct
 from ps.kernels.backend import WEIGHTS, Rows
 
 _VALUES_AT_ONCE = 1 << 20
@@ -29,7 +29,7 @@ class NonFiniteRows:
         if isinstance(slots, slice):
             slots = np.arange(slots.start, slots.stop)
         else:
-            slots = np.unique(slots[slots >= 0])
+            slots = sorted_distinct(slots[slots >= 0])
         self._grow()
         most = max(_VALUES_AT_ONCE // max(self._rows.columns[WEIGHTS], 1), 1)
         for start in range(0, len(slots), most):

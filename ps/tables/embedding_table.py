@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ps import limits
-from ps.arrays import NO_INTS, Floats, Ints
+from ps.arrays import NO_INTS, Floats, Ints, sorted_distinct
 from ps.errors import LimitError
 from ps.kernels.backend import WEIGHTS
 from ps.kernels.index.hash_index import BYTES_PER_ROW, MISSING, HashIndex, stored_slots
@@ -23,9 +23,14 @@ from ps.tables.context import StoreContext
 from ps.tables.cursor import TableCursor
 from ps.tables.duplicates import last_of_each
 from ps.tables.journal import Change
+from ps.tables.outgoing import OutgoingRows
 from ps.tables.store import COPY_BYTES, RECORD_BYTES, PreparedEdit, Store
 
 _IDLE_BYTES = 8 << 20  # Less unused memory than this is not worth giving back.
+PURGE_SLOTS = 1 << 16  # One step of a purge looks at so many slots, or at `_PURGE_BYTES` of rows,
+_PURGE_BYTES = 16 << 20
+_PURGE_ENTRIES = 1 << 19  # or moves so many entries of the index.
+_COUNTED_SLOTS = 1 << 19
 
 
 class EmbeddingTable(Store):
@@ -33,6 +38,10 @@ class EmbeddingTable(Store):
 
     Rows stay packed: the last one moves into a removed row's slot. Moving averages are lazy. A
     row's averages include all the steps before the one in its tag, and catch up when it is used.
+
+    Around a move it also has *foreign* rows, of buckets that the shard does not own. They are
+    *incoming* if the shard accepts their bucket, and otherwise *leftovers*, which a purge removes.
+    No foreign row has any effect on the others.
     """
 
     index: HashIndex
@@ -47,11 +56,19 @@ class EmbeddingTable(Store):
         self.removals = 0  # It rises whenever rows are removed, and so others change their slots.
         self._peak = 0  # The most rows that it has had since it last gave memory back.
         self._set_cursors([])
-        # The buckets whose rows `load` takes. While rows move here, they are more than it owns.
-        self._accepted: NDArray[np.bool_] = context.owned
+        self._foreign: int | None = 0  # The number of foreign rows, if they have been counted.
+        self._unpurged = 0  # Only so many of the first slots can hold leftovers.
 
     def __len__(self) -> int:
         return len(self.index)
+
+    @property
+    def own_rows(self) -> int:
+        if self._foreign is None:
+            others, starts = ~self.context.owned, range(0, len(self), _COUNTED_SLOTS)
+            pieces = (slice(start, start + _COUNTED_SLOTS) for start in starts)
+            self._foreign = sum(len(self.index.select(p, others, 0, 2**64 - 1)) for p in pieces)
+        return len(self) - self._foreign
 
     @property
     def fixed_bytes(self) -> int:
@@ -63,7 +80,7 @@ class EmbeddingTable(Store):
 
     def growth(self, new: int) -> int:
         cap = eviction.row_cap(self.spec, self.context.buckets)
-        return (new if cap is None else min(new, max(cap - len(self), 0))) * self.row_footprint
+        return (new if cap is None else min(new, max(cap - self.own_rows, 0))) * self.row_footprint
 
     def has_room(self, new: int) -> bool:
         return len(self) + new <= min(self.rows.capacity, self.index.capacity)
@@ -93,9 +110,11 @@ class EmbeddingTable(Store):
 
     def after_update(self, ids: Ints) -> None:
         if self._evicts:
-            before, buckets = len(self), self.context.buckets
-            self._remove(eviction.too_old(self.spec, self.index, self.step))
-            self._remove(eviction.too_many(self.spec, self.index, buckets, self.step, ids))
+            spec, before = self.spec, len(self)
+            owned = self.context.owned if self.own_rows < before else None
+            self._remove(eviction.too_old(spec, self.index, self.step, owned))
+            if count := eviction.excess_rows(spec, self.own_rows, self.context.buckets):
+                self._remove(eviction.least_worth(spec, self.index, count, self.step, ids, owned))
             self.evicted += before - len(self)
             self._release(before)
 
@@ -181,7 +200,7 @@ class EmbeddingTable(Store):
     def share_of(self, chunk: Chunk) -> Chunk | None:
         tensors = chunk.tensors
         buckets = tensors["buckets"] if chunk.kind == "counts" else buckets_of(tensors["ids"])
-        mine = self._accepted[buckets]
+        mine = self.context.accepted[buckets]
         if not mine.all():
             tensors = {key: tensor[mine] for key, tensor in tensors.items()}
         return Chunk(chunk.name, chunk.kind, tensors) if mine.any() else None
@@ -208,54 +227,89 @@ class EmbeddingTable(Store):
             self._admission.load(tensors["buckets"], tensors["sketches"])
             return
         ids = tensors["ids"]
-        slots = self.index.find(ids, self._accepted)
+        slots = self.index.find(ids, self.context.accepted)
         if chunk.kind == "deleted":
-            self._remove(stored_slots(slots))
+            self._discard(stored_slots(slots))
             return
+        for cursor in self._cursors:
+            cursor.before_write(slots)
         before = len(self)
         self.reserve(int(np.count_nonzero(slots == MISSING)))
         self.index.insert(ids, slots, 0)
+        if self.context.is_gaining:
+            self._count_foreign(self.index.ids[before:].copy(), 1)
         self._on_slots_changed()
         target = slice(before, len(self)) if len(self) - before == len(ids) else slots
         self.index.tags[target] = tensors["tags"]
         self._load_rows(target, tensors)
 
-    def begin_move(self, target: Layout) -> None:
-        self._accepted = self.context.owned | (target.owner_array == self.context.shard)
+    def track_outgoing(self, target: Layout) -> OutgoingRows:
+        """Starts to follow the rows that leave under the target map, until that is closed."""
+        owned, shard = self.context.owned, self.context.shard
+        outgoing = OutgoingRows(
+            self.spec, self.index, owned, target, shard, self._export, self._forget_cursor
+        )
+        self._set_cursors([*self._cursors, outgoing])
+        return outgoing
 
     def leaving_chunk(
         self, target: Layout, home: int, to: int, position: int
     ) -> tuple[Chunk | None, int]:
-        """Positions below BUCKETS stand for the buckets' counts, and the slots follow them."""
-        leaving, admission = self.context.owned & (target.owner_array == to), self._admission
-        if position < BUCKETS:
-            buckets = position + np.flatnonzero(leaving[position:])
-            if not (admission and len(buckets)):
-                return None, BUCKETS if leaving.any() else 0
-            buckets = buckets[: self._per_move(admission.bucket_bytes)]
-            return Chunk(self.spec.qualified_name, "counts", admission.export(buckets)), int(
-                buckets[-1]
-            ) + 1
-        start = position - BUCKETS
-        stop = start + self._per_move() * min(self.context.buckets // int(leaving.sum()), 16)
-        slots = start + np.flatnonzero(leaving[buckets_of(self.index.ids[start:stop].copy())])
-        chunk = self._export(slots) if len(slots) else None
-        return chunk, BUCKETS + stop if stop < len(self) else 0
+        """Returns admission counts, whose positions are buckets. `track_outgoing` has the rows."""
+        if not self._admission:
+            return None, 0
+        leaving = self.context.owned & (target.owner_array == to)
+        buckets = position + np.flatnonzero(leaving[position:])
+        buckets = buckets[: self._per_move(self._admission.bucket_bytes)]
+        if not len(buckets):
+            return None, 0
+        chunk = Chunk(self.spec.qualified_name, "counts", self._admission.export(buckets))
+        return chunk, int(buckets[-1]) + 1
 
-    def end_move(self, home: int) -> None:
-        super().end_move(home)
-        owned, accepted = self.context.owned, self._accepted
-        self._accepted = owned
-        if not np.array_equal(owned, accepted):
-            self._remove(np.flatnonzero(~owned[buckets_of(self.index.ids.copy())]), noted=False)
-            self._shrink()
+    def note_buckets(self, *, leftovers: bool) -> None:
+        """The shard owns or accepts other buckets now. With `leftovers`, a purge must follow."""
+        if leftovers:
+            self._unpurged = len(self)
+        self._foreign = None if self._unpurged or self.context.is_gaining else 0
 
-    def _set_cursors(self, cursors: list[TableCursor]) -> None:
+    def purge_some(self) -> bool:
+        """Removes a block of leftovers, or gives back their memory. Returns whether more follows.
+
+        It goes from the last slot to the first, because a removal moves rows only that way.
+        """
+        if stop := min(self._unpurged, len(self)):
+            start = max(stop - min(PURGE_SLOTS, _PURGE_BYTES // self.row_footprint + 1), 0)
+            kept = self.context.accepted[buckets_of(self.index.ids[start:stop].copy())]
+            self._discard(start + np.flatnonzero(~kept))
+            self._unpurged, self._peak = start, len(self)
+            if not kept.all():
+                with contextlib.suppress(MemoryError):
+                    self.rows.resize(max(len(self), 16))
+            if start:
+                return True
+        self._unpurged = 0
+        if not self.context.is_gaining:
+            self._foreign = 0
+        try:
+            return self.index.shrink_gradually(len(self) + len(self) // 4 + 16, _PURGE_ENTRIES)
+        except MemoryError:
+            return False
+
+    def _set_cursors(self, cursors: list[TableCursor | OutgoingRows]) -> None:
         self._cursors = cursors
         self.has_hooks = bool(self._evicts or cursors or self.spec.averages)
 
-    def _forget_cursor(self, cursor: TableCursor) -> None:
+    def _forget_cursor(self, cursor: TableCursor | OutgoingRows) -> None:
         self._set_cursors([other for other in self._cursors if other is not cursor])
+
+    def _count_foreign(self, ids: Ints, sign: int) -> None:
+        if self._foreign is not None:
+            self._foreign += sign * int(np.count_nonzero(~self.context.owned[buckets_of(ids)]))
+
+    def _discard(self, slots: Ints) -> None:
+        """Removes rows that no follower has seen here, and which may be foreign."""
+        self._count_foreign(self.index.ids[slots], -1)
+        self._remove(slots, noted=False)
 
     def _export(self, slots: Ints | slice) -> Chunk:
         records = {"ids": self.index.ids[slots].copy(), "tags": self.index.tags[slots].copy()}
@@ -278,7 +332,7 @@ class EmbeddingTable(Store):
         for cursor in self._cursors:
             cursor.before_write(slots)
         if self.spec.averages:
-            stored = np.unique(slots[slots >= 0])
+            stored = sorted_distinct(slots[slots >= 0])
             for column in self.spec.averages:
                 self.rows.blend(column, stored, self._keep(column, stored, step - 1))
         before, started = len(self), time.perf_counter()

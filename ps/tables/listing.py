@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ps.arrays import NO_INTS, Ints
+from ps.arrays import NO_INTS, Ints, sorted_distinct
 from ps.errors import InvalidError
 from ps.kernels.index.interface import Index
 from ps.layout import BUCKET_HASHES, BUCKETS
@@ -54,7 +54,7 @@ def list_ids(
                 break
         else:
             ids = np.concatenate(found[::-1])
-            return ids if table.removals == removals else np.unique(ids), last
+            return ids if table.removals == removals else sorted_distinct(ids), last
         hashes //= 2
 
 

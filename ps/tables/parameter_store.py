@@ -5,12 +5,13 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ps.arrays import Floats, Ints
 from ps.errors import InvalidError, LimitError, NotFoundError
 from ps.kernels import grouping
 from ps.kernels.grouping import Distinct
-from ps.layout import Layout
+from ps.layout import Layout, buckets_of
 from ps.protocol.catalog import Entry, StoreRecord
 from ps.protocol.namespaces import check_namespace, qualify
 from ps.protocol.parts import check_roles
@@ -51,6 +52,7 @@ class ParameterStore:
         self.slots_version = 0  # It rises whenever any row gets, changes or loses its slot.
         self.snapshots: tuple[Snapshot, ...] = ()  # These are being written.
         self._stores: dict[str, Store] = {}
+        self._unpurged: list[EmbeddingTable] = []  # These may have leftovers of a move.
         self._memory_limit = memory_limit
         self._bytes: int | None = None
         self._plans: dict[tuple[str, Names, Names, Names], BatchPlan] = {}
@@ -98,6 +100,8 @@ class ParameterStore:
         self._stores = {store.spec.qualified_name: store for store in stores}
         for store in self._stores.values():
             store.notify(self._on_slots_changed)
+        kept = set(self._stores.values())
+        self._unpurged = [table for table in self._unpurged if table in kept]
         self._plans.clear()
         self._on_slots_changed()
 
@@ -109,6 +113,47 @@ class ParameterStore:
             self._bytes = self.bytes + store.bytes
             self._stores[name] = store
             store.notify(self._on_slots_changed)
+
+    def set_buckets(self, layout: Layout, gained: NDArray[np.bool_] | None = None) -> None:
+        """Takes up a map, and lets tables also keep the rows of the `gained` buckets.
+
+        The rows of all other buckets are leftovers from now on.
+        """
+        context = self.context
+        before, accepted = context.accepted, layout.owner_array == context.shard
+        if gained is not None:
+            accepted |= gained
+        if (accepted & ~before).any():  # Stale rows must not pass for incoming ones.
+            self.purge()
+        remapped, lost = layout.owners != context.layout.owners, bool((before & ~accepted).any())
+        context.set_layout(layout)
+        context.set_accepted(accepted)
+        if remapped or lost:
+            tables = [one for one in self._stores.values() if isinstance(one, EmbeddingTable)]
+            for table in tables:
+                table.note_buckets(leftovers=lost)
+            if lost:
+                self._unpurged = tables
+
+    @property
+    def has_leftovers(self) -> bool:
+        """Whether `purge_some` has work to do."""
+        return bool(self._unpurged)
+
+    @property
+    def foreign_bytes(self) -> int:
+        """The part of `bytes` that is incoming rows and leftovers."""
+        return sum((len(one) - one.own_rows) * one.row_footprint for one in self._stores.values())
+
+    def purge_some(self) -> None:
+        """Does a few milliseconds of `purge`."""
+        if not self._unpurged[-1].purge_some():
+            self._unpurged.pop()
+
+    def purge(self) -> None:
+        """Removes all leftovers, and gives their memory back."""
+        while self._unpurged:
+            self.purge_some()
 
     def get(self, namespace: str, name: str) -> Store:
         """Returns the store that a request names, or raises `NotFoundError`."""
@@ -152,6 +197,8 @@ class ParameterStore:
     def find(self, batch: Batch) -> Found:
         plan = batch.plan
         slots, missing, total = plan.indexes.find(batch.counts, batch.ids, self.context.owned)
+        if total >= 0 and (self._unpurged or self.context.is_gaining):
+            total = self._refuse_foreign(batch, total)
         if total < 0:
             part = int(np.searchsorted(np.cumsum(batch.counts), -1 - total, "right"))
             raise InvalidError(
@@ -240,6 +287,14 @@ class ParameterStore:
         if self.context.backend.name == "cuda":
             return 0
         return max(self._memory_limit - self.bytes, 1)
+
+    def _refuse_foreign(self, batch: Batch, total: int) -> int:
+        """Returns `total`, or `-1 - i` if id `i` is another shard's, though its row may be here."""
+        in_table = np.repeat([store.spec.is_table for store in batch.plan.listed], batch.counts)
+        foreign = np.flatnonzero(
+            np.logical_and(in_table, ~self.context.owned[buckets_of(batch.ids)])
+        )
+        return -1 - int(foreign[0]) if len(foreign) else total
 
     def _find_and_keep(self, batch: Batch) -> Found:
         found = self.find(batch)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ps.arrays import NO_INTS, Ints
+from ps.arrays import NO_INTS, Ints, sorted_distinct
 from ps.errors import Error
 from ps.layout import Layout, buckets_of
 from ps.protocol.spec import Spec
@@ -168,7 +168,7 @@ class Snapshot:
                 if len(gone):
                     yield Chunk(cursor.spec.qualified_name, "deleted", {"ids": gone})
                 yield from self._relieve()
-            gone_before = np.unique(np.concatenate(listed))
+            gone_before = sorted_distinct(np.concatenate(listed))
 
     def _relieve(self) -> Iterator[Chunk]:
         """Yields rows that pushes have set aside, before these hold up further pushes."""

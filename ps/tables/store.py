@@ -25,7 +25,7 @@ from ps.tables.cursor import TableCursor
 from ps.tables.divergence import NonFiniteRows
 
 RECORD_BYTES = 16  # In a chunk, a table's row has its id and its tag beside it.
-_MOVE_BYTES = 8 << 20  # One shard hands its rows to another in chunks of about this size.
+MOVE_BYTES = 8 << 20  # One shard hands its rows to another in batches of about this size.
 COPY_BYTES = 4 << 20  # Rows are made or copied so many bytes at a time, which bounds the memory.
 _FILE_BYTES = 8 << 10  # This covers a store's description, and the rounding up to a disk block.
 
@@ -70,6 +70,11 @@ class Store(ABC):
 
     @abstractmethod
     def __len__(self) -> int: ...
+
+    @property
+    def own_rows(self) -> int:
+        """Its rows without those that a move is bringing, or has left behind."""
+        return len(self)
 
     @property
     def bytes(self) -> int:
@@ -269,26 +274,22 @@ class Store(ABC):
         """Takes its share of a chunk."""
 
     @abstractmethod
-    def begin_move(self, target: Layout) -> None:
-        """Lets `load` take what this shard will own under the target map too."""
-
-    @abstractmethod
     def leaving_chunk(
         self, target: Layout, home: int, to: int, position: int
     ) -> tuple[Chunk | None, int]:
         """Returns a chunk of what goes to shard `to` under the target map, and the next position.
 
         The first position is 0, and a next one of 0 means that there is no more. `home` is where
-        the table or parameter lives under that map.
+        the table or parameter lives under that map. This covers what `fixed_chunks` does.
         """
 
     def end_move(self, home: int) -> None:
-        """Gives up whatever the shard does not own under the map that it has just taken up."""
+        """Takes up its home under the new map."""
         self.entry = self.entry._replace(home=home)
 
     def _per_move(self, item_bytes: int | None = None) -> int:
         """Returns how many rows, or other items of that size, make one of a move's chunks."""
-        return max(_MOVE_BYTES // (item_bytes or self.spec.row_bytes + RECORD_BYTES), 1)
+        return max(MOVE_BYTES // (item_bytes or self.spec.row_bytes + RECORD_BYTES), 1)
 
     def _load_rows(self, slots: Ints | slice, tensors: dict[str, NDArray[Any]]) -> None:
         for column in self.spec.columns:

@@ -86,6 +86,7 @@ def test_the_command_marks_what_is_partial(statuses, monkeypatch):
 def test_the_command_reads_an_older_coordinators_status(statuses, monkeypatch):
     def older(data):
         newer = "partial", "nonfinite_rows", "namespace", "namespaces"
+        newer += "replicas", "min_replicas", "mirrors", "hosts", "copies", "short", "shares_host"
         return {key: value for key, value in data.items() if key not in newer}
 
     text = show(monkeypatch, [json.loads(json.dumps(statuses.stuck), object_hook=older)]).stdout
@@ -101,6 +102,43 @@ def test_with_check_it_fails_after_printing(statuses, monkeypatch, flags):
         result = show(monkeypatch, updates, "--check", *flags, *more)
         assert isinstance(result.exception, ps.UnavailableError) and "down" in result.stdout
         assert str(result.exception) == "shard 0 is down, shard 1 is down, shard 2 is down"
+
+
+def test_copies_and_hosts_show_everywhere(statuses, monkeypatch):
+    """Shard 0 is given a backup that is catching up, and shard 1 a level one on its own host."""
+    status = json.loads(json.dumps(statuses.whole))
+    assert "role" not in show(monkeypatch, [status]).stdout
+    (host,), (first, second, *_) = status["hosts"], status["shards"]
+    backup = first["replicas"][0] | {"copy": 3, "role": "backup"}
+    first["replicas"].append(backup | {"state": "catching up", "lag": 1200})
+    second["replicas"].append(backup)
+    status |= {
+        "replicas": 2,
+        "min_replicas": 2,
+        "mirrors": {"wanted": 3, "current": 2},
+        "hosts": [host, host | {"id": "other", "address": "10.0.0.2", "drained": True}],
+        "shards": [first | {"short": True, "failovers": 4}, second | {"shares_host": True}],
+    }
+    result = show(monkeypatch, [status], "--check")
+    assert str(result.exception) == "shard 0 has 1 of 2 copies, and refuses writes"
+    assert re.search(r"^0 +3 +backup +catching up .* 1,200$", result.stdout, re.M)
+    assert re.search(r"^10.0.0.2 .* drained", result.stdout, re.M)
+    assert "copies of shard 1 share a host" in result.stdout
+    assert "2 of 3 disks have the latest catalog" in result.stdout
+    expected = {
+        ("copy_lag_records", "3", "0"): 1200,
+        ("copy_up", "3", "0"): 0,
+        ("copy_up", "3", "1"): 1,
+        ("copy_primary", "0", "0"): 1,
+        ("copy_primary", "3", "0"): 0,
+        ("shard_short", "0"): 1,
+        ("shard_shares_host", "1"): 1,
+        ("shard_failovers_total", "0"): 4,
+        ("host_drained", "10.0.0.2", "other"): 1,
+        ("mirrors_current",): 2,
+    }
+    found = samples(exposition(status))
+    assert {key: found[f"shardwell_{key[0]}", *key[1:]] for key in expected} == expected
 
 
 def test_rows_that_are_not_finite_show_everywhere(statuses, monkeypatch):

@@ -27,6 +27,8 @@ def test_every_kind_of_message_arrives_as_it_was_sent(ends, tls, tmp_path):
         messages.RayConnected(),
         messages.Proceed(),
         messages.ClusterReady("127.0.0.1:7400", None),
+        messages.FolderSeeded("10.0.0.2"),
+        messages.ClusterClosed(),
         messages.Detach(),
         messages.Detached(),
         messages.WorkerCommand(

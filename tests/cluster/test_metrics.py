@@ -146,6 +146,37 @@ def test_an_alert_fires_when_the_whole_cluster_is_gone(tmp_path):
     call(tool("promtool"), "test", "rules", tmp_path / "test.yaml")
 
 
+def test_the_alerts_for_copies_fire_only_for_what_is_wrong(tmp_path):
+    """Shard 0 has one copy where two are needed, and shard 1 has two on one of two hosts."""
+    values = {
+        "min_replicas{": 2,
+        'host_up{host="a",': 1,
+        'host_up{host="b",': 1,
+        **{
+            f'shard_{name}{{shard="{shard}",': value
+            for shard, row in enumerate([(1, 1, 1, 0), (1, 2, 0, 1)])
+            for name, value in zip(("up", "copies", "short", "shares_host"), row, strict=True)
+        },
+    }
+    series = [
+        {"series": f'shardwell_{start}job="shardwell",instance="one"}}', "values": f"{value}x20"}
+        for start, value in values.items()
+    ]
+    firing = [("ShortOfCopies", 0), ("TooFewCopiesToWrite", 0), ("CopiesShareHost", 1)]
+    check = {
+        "expr": 'count by (alertname, shard) (ALERTS{alertstate="firing"})',
+        "eval_time": "19m",
+        "exp_samples": [
+            {"labels": f'{{alertname="Shardwell{name}",shard="{shard}"}}', "value": 1}
+            for name, shard in firing
+        ],
+    }
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+    rules = [str(DEPLOY / "monitoring/alerts.yaml")]
+    (tmp_path / "test.yaml").write_text(json.dumps({"rule_files": rules, "tests": [case]}))
+    call(tool("promtool"), "test", "rules", tmp_path / "test.yaml")
+
+
 @pytest.fixture(scope="module")
 def exporter():
     return Exporter(lambda: exposition(None), "127.0.0.1", 0, [TOKEN], None)

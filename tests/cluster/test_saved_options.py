@@ -38,6 +38,7 @@ CHANGED = {
     "cpus_per_shard": 2,
     "gpus_per_shard": 0.25,
 }
+REPLICATED = {"replicas": 3, "min_replicas": 2}  # These came after the fixture was written.
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,7 @@ def state(scaled, tmp_path):
 def launch(state, monkeypatch, caplog):
     """`ps.launch`, which here only stores the options as the driver does, and returns them."""
 
-    def supervisor(config):
+    def supervisor(config, resolve_again):
         saved_options.store(
             config.settings.state_dir, json.loads(json.dumps(config.options_to_save))
         )
@@ -93,16 +94,17 @@ def test_every_option_is_either_kept_or_for_one_launch():
         "token",
         "read_token",
         "timeout",
+        "lost_hosts",
     }
     assert (
-        {"shards", "tls", *CHANGED}
+        {"shards", "tls", *CHANGED, *REPLICATED}
         == {"shards", *saved_options.SAVED_NAMES}
         == set(launcher.DEFAULTS) - once
     )
 
 
 def test_the_options_last_through_any_number_of_launches_and_are_named(launch, tls):
-    first = launch(2, tls=tls, **CHANGED)
+    first = launch(2, tls=tls, **CHANGED, **REPLICATED)
     for _ in range(2):
         again = launch()
         assert values(again) == values(first)
@@ -111,7 +113,8 @@ def test_the_options_last_through_any_number_of_launches_and_are_named(launch, t
 
 @pytest.mark.parametrize("name", saved_options.SAVED_NAMES)
 def test_an_option_that_is_given_wins_even_with_its_default_value(launch, tls, name):
-    before = values(launch(2, tls=tls, **CHANGED))
+    replicated = {"replicas": 3} if name == "replicas" else REPLICATED
+    before = values(launch(2, tls=tls, **CHANGED, **replicated))
     changed = values(launch(**{name: launcher.DEFAULTS[name]}))
     assert [each for each in before if changed[each] != before[each]] == [name]
     assert values(again := launch()) == changed and f" {name}=" not in again.said
@@ -132,6 +135,19 @@ def test_a_command_ranks_flags_then_its_file_then_the_folder_then_its_defaults(
         f"shardwell: {state} keeps from its last launch: "
         "shards=2, metrics_port=7401, checkpoint_keep=9\n"
     )
+
+
+def test_fewer_replicas_than_the_kept_minimum_are_refused(launch):
+    launch(lost_hosts=1, **REPLICATED)
+    with pytest.raises(InvalidError, match="min_replicas=2 must not exceed replicas=1"):
+        launch(replicas=1)
+    assert (launch().replicas, launch().lost_hosts) == (3, 0)
+
+
+def test_only_a_number_of_shards_that_is_given_is_asked_of_the_coordinator(state):
+    inherited = launcher.resolve_config({"state_dir": state})
+    assert (inherited.shards, inherited.requested_shards) == (2, None)
+    assert launcher.resolve_config({"state_dir": state, "shards": 2}).requested_shards == 2
 
 
 def test_a_list_of_devices_repeats_for_another_number_of_shards(launch):

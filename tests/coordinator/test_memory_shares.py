@@ -104,7 +104,7 @@ def test_a_restarted_shard_has_its_share_from_the_start(
 ):
     with LocalCluster(launched) as cluster, cluster.connect() as client:
         client.scale(scaled)
-        monkeypatch.setattr(Shard, "accept_share", lambda *_: None)
+        monkeypatch.setattr(Shard, "note_report", lambda *_: None)
         cluster.restart(0)
         wait_until(lambda: None not in limits(client))
         assert limits(client) == [MEMORY // scaled] * scaled

@@ -9,7 +9,8 @@ import ps
 from ps.coordinator import catalog_pages
 from ps.coordinator.move import FreezePoint, MovePhase
 from ps.coordinator.push_summary import PushSummary, applied_by, lost_by
-from ps.coordinator.state import LastCheckpoint, RestoredCheckpoint, ShardRecord
+from ps.coordinator.records import CopyRecord, ShardRecord
+from ps.coordinator.state import LastCheckpoint, RestoredCheckpoint
 from ps.coordinator.state_file import FILE, StateFile, read_state
 from ps.protocol.catalog import Progress
 from ps.protocol.transport import Endpoint
@@ -85,7 +86,7 @@ def test_version_1_reads_as_it_was_meant():
     assert (state.checkpoint_generation, state.creating, state.running_shards) == (2, None, 3)
     assert {name: entry.home for name, entry in state.entries.items()} == {"t": -1, "w": 0}
     endpoint = Endpoint("127.0.0.1:33495", "127.0.0.1:44031", "c")
-    assert state.shard_record(2) == ShardRecord(3, 3, endpoint, True, 1)
+    assert state.shard_record(2) == ShardRecord(3, 3, endpoint, True, 1, (CopyRecord(),))
     assert state.restored == RestoredCheckpoint("/first", "62810103f10408ed")
     assert state.checkpoint == LastCheckpoint("/second", 1798557758.4422724)
     progress = {"t": Progress(2, None, True), "w": Progress(2, 4.010000228881836, False)}
@@ -117,7 +118,10 @@ def test_version_2_is_written_as_it_was_read(phase):
         "pages": [],
     }
     data = in_phase(data, phase)
-    assert read_document(rewritten(data), FILE, "cluster") == data
+    written = read_document(rewritten(data), FILE, "cluster")
+    for old, new in zip(data.pop("seats"), written.pop("seats"), strict=True):
+        assert new.items() >= old.items() and len(new["copies"]) == 1
+    assert written == data
 
 
 @pytest.mark.parametrize(

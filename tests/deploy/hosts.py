@@ -1,4 +1,4 @@
-"""Hosts made of namespaces, each with its own network, processes, home and sshd.
+"""Hosts made of namespaces, each with its own network, processes, name, home, disk and sshd.
 
 They hang on a bridge in one more namespace, the operator's. None has a route anywhere else.
 """
@@ -14,8 +14,19 @@ import psutil
 
 from tests.cluster.support import alive, wait_until
 from tests.deploy.tools import BIN, call, require_namespaces, tool
+from tests.shared import ROOT
 
-BOOT = 'mount --bind "$0" /etc/passwd && mount -t tmpfs none /run && mkdir /run/sshd && exec "$@"'
+# Its arguments are the host's home, the path at which every host has its own disk, and a command.
+BOOT = """
+set -e
+mount --bind "$0/passwd" /etc/passwd
+mount --bind "$0/hosts" /etc/hosts
+mount --bind "$0/disk" "$1"
+mount -t tmpfs none /run
+mkdir /run/sshd
+hostname "${0##*/}"
+exec "${@:2}"
+"""
 
 
 class Host:
@@ -23,6 +34,8 @@ class Host:
         self.ip = f"10.77.0.{number}"
         self.namespace = f"{network.name}-{number}"
         self.home = network.folder / f"host-{number}"
+        self.name = self.home.name
+        self.disk = self.home / "disk"  # The host sees this at `network.disk`.
         self._network = network
         self._port = f"port{number}"
         self._init = None
@@ -45,18 +58,20 @@ class Host:
         ip("-n", operator, "link", "set", self._port, "master", "bridge0", "up")
         ip("-n", self.namespace, "address", "add", f"{self.ip}/24", "dev", "eth0")
         ip("-n", self.namespace, "link", "set", "eth0", "up")
-        self.home.mkdir()
+        self.disk.mkdir(parents=True)
         (self.home / "passwd").write_text(
             f"operator:*:0:0::{self.home}:/bin/bash\nsshd:*:65533:65534::/:/bin/false\n"
         )
+        (self.home / "hosts").write_text(f"127.0.0.1 localhost\n{self.ip} {self.name}\n")
         key = self._network.key
         (self.home / "sshd_config").write_text(
             f"ListenAddress {self.ip}\nHostKey {key}\nAuthorizedKeysFile {key}.pub\n"
-            f"StrictModes no\nPidFile none\nSetEnv SHARDWELL_RUN_DIR={self.home}/ray\n"
+            f"StrictModes no\nPidFile none\n"
+            f"SetEnv SHARDWELL_RUN_DIR={self.home}/ray PYTHONPATH={ROOT}\n"
         )
 
     def boot(self):
-        isolated = [tool("unshare"), "--pid", "--fork", "--kill-child", "--mount-proc"]
+        isolated = [tool("unshare"), "--pid", "--uts", "--fork", "--kill-child", "--mount-proc"]
         sshd = [tool("sshd"), "-D", "-e", "-f", self.home / "sshd_config"]
         log = self.home / "sshd.log"
         with log.open("w") as output:
@@ -64,7 +79,7 @@ class Host:
                 [
                     *(tool("setpriv"), "--pdeathsig", "KILL"),
                     *(tool("ip"), "netns", "exec", self.namespace, *isolated),
-                    *("bash", "-c", BOOT, self.home / "passwd", *sshd),
+                    *("bash", "-c", BOOT, self.home, self._network.disk, *sshd),
                 ],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -82,6 +97,11 @@ class Host:
             self._init = None
             wait_until(lambda: not alive(processes))
 
+    def wipe(self):
+        """Leaves a dead host as a new one would be, with nothing of Shardwell's or Ray's."""
+        call("rm", "-rf", self.disk, self.home / "ray", self.home / ".ray")
+        self.disk.mkdir()
+
     def cut_off(self):
         """Its packets vanish, and its own link stays up."""
         self._network.ip("-n", self._network.name, "link", "set", self._port, "nomaster")
@@ -96,6 +116,11 @@ class Host:
 
     def names(self):
         return self._each(psutil.Process.name)
+
+    def named(self, *starts):
+        """Returns the processes whose names begin in one of these ways."""
+        found = self._each(lambda process: process.name().startswith(starts) and process)
+        return [process for process in found if process]
 
     def command_lines(self):
         return self._each(lambda process: " ".join(process.cmdline()))
@@ -128,6 +153,7 @@ class Network(contextlib.ExitStack):
         self.name = f"sw{secrets.token_hex(3)}"
         self.folder = Path("/tmp", self.name)  # short, for the sake of Ray's sockets
         self.key = self.folder / "key"
+        self.disk = self.folder / "disk"
         self.hosts = [Host(self, number) for number in range(1, count + 1)]
         self.ssh = [tool("ssh"), "-F", str(self.folder / "ssh_config")]
         self.inside = [tool("ip"), "netns", "exec", self.name]
@@ -135,6 +161,7 @@ class Network(contextlib.ExitStack):
     def build(self):
         self.folder.mkdir(0o700)
         self.callback(call, "rm", "-rf", self.folder)
+        self.disk.mkdir()
         call(tool("ssh-keygen"), "-q", "-t", "ed25519", "-N", "", "-f", self.key)
         (self.folder / "known_hosts").write_text(f"* {Path(f'{self.key}.pub').read_text()}")
         (self.folder / "ssh_config").write_text(
@@ -156,7 +183,7 @@ class Network(contextlib.ExitStack):
     def ip(self, *arguments):
         call(tool("ip"), *arguments)
 
-    def run(self, *command, **options):
+    def run(self, *command, env=None, **options):
         """On the operator's machine."""
         variables = {"SHARDWELL_SSH": " ".join(self.ssh), "SHARDWELL_BIN": str(BIN)}
-        return call(*self.inside, *command, env=os.environ | variables, **options)
+        return call(*self.inside, *command, env=os.environ | variables | (env or {}), **options)

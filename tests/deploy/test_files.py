@@ -1,9 +1,11 @@
 """Each file of deploy/ against its own tool's validator."""
 
 import copy
+import functools
 import gzip
 import importlib.metadata
 import json
+import operator
 import re
 import shlex
 from pathlib import Path
@@ -67,7 +69,8 @@ def test_compose_accepts_its_file():
     assert all(Path(mount["source"]).is_file() for mount in mounts if mount["type"] == "bind")
     assert parse_command(services["head"]["command"][-1])["foreground"]
     settings = yaml.safe_load(Path(config["configs"]["cluster"]["file"]).read_text())
-    assert settings["nodes"] == 1 + services["node"]["deploy"]["replicas"]
+    disks = {mount["source"] for mount in mounts if mount["target"] == settings["state_dir"]}
+    assert len(disks) == settings["nodes"] == 1 + len(services["head"]["depends_on"])
     server = parse_command(shlex.join(services["server"]["command"]))
     assert server["follow"] == f"head:{settings['port']}"
     (secret,) = services["server"]["secrets"]
@@ -101,6 +104,21 @@ def test_the_manifests_match_kuberay_schemas(kind):
     misspelt = copy.deepcopy(manifest)
     pods(misspelt["spec"].get("rayClusterSpec", misspelt["spec"]))[1]["containers"][0]["imag"] = ""
     assert not validator.is_valid(misspelt)
+
+
+def test_the_kustomization_gives_each_pod_its_own_disk():
+    """Kustomize is not installed, so its two kinds of operation are carried out here."""
+    manifest = json.loads(json.dumps(documents("kuberay/raycluster.yaml")["RayCluster"]))
+    (patch,) = documents("kuberay/kustomization.yaml")["Kustomization"]["patches"]
+    for step in yaml.safe_load(patch["patch"]):
+        *way, last = (int(key) if key.isdigit() else key for key in step["path"].split("/")[1:])
+        parent = functools.reduce(operator.getitem, way, manifest)
+        assert parent[last] if step["op"] == "replace" else last not in parent
+        parent[last] = step["value"]
+    with gzip.open(shared("kuberay/rayclusters.v1.schema.json.gz")) as file:
+        jsonschema.Draft4Validator(closed(json.load(file))).validate(manifest)
+    assert "persistentVolumeClaim" not in json.dumps(manifest)
+    assert parse_command(pods(manifest["spec"])[0]["containers"][1]["args"][0])["replicas"] == 2
 
 
 def test_the_manifests_have_probes_a_state_volume_and_secrets():
@@ -173,5 +191,5 @@ def test_the_launcher_file_matches_the_schema_of_ray():
     config = yaml.safe_load((DEPLOY / "ray-launcher.yaml").read_text())
     jsonschema.validate(config, json.loads(schema.read_text()))
     line = "shardwell up" + config["head_start_ray_commands"][-1].partition("shardwell up")[2]
-    nodes = parse_command(line.replace("/shared/shardwell", "/shared"))["nodes"]
+    nodes = parse_command(line)["nodes"]
     assert nodes == 1 + len(config["provider"]["worker_ips"])

@@ -101,8 +101,9 @@ def test_no_push_is_lost_with_a_host_killed_or_cut_off(site):
         third.kill()
         site.wait_for_training(without=third.ip)
         third.boot()
-        wait_until(lambda: second.names() == ["sshd"])  # Ray does not take a lost node back
+        wait_until(lambda: second.ip in [host["address"] for host in site.status()["hosts"]])
         assert "already up" in site.script("up", *flags).stderr
+        wait_until(lambda: len(site.status()["hosts"]) == 3)
         head.shardwell(f"scale --shards 5 --state-dir {site.state} --json")
         assert Counter(site.places()) == {head.ip: 3, second.ip: 1, third.ip: 1}
         site.wait_for_training(without=None)

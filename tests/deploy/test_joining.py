@@ -1,8 +1,10 @@
 """A joined Ray that is told of four GPUs, on a host of its own so that "auto" sees no other."""
 
 import re
+import time
 from collections import Counter
 
+import psutil
 import pytest
 
 from tests.cluster.support import wait_until
@@ -32,6 +34,23 @@ except ps.errors.LaunchError as error:
     print(error)
 """
 
+# It launches with a short patience for Ray's head, which also makes orphans end soon.
+IMPATIENT = """
+import dataclasses, sys
+from ps.cluster.launcher import SupervisorProcess, resolve_config
+
+options = {"ray_address": "auto", "replicas": 2, "device": "cuda", "state_dir": sys.argv[1]}
+config = dataclasses.replace(resolve_config(options), head_seconds=4)
+print(SupervisorProcess(config, None, writes_up_files=True, detached=True).process.pid)
+"""
+
+FREE_GPUS = """
+import sys, ray
+ray.init(address=sys.argv[1])
+print(ray.available_resources().get("GPU", 0))
+"""
+QUIET = "RAY_AUTH_MODE=token RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 RAY_USAGE_STATS_ENABLED=0"
+
 
 class Site:
     def __init__(self, host):
@@ -52,6 +71,19 @@ class Site:
         """For each shard, the card of each of its processes."""
         logs = sorted((self.host.home / state / "logs").glob("shard-*.log"))
         return [re.findall(r"starts on .* with GPU (\d)", log.read_text()) for log in logs]
+
+    def free_gpus(self):
+        (self.host.home / "free.py").write_text(FREE_GPUS)
+        return float(self.ssh(f"{QUIET} python free.py {self.address}").stdout)
+
+    def supervisor_and_driver(self):
+        """The driver is a fork, so it has the same command line, and it is the younger."""
+        found = [p for p in self.host.named("python") if "ps.cluster.supervisor" in p.cmdline()]
+        return sorted(found, key=lambda process: process.parent() in found)
+
+    def wait_empty(self):
+        wait_until(lambda: not self.host.named("ray::Shard", "ray::Keeper", "ray::Coordinat"))
+        wait_until(lambda: self.free_gpus() == 4)
 
     def process(self, name):
         return next(each for each in self.host.processes() if each.name() == name)
@@ -93,9 +125,48 @@ def test_shards_leave_whole_cards_to_the_workers(site):
 @pytest.mark.long
 def test_cards_that_another_job_has_split_up_are_no_reason_to_wait(site):
     (site.host.home / "other.py").write_text(OTHER_JOB)
-    quiet = "RAY_AUTH_MODE=token RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 RAY_USAGE_STATS_ENABLED=0"
-    done = site.ssh(f"{quiet} python other.py {site.address}")
+    done = site.ssh(f"{QUIET} python other.py {site.address}")
     assert f"Ray does not grant 0.5 GPU on {site.host.ip}" in done.stdout
+
+
+@pytest.mark.long
+def test_a_new_driver_adopts_the_copies_and_their_cards(site):
+    site.shardwell("up", "device: cuda", "--shards 2 --replicas 2 --state-dir adopted")
+    assert sorted(card for (card,) in site.starts("adopted")) == list("0123")
+    copies = set(site.host.named("ray::Shard"))
+    site.supervisor_and_driver()[1].kill()
+    log = site.host.home / "adopted/logs/supervisor.log"
+    wait_until(lambda: "a new driver has taken over" in log.read_text())
+    assert set(site.host.named("ray::Shard")) == copies
+    site.ssh("shardwell scale --shards 1 --state-dir adopted")
+    wait_until(lambda: site.free_gpus() == 2)
+    site.ssh("shardwell scale --shards 2 --state-dir adopted")
+    site.ssh("shardwell down --no-save --state-dir adopted")
+    site.wait_empty()
+
+
+@pytest.mark.long
+def test_orphans_end_themselves(site):
+    (site.host.home / "impatient.py").write_text(IMPATIENT)
+    site.ssh("python impatient.py orphaned")
+    time.sleep(10)  # This is longer than orphans would wait.
+    assert len(site.host.named("ray::Shard")) == 2
+    processes = site.supervisor_and_driver()
+    for end in (psutil.Process.suspend, psutil.Process.kill):
+        for process in processes:
+            end(process)
+    time.sleep(2)
+    assert len(site.host.named("ray::Shard")) == 2
+    site.wait_empty()
+
+
+@pytest.mark.long
+def test_an_interrupted_launch_leaves_no_copies(site):
+    up = "shardwell up --ray-address auto --replicas 2 --device cuda --state-dir interrupted"
+    log = "interrupted/logs/shard-0.log"
+    site.ssh(f"{up} & until [ -e {log} ]; do sleep 0.05; done; kill -9 $!")
+    wait_until(lambda: not site.supervisor_and_driver())
+    site.wait_empty()
 
 
 def test_a_head_that_does_not_answer_is_given_up_at_the_timeout(site):

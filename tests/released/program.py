@@ -5,12 +5,16 @@ gradients always come from the release's `tests/training.py`.
 """
 
 import hashlib
+import itertools
 import json
 import os
 import runpy
+import shutil
 import signal
 import sys
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -38,6 +42,35 @@ def train(training, connect, folder):
     return client
 
 
+def copy_during_moves(training, folder):
+    """Copies the state folder before each call to the shards. Only the release can run this."""
+    from ps.server.fleet import Fleet
+
+    from tests.local import LocalCluster
+
+    send, numbers = Fleet.send, itertools.count()
+
+    def copy_and_send(*arguments):
+        shutil.copytree(f"{folder}/state", f"{folder}/moving-{next(numbers)}", copy_function=_copy)
+        return send(*arguments)
+
+    with LocalCluster(2, state_dir=f"{folder}/state") as cluster, cluster.connect() as client:
+        training.create(client)
+        training.train(client, range(6))
+        with mock.patch.object(Fleet, "send", copy_and_send):
+            client.scale(3)
+            client.scale(1)
+        training.train(client, range(6, 9))
+        return digest(training, client)
+
+
+def _copy(source, target):
+    """Most of a log's file is space that was allocated ahead."""
+    data = Path(source).read_bytes()
+    is_log = Path(source).name.startswith("log-")
+    Path(target).write_bytes(data.rstrip(b"\0") + bytes(4096) if is_log else data)
+
+
 def obey(training):
     """Evaluates each line of the input, and prints its value or its error."""
     names = {"ps": ps, "training": training, "digest": digest}
@@ -53,6 +86,9 @@ def main(release, action, folder, *arguments):
     training = SimpleNamespace(**runpy.run_path(f"{release}/tests/training.py"))
     if action == "obey":
         obey(training)
+        return
+    if action == "move":
+        print(json.dumps(copy_during_moves(training, folder)))
         return
     if action == "work":
         address, token, transport = arguments

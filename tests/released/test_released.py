@@ -2,11 +2,13 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -62,6 +64,21 @@ def test_what_a_release_left_at_a_kill_resumes_bit_for_bit(release, killed, tmp_
     )
     assert ours[0] == model != ours[1]
     assert ours == theirs
+
+
+def test_a_scaling_that_a_release_left_at_any_step_is_finished(release, tmp_path):
+    model = run(release, release, "move", tmp_path)
+    theirs = SimpleNamespace(**runpy.run_path(f"{release}/tests/training.py"))
+    phases = set()
+    for folder in tmp_path.glob("moving-*"):
+        move = json.loads((folder / "cluster.json").read_text())["data"]["move"]
+        phases.add(move["phase"])
+        shards = move["target"]["shards"]
+        with LocalCluster(shards, state_dir=folder) as cluster, cluster.connect() as client:
+            assert len(client.status()["shards"]) == shards
+            theirs.train(client, range(6, 9))
+            assert digest(theirs, client) == model
+    assert phases == {"start", "freeze", "copy", "commit"}
 
 
 def test_a_released_worker_trains_against_these_servers(release, killed, tmp_path, transport):

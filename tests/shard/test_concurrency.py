@@ -17,7 +17,7 @@ from ps.protocol.locks import ReadWriteLock
 from ps.protocol.v1.ps_pb2 import Parts, Push, Reply, Request
 from ps.shard import commands
 from ps.shard.group_commit import GroupCommit
-from ps.shard.service import Shard
+from ps.shard.pushes import PushHandler
 from ps.storage.fs.local import LocalFile
 from ps.storage.wal.segments import SegmentWriter
 from ps.tables.parameter_store import ParameterStore
@@ -64,7 +64,7 @@ def as_one_group(cluster, monkeypatch, calls, failure=None):
     """Runs the calls while another push is in its sync, so that they queue up in this order."""
     with cluster.connect() as first, ThreadPoolExecutor(1 + len(calls)) as pool:
         counter(first, "first")
-        queue = shard_of(cluster)._group_commit._queue
+        queue = shard_of(cluster)._pushes._group_commit._queue
         gate = Gate(monkeypatch, LocalFile, "sync", failure)
         ahead = pool.submit(first.push, ones([0], "first"))
         assert gate.reached.wait(PATIENCE)
@@ -199,7 +199,7 @@ def fail_call(monkeypatch, owner, method, number, error):
 @pytest.mark.parametrize(
     ("owner", "method", "error", "refused"),
     [
-        (Shard, "_answer_grouped", MemoryError(), 0),
+        (PushHandler, "_answer_grouped", MemoryError(), 0),
         (GroupCommit, "_write_one", MemoryError(), 0),
         (SegmentWriter, "write", ps.StorageError("the disk failed"), 1),
     ],

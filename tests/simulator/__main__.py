@@ -1,6 +1,7 @@
 """Runs the deterministic simulator: `python -m tests.simulator --seed N`, or `--seeds A:B`."""
 
 import argparse
+import gc
 import sys
 from collections import Counter
 
@@ -12,15 +13,17 @@ def main():
     choice = parser.add_mutually_exclusive_group(required=True)
     choice.add_argument("--seed", type=int, help="run one seed, and print every event")
     choice.add_argument("--seeds", metavar="A:B", help="run the seeds from A up to B")
+    parser.add_argument("--replicas", action="store_true", help="run replicas on several hosts")
     options = parser.parse_args()
     if options.seeds is None:
-        simulate(options.seed, verbose=True)
+        simulate(options.seed, verbose=True, replicas=options.replicas)
         print(f"seed {options.seed} passed")
         return 0
     seeds, failed, events = range(*map(int, options.seeds.split(":"))), 0, Counter()
+    gc.freeze()  # Otherwise the collector spends a tenth of the time on imported modules.
     for seed in seeds:
         try:
-            events += simulate(seed).events
+            events += simulate(seed, replicas=options.replicas).events
         except Exception as error:
             failed += 1
             reason = str(error).partition("\n")[0]

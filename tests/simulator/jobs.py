@@ -289,7 +289,8 @@ class Script(Workload):
         self.write(client, lambda: client.delete("shared", [id_]))
         plain.delete([id_])
         self.insist(client.erase)
-        for path, directory in self._world.disk.directories.items():
+        disks = [self._world.disk, *self._world.private_disks()]
+        for path, directory in [item for disk in disks for item in disk.directories.items()]:
             for name, inode in directory.files.items() if path.startswith("/state") else ():
                 assert secret.tobytes() not in inode.data, f"{path}/{name} holds a deleted row"
         self.events["erase"] += 1

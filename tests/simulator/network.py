@@ -19,6 +19,8 @@ class Network:
         self.fault_rate = 0.0
         self.faults = Counter()
         self.cuts = {}  # {(process, process or None for all others): until when}
+        # Until when messages from one machine to another vanish, or its connections are refused.
+        self.silent, self.rejected = {}, {}
         self._servers = {}
 
     def listen(self, address, handler):
@@ -32,13 +34,24 @@ class Network:
         self.scheduler.step(f"connect {endpoint.address}")
         if not self.listening(endpoint.address):
             raise UnavailableError("nothing listens there")
-        return Link(self, *self._servers[endpoint.address])
+        server, handler = self._servers[endpoint.address]
+        if self.rejected and self.rejects(self.scheduler.process, server):
+            raise UnavailableError("the connection was refused")
+        return Link(self, server, handler)
+
+    def rejects(self, client, server):
+        return self.rejected.get((client.machine, server.machine), 0) > self.scheduler.now
+
+    def is_cut(self, sender, receiver):
+        return self.silent.get((sender.machine, receiver.machine), 0) > self.scheduler.now
 
     def fate(self, sender, receiver):
         """What befalls one message, and how long it travels."""
         random, now = self.scheduler.random, self.scheduler.now
         pairs = (sender, receiver), (receiver, sender), (sender, None), (receiver, None)
         if self.cuts and any(self.cuts.get(pair, 0) > now for pair in pairs):
+            return "drop", 0.0
+        if self.silent and self.is_cut(sender, receiver):
             return "drop", 0.0
         if random.random() >= self.fault_rate:
             return "deliver", random.random() * 2e-3
@@ -70,6 +83,8 @@ class Link:
         if self._broken or not self._server.alive:
             raise UnavailableError("the connection is closed")
         payload, client = copied(payload), self._scheduler.process
+        if self._network.rejected and self._network.rejects(client, self._server):
+            raise UnavailableError("the connection was reset")
         while self._lent:
             self._lent.pop()[:] = 0xFF
         fate, delay = self._network.fate(client, self._server)

@@ -15,6 +15,7 @@ class Process:
     def __init__(self, name):
         self.name = name
         self.alive = True
+        self.machine = None  # Only the servers of a cluster with several hosts have one.
         self.closing = False  # A worker's heartbeat has stopped.
         self.paused_until = 0.0
         self.fuse = None  # called at each of its steps
@@ -42,6 +43,7 @@ class Scheduler:
     def __init__(self, random):
         self.random = random
         self.now = 0.0
+        self.yield_rate = 0.3  # Another thread gets a turn at this share of the steps and locks.
         self.processes = []
         self._main = greenlet.getcurrent()
         self._queue = []
@@ -86,23 +88,24 @@ class Scheduler:
     def suspend(self, timeout=None):
         """Until `wake`, or the timeout."""
         task = greenlet.getcurrent()
-        self.check_alive()
-        if timeout is not None:
-            self.wake(task, timeout)
-        self._main.switch()
-        self.check_alive()
+        if task.process.alive:
+            if timeout is not None:
+                self.wake(task, timeout)
+            self._main.switch()
+        if not task.process.alive:
+            raise Killed
 
     def maybe_yield(self):
-        if self.random.random() < 0.3:
+        if self.random.random() < self.yield_rate:
             self.suspend(self.random.random() * 1e-3)
 
     def step(self, what):
         """One step of the current process on the disk or the network, where a fault may strike."""
-        self.check_alive()
-        process = self.process
-        if process.fuse:
+        process = greenlet.getcurrent().process
+        if process.alive and process.fuse:
             process.fuse(what)
-            self.check_alive()
+        if not process.alive:
+            raise Killed
         if process.paused_until > self.now:
             self.suspend(0.0)
         self.maybe_yield()

@@ -11,6 +11,8 @@ from tests.simulator.cluster import TIMEOUT, Cluster
 from tests.simulator.faults import Faults
 from tests.simulator.following import Following
 from tests.simulator.jobs import Race, Script
+from tests.simulator.replicas import Replicas
+from tests.simulator.scenario import Scenario
 from tests.simulator.workloads import Losses, Sums, Training
 from tests.simulator.world import World
 
@@ -22,38 +24,25 @@ class Outcome(NamedTuple):
     events: Counter
 
 
-def simulate(seed, verbose=False):
+def simulate(seed, verbose=False, replicas=False):
     """Raises if the product breaks a promise. The same seed always runs the same way.
 
     Odd seeds run jobs that change their models, and even ones a model that is only trained. In
-    every third, a model server follows the cluster.
+    every third, a model server follows the cluster. With `replicas`, it runs on several hosts.
     """
-    simulation = (Changes if seed % 2 else Simulation)(World(seed, verbose))
+    world = World(seed, verbose)
+    if replicas:
+        simulation = Replicas(world, scripted=seed % 10 == 9)
+    else:
+        simulation = (Changes if seed % 2 else Simulation)(world)
     try:
         simulation.world.run(simulation.run)
     except Exception as error:
-        error.add_note(f"replay with: python -m tests.simulator --seed {seed}")
+        error.add_note(
+            f"replay with: python -m tests.simulator{' --replicas' * replicas} --seed {seed}"
+        )
         raise
     return Outcome(simulation.world.history.hexdigest(), simulation.events)
-
-
-class Scenario:
-    def __init__(self, world):
-        self.world, self.scheduler, self.random = world, world.scheduler, world.random
-
-    def _start(self, name, function):
-        def run():
-            function()
-            self.scheduler.kill(self.scheduler.process)
-
-        return self.scheduler.start_process(name, run)
-
-    def _await(self, processes):
-        for process in processes:
-            if process.alive:
-                ended = self.world.threading.Event()
-                process.on_death.append(ended.set)
-                ended.wait()
 
 
 class Changes(Scenario):

@@ -8,7 +8,7 @@ import ps
 from ps.errors import UnavailableError
 from ps.layout import Layout
 from ps.protocol.caller import Caller
-from ps.protocol.control import ExportChunk, MoveCursor
+from ps.protocol.control import ExportBatch
 from ps.protocol.deadline import Deadline
 from ps.protocol.messages import Message
 from ps.protocol.peer import Peer
@@ -23,7 +23,7 @@ def test_a_late_request_for_moving_rows_gets_no_answer_that_looks_like_rows():
         client = Cluster(world, "run", 1, "/state").connect("operator")
         client.scale(2)
         view = client._directory.view
-        late = ExportChunk(version=1, to=1, cursor=MoveCursor()).encode("run")
+        late = ExportBatch(version=1, attempt=1, to=1, number=0, final=True).encode("run")
         source = Peer(world.network, view.shards[0].endpoint, "the source")
         with pytest.raises(UnavailableError, match="the move is over"):
             source.attempt(Message(view.headers[0] + late.body), 1.0)

@@ -19,10 +19,11 @@ from ps.coordinator import freezing
 from ps.coordinator import shard_caller as fleet
 from ps.errors import Error
 from ps.serving import copies
-from ps.shard import changes, compaction, service
+from ps.shard import changes, compaction, exporting, service
 from ps.shard.group_commit import GroupCommit
+from ps.shard.replication import primary
 from ps.storage.wal.log import WriteAheadLog
-from ps.tables import journal, listing, snapshot, store
+from ps.tables import embedding_table, journal, listing, outgoing, snapshot, store
 from tests.simulator.cluster import TIMEOUT
 from tests.simulator.disk import Disk
 from tests.simulator.network import Network
@@ -50,6 +51,7 @@ class World:
         self.disk = Disk()
         self.history = hashlib.sha256()  # of every event, to show that a run repeats exactly
         self.warnings = []  # each with the process that got it
+        self.log_level = logging.WARNING
         self.on_record = lambda record: None
         self._chunk_seconds = self.random.choice([0.0, 0.01, 0.05])
         self._sync_seconds = self.random.choice([0.0, 0.005, 0.05])
@@ -58,7 +60,13 @@ class World:
         self.is_followed = seed % 3 == 2  # A model server follows the cluster.
         self.events = Counter()
         self._verbose = verbose
-        self._failure = None
+        self._failure, self._has_ended = None, False
+        self.on_acknowledgement = self.threading.Event()
+        self.private_disks = list  # It returns the hosts' own disks.
+
+    def end(self):
+        """Ends the run early, without a failure."""
+        self._has_ended = True
 
     @property
     def drains_fully(self):
@@ -71,9 +79,9 @@ class World:
             print(line)
 
     def open_folder(self, path):
-        return self.disk.folder(path, self._disk_step)
+        return self.disk.folder(path, self.disk_step)
 
-    def _disk_step(self, verb, path):
+    def disk_step(self, verb, path):
         if verb == "create" and "/chunk-" in path:  # so that pushes overtake snapshots and saves
             self.scheduler.sleep(self.random.random() * self._chunk_seconds)
         if verb == "sync" and "/log-" in path:  # Pushes that queue up meanwhile share the next.
@@ -86,7 +94,7 @@ class World:
             process = self.scheduler.start_process("test", function)
             (task,) = process.tasks
             try:
-                self.scheduler.run(lambda: task.dead or self._failure, _LIMIT)
+                self.scheduler.run(lambda: task.dead or self._failure or self._has_ended, _LIMIT)
             finally:
                 failure, self._verbose = self._failure, False
                 self.scheduler.close()
@@ -118,6 +126,8 @@ class World:
                 stack.enter_context(mock.patch.object(owner, name, value))
             stack.enter_context(mock.patch.object(logger, "handlers", [handler]))
             stack.enter_context(mock.patch.object(logger, "propagate", False))
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(self.log_level)
             stack.enter_context(mock.patch.dict(os.environ, SHARDWELL_SPLIT_BYTES="40"))
             yield
 
@@ -171,7 +181,10 @@ class World:
                 partial(WriteAheadLog, segment_bytes=choose([600, 2000, 8000])),
             ),
             (compaction, "LEAST_REPLAY", compaction.RECORD_COST * choose([3, 8, 30])),
-            (store, "_MOVE_BYTES", choose([200, 4000])),
+            (store, "MOVE_BYTES", choose([60, 200, 4000])),
+            (exporting, "FLOOR_BYTES", choose([0, 100, 4000])),
+            (outgoing, "WINDOW_SLOTS", choose([3, 4000])),
+            (embedding_table, "PURGE_SLOTS", choose([2, 4000])),
             (snapshot, "_LEAST_COPY", choose([0, 60, 4000])),
             (snapshot.Snapshot, "__init__", small_snapshot),
             (limits, "PIECE_BYTES", choose([40, 4000, 4000])),
@@ -179,6 +192,7 @@ class World:
             (freezing, "DRAIN_SECONDS", self.drain_seconds),
             (listing, "PAGE_IDS", choose([3, 8, 4000])),
             (listing, "PIECE_SLOTS", choose([2, 4000])),
+            (primary, "BATCH_BYTES", (100, 4000)[chunk_bytes > 150]),
             (pages, "PAGE_ENTRIES", choose([2, 32])),
             *(
                 [

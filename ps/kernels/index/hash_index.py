@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ps.arrays import Ints
+from ps.arrays import Ints, sorted_distinct
 from ps.kernels.index import listing, loops
 from ps.kernels.index.loops import (
     COUNT,
@@ -88,6 +88,16 @@ class HashIndex:
         self._begin_resize(capacity)
         self._finish_resize()
 
+    def shrink_gradually(self, capacity: int, entries: int) -> bool:
+        """Take one step of `resize`, which moves about so many entries. Return whether more follow.
+
+        An index whose capacity is at most half as much again is left as it is.
+        """
+        if self._old_entries is None and self._capacity > GROWTH * capacity:
+            self._begin_resize(capacity)
+        self._move_entries(entries)
+        return self._old_entries is not None or self._capacity > GROWTH * capacity
+
     def find(self, ids: Ints, owned: NDArray[np.bool_] = ALL_BUCKETS) -> Ints:
         """Return the slot of each id, or MISSING. An id with no row must be in an owned bucket."""
         slots, counts = np.empty(len(ids), np.int64), np.array([len(ids)])
@@ -137,7 +147,7 @@ class HashIndex:
 
     def _check_room(self, ids: Ints) -> None:
         """Count exactly, since an id may repeat or have got its row after it was looked up."""
-        slots = self.find(np.unique(ids))
+        slots = self.find(sorted_distinct(ids))
         needed = len(self) + int(np.count_nonzero(slots == MISSING))
         if needed > self._capacity:
             raise ValueError(

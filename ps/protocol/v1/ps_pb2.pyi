@@ -28,7 +28,7 @@ class Frame(_message.Message):
     def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("cluster", "shard", "epoch", "map_version", "wait_seconds", "namespace", "revision", "describe", "create", "inspect", "save", "scale", "drop", "alter", "restore", "erase", "read_attachment", "pull", "push", "attend", "apply", "list_ids", "read_rows", "list_changes", "control")
+    __slots__ = ("cluster", "shard", "epoch", "map_version", "wait_seconds", "namespace", "revision", "term", "describe", "create", "inspect", "save", "scale", "drop", "alter", "restore", "erase", "read_attachment", "drain", "pull", "push", "attend", "apply", "list_ids", "read_rows", "list_changes", "control", "records")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,7 @@ class Request(_message.Message):
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     CREATE_FIELD_NUMBER: _ClassVar[int]
     INSPECT_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +47,7 @@ class Request(_message.Message):
     RESTORE_FIELD_NUMBER: _ClassVar[int]
     ERASE_FIELD_NUMBER: _ClassVar[int]
     READ_ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_FIELD_NUMBER: _ClassVar[int]
     PULL_FIELD_NUMBER: _ClassVar[int]
     PUSH_FIELD_NUMBER: _ClassVar[int]
     ATTEND_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +56,7 @@ class Request(_message.Message):
     READ_ROWS_FIELD_NUMBER: _ClassVar[int]
     LIST_CHANGES_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     shard: int
     epoch: int
@@ -61,6 +64,7 @@ class Request(_message.Message):
     wait_seconds: float
     namespace: str
     revision: int
+    term: int
     describe: Describe
     create: Create
     inspect: Inspect
@@ -71,6 +75,7 @@ class Request(_message.Message):
     restore: Restore
     erase: Erase
     read_attachment: ReadAttachment
+    drain: DrainHost
     pull: Pull
     push: Push
     attend: Attend
@@ -79,10 +84,11 @@ class Request(_message.Message):
     read_rows: ReadRows
     list_changes: ListChanges
     control: Control
-    def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., namespace: _Optional[str] = ..., revision: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., alter: _Optional[_Union[Alter, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., erase: _Optional[_Union[Erase, _Mapping]] = ..., read_attachment: _Optional[_Union[ReadAttachment, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., list_ids: _Optional[_Union[ListIds, _Mapping]] = ..., read_rows: _Optional[_Union[ReadRows, _Mapping]] = ..., list_changes: _Optional[_Union[ListChanges, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
+    records: Records
+    def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., namespace: _Optional[str] = ..., revision: _Optional[int] = ..., term: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., alter: _Optional[_Union[Alter, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., erase: _Optional[_Union[Erase, _Mapping]] = ..., read_attachment: _Optional[_Union[ReadAttachment, _Mapping]] = ..., drain: _Optional[_Union[DrainHost, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., list_ids: _Optional[_Union[ListIds, _Mapping]] = ..., read_rows: _Optional[_Union[ReadRows, _Mapping]] = ..., list_changes: _Optional[_Union[ListChanges, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "message", "progress", "unsure", "view", "state", "next_row", "created", "last_hash", "restored", "pieces", "checkpoint", "changes", "lost", "diverged", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
+    __slots__ = ("status", "message", "progress", "unsure", "view", "state", "next_row", "created", "last_hash", "restored", "pieces", "checkpoint", "changes", "lost", "diverged", "short_of_copies", "records", "backup", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OK: _ClassVar[Reply.Status]
@@ -133,6 +139,9 @@ class Reply(_message.Message):
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     DIVERGED_FIELD_NUMBER: _ClassVar[int]
+    SHORT_OF_COPIES_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    BACKUP_FIELD_NUMBER: _ClassVar[int]
     SPARE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     SPARE_LOG_FIELD_NUMBER: _ClassVar[int]
     WORKER_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
@@ -155,6 +164,9 @@ class Reply(_message.Message):
     changes: Changes
     lost: int
     diverged: _containers.RepeatedScalarFieldContainer[str]
+    short_of_copies: bool
+    records: Records
+    backup: BackupState
     spare_memory: int
     spare_log: int
     worker_timeout: float
@@ -162,7 +174,7 @@ class Reply(_message.Message):
     counted: bool
     applied: bool
     square_sums: _containers.MessageMap[str, Sum]
-    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., unsure: bool = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., next_row: _Optional[int] = ..., created: bool = ..., last_hash: _Optional[int] = ..., restored: _Optional[int] = ..., pieces: _Optional[int] = ..., checkpoint: _Optional[str] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., lost: _Optional[int] = ..., diverged: _Optional[_Iterable[str]] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
+    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., unsure: bool = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., next_row: _Optional[int] = ..., created: bool = ..., last_hash: _Optional[int] = ..., restored: _Optional[int] = ..., pieces: _Optional[int] = ..., checkpoint: _Optional[str] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., lost: _Optional[int] = ..., diverged: _Optional[_Iterable[str]] = ..., short_of_copies: bool = ..., records: _Optional[_Union[Records, _Mapping]] = ..., backup: _Optional[_Union[BackupState, _Mapping]] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
 
 class Describe(_message.Message):
     __slots__ = ("known_version", "known_parameters", "client", "number", "acknowledged")
@@ -179,7 +191,7 @@ class Describe(_message.Message):
     def __init__(self, known_version: _Optional[int] = ..., known_parameters: _Optional[int] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., acknowledged: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("cluster", "map_version", "shards", "owners", "parameters", "first_parameter", "parameter_count", "applied", "ready", "any_path", "lost", "unlogged", "namespace", "read_only", "serving")
+    __slots__ = ("cluster", "map_version", "shards", "owners", "parameters", "first_parameter", "parameter_count", "applied", "ready", "any_path", "lost", "unlogged", "namespace", "read_only", "serving", "replicated", "standbys")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     MAP_VERSION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +207,8 @@ class View(_message.Message):
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     READ_ONLY_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
+    REPLICATED_FIELD_NUMBER: _ClassVar[int]
+    STANDBYS_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     map_version: int
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
@@ -210,7 +224,9 @@ class View(_message.Message):
     namespace: str
     read_only: bool
     serving: bool
-    def __init__(self, cluster: _Optional[str] = ..., map_version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., first_parameter: _Optional[int] = ..., parameter_count: _Optional[int] = ..., applied: _Optional[_Iterable[int]] = ..., ready: bool = ..., any_path: bool = ..., lost: _Optional[_Iterable[int]] = ..., unlogged: bool = ..., namespace: _Optional[str] = ..., read_only: bool = ..., serving: bool = ...) -> None: ...
+    replicated: bool
+    standbys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, cluster: _Optional[str] = ..., map_version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., owners: _Optional[_Iterable[int]] = ..., parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., first_parameter: _Optional[int] = ..., parameter_count: _Optional[int] = ..., applied: _Optional[_Iterable[int]] = ..., ready: bool = ..., any_path: bool = ..., lost: _Optional[_Iterable[int]] = ..., unlogged: bool = ..., namespace: _Optional[str] = ..., read_only: bool = ..., serving: bool = ..., replicated: bool = ..., standbys: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("address", "epoch", "tcp", "local", "failure", "message")
@@ -287,6 +303,14 @@ class Scale(_message.Message):
     id: str
     shards: int
     def __init__(self, id: _Optional[str] = ..., shards: _Optional[int] = ...) -> None: ...
+
+class DrainHost(_message.Message):
+    __slots__ = ("node", "undo")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    UNDO_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    undo: bool
+    def __init__(self, node: _Optional[str] = ..., undo: bool = ...) -> None: ...
 
 class Drop(_message.Message):
     __slots__ = ("id", "names", "created", "only_unused")
@@ -585,3 +609,27 @@ class Control(_message.Message):
     action: str
     arguments: str
     def __init__(self, key: _Optional[str] = ..., action: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
+
+class BackupState(_message.Message):
+    __slots__ = ("durable", "compacting", "blocked")
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
+    COMPACTING_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_FIELD_NUMBER: _ClassVar[int]
+    durable: int
+    compacting: bool
+    blocked: bool
+    def __init__(self, durable: _Optional[int] = ..., compacting: bool = ..., blocked: bool = ...) -> None: ...
+
+class Records(_message.Message):
+    __slots__ = ("key", "position", "headers", "sizes", "end")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    position: int
+    headers: _containers.RepeatedScalarFieldContainer[bytes]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    end: int
+    def __init__(self, key: _Optional[str] = ..., position: _Optional[int] = ..., headers: _Optional[_Iterable[bytes]] = ..., sizes: _Optional[_Iterable[int]] = ..., end: _Optional[int] = ...) -> None: ...

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ps.arrays import NO_INTS, Floats, Ints
+from ps.arrays import NO_INTS, Floats, Ints, sorted_distinct
 from ps.kernels.backend import WEIGHTS
 from ps.kernels.index.tags import STEP_SHIFT
 from ps.protocol.catalog import ChunkEntry, StoreRecord
@@ -133,7 +133,7 @@ class Weights:
                 if len(ids):
                     yield Piece(link, entry, ids, values, live)
             if is_increment:
-                superseded = np.unique(np.concatenate([*seen, self.deleted(link)]))
+                superseded = sorted_distinct(np.concatenate([*seen, self.deleted(link)]))
 
     def _ranges(self, columns: Sequence[str]) -> Iterator[Piece]:
         spans = []

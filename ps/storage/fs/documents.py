@@ -21,7 +21,7 @@ _Record = TypeVar("_Record", bound="DataclassInstance")
 VERSION = 1
 # The latest version of each kind of document that has several. docs/checkpoints.md says what each
 # version added.
-_VERSIONS = {"cluster": 3, "snapshot": 3, "catalog": 2, "checkpoint": 3}
+_VERSIONS = {"cluster": 4, "snapshot": 4, "catalog": 2, "checkpoint": 3}
 DRAFT = ".tmp"  # This ends the name of a document that is not in place yet.
 # A reserve is resized only in steps of this size. Its least size covers the remainder.
 _RESERVE_STEP = 32 << 10

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from urllib.parse import unquote
 
 from ps.errors import InvalidError
@@ -78,6 +79,12 @@ def _store(path: str) -> tuple[str, str] | None:
     return scheme, rest.partition("/")[0]
 
 
-def shard_folder(index: int) -> str:
-    """Returns the name of a shard's folder in the state folder."""
-    return f"shard-{index:04}"
+def shard_folder(index: int, copy: int = 0) -> str:
+    """Returns the name of the folder that a copy of a shard has in the state folder."""
+    return f"shard-{index:04}.{copy}" if copy else f"shard-{index:04}"
+
+
+def copy_of_folder(name: str) -> tuple[int, int] | None:
+    """The inverse of `shard_folder`. Returns None for any other name."""
+    match = re.fullmatch(r"shard-(\d{4})(?:\.([1-9]\d{0,17}))?", name, re.ASCII)
+    return (int(match[1]), int(match[2] or 0)) if match else None

@@ -22,7 +22,8 @@ from ps.storage.fs.folder import File, Folder
 # The format version of a record. From version 2 a push may have bags, which an older reader would
 # not see. Version 3 puts `_Prefix.unsynced` in the upper half of what was a 32-bit version. From
 # version 4 a record may have a namespace, delete rows, reset their state, or edit the catalog.
-VERSION = 4
+# From version 5 a scaling copies rows before it freezes writes, in numbered batches.
+VERSION = 5
 
 _FIELDS = struct.Struct("<QHHIQQQ")  # These are the fields of `_Prefix`. Their checksum follows.
 _PREFIX_BYTES = _FIELDS.size + 8

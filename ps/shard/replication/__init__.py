@@ -1,0 +1,1 @@
+"""Keeps the copies of a shard alike. `replica` is the way in."""

@@ -1,0 +1,92 @@
+"""Losses beyond what the copies can cover, which must be reported and never papered over."""
+
+import pytest
+
+import ps
+from tests import training
+from tests.simulator.disk import Disk
+from tests.simulator.hosts import STATE, HostedCluster, Machine
+from tests.simulator.world import World
+
+
+class Site:
+    """Four hosts with one shard, which has two copies away from the head and has had a push."""
+
+    def __init__(self, world):
+        self.world, self.sleep = world, world.scheduler.sleep
+        self.machines = [Machine(world, f"host{n}") for n in range(4)]
+        self.cluster = HostedCluster(world, "run", 1, self.machines, replicas=2)
+        self.client = self.cluster.connect("worker", timeout=60)
+        training.counter(self.client)
+        self.client.drain("host0")
+        self.client.push(training.ones([1]))
+        self.holders = [self.cluster._places[copy][0] for copy in self.cluster.current]
+
+    def switch_off(self, machine):
+        machine.is_up, machine.id = False, None
+        for process in list(machine.processes):
+            self.world.scheduler.kill(process)
+
+    def boot(self, machine):
+        machine.is_up = True
+        self.cluster.join(machine)
+
+    def count(self):
+        return self.client.pull("count", [1]).item()
+
+
+def scenario(function):
+    def test():
+        world = World(0)
+        world.run(lambda: function(Site(world)))
+
+    return test
+
+
+@scenario
+def test_a_shard_that_has_lost_every_disk_serves_nothing_and_says_why(site):
+    for machine in site.holders:
+        site.switch_off(machine)
+        machine.disk = Disk()
+    for machine in site.holders:
+        site.boot(machine)
+    with pytest.raises(ps.UnavailableError, match=r"has the disk with shard-0000.*a checkpoint"):
+        site.count()
+
+
+@scenario
+def test_a_copy_that_was_not_level_never_takes_over(site):
+    stale, level = site.holders
+    site.switch_off(stale)
+    site.client.push(training.ones([1]))
+    site.switch_off(level)
+    site.boot(stale)
+    with pytest.raises(ps.UnavailableError):
+        site.count()
+    site.boot(level)
+    assert site.count() == 2
+
+
+@scenario
+def test_workers_wait_for_a_copy_that_is_away_when_the_other_is_damaged(site):
+    away, damaged = site.holders
+    for machine in site.holders:
+        site.switch_off(machine)
+    for path in [path for path in damaged.disk.directories if path.startswith(f"{STATE}/shard")]:
+        del damaged.disk.directories[path]
+    site.boot(damaged)
+    site.world.scheduler.start_process("operator", lambda: site.boot(away), 30.0)
+    assert site.count() == 1
+
+
+@scenario
+def test_an_empty_head_starts_no_new_cluster_while_the_other_hosts_are_silent(site):
+    head, *others = site.machines
+    site.cluster.kill_all()
+    head.disk = Disk()
+    for other in others:
+        site.world.network.silent[head, other] = site.world.scheduler.now + 100
+    cluster = site.cluster.succeeded_by("again", site.machines)
+    site.sleep(150)
+    assert "holds a cluster on host1, host2, host3, which does not" in cluster.refusals[0]
+    assert site.count() == 1
