@@ -20,10 +20,10 @@ LOG_STRETCH = 2
 
 
 @contextlib.contextmanager
-def filled_cluster(work, *, transport="auto", durability="checkpoint"):
+def filled_cluster(work, *, transport="auto", durability="checkpoint", **options):
     """A cluster that holds the workload's tables, and a client of it."""
     with (
-        ps.launch(SHARDS, durability=durability) as cluster,
+        ps.launch(SHARDS, durability=durability, **options) as cluster,
         ps.connect(cluster.address, transport=transport) as client,
     ):
         for name in work.tables:

@@ -24,10 +24,10 @@ def fill_table(client, name, ids, width, optimizer=ADAGRAD):
 
 
 @contextlib.contextmanager
-def filled_cluster(work, shards=SHARDS, *, transport="auto", durability="checkpoint"):
+def filled_cluster(work, shards=SHARDS, *, transport="auto", durability="checkpoint", **options):
     """A cluster that holds the workload's table, and a client of it."""
     with (
-        ps.launch(shards, durability=durability) as cluster,
+        ps.launch(shards, durability=durability, **options) as cluster,
         ps.connect(cluster.address, transport=transport) as client,
     ):
         fill_table(client, "table", np.arange(work.rows), work.gradient.shape[1])

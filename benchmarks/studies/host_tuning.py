@@ -22,6 +22,7 @@ from benchmarks.findings import finding
 from benchmarks.our_bags import POOLS, bag_step
 from benchmarks.ours import System, fill_table
 from benchmarks.workload import LR, SHARDS, WIDTH, Workload
+from ps.coordinator.provisioner import Host
 from ps.node import machine
 from ps.node.coordinator import CoordinatorNode
 from ps.node.readiness import wait_ready
@@ -121,13 +122,18 @@ class _Cluster:
         self._coordinator = CoordinatorNode(settings, SHARDS, self)
         wait_ready(self._coordinator.address, token=settings.token, timeout=120)
 
-    def start(self, index, coordinator_address):
+    def hosts(self):
+        return [Host("local", "127.0.0.1", "localhost")]
+
+    def start(self, copy, coordinator_address, _):
         """The coordinator calls this for each shard that it needs."""
+        index = copy.shard
         if index not in self._pipes:
             spawn = multiprocessing.get_context("spawn")
             self._pipes[index], far = spawn.Pipe()
             arguments = (far, self._settings, index, coordinator_address)
             spawn.Process(target=_run_shard, args=arguments, daemon=True).start()
+        return "local"
 
     def connect(self):
         address, token = self._coordinator.address, self._settings.token

@@ -1,12 +1,10 @@
-"""What the log, recovery, checkpoints and scaling cost. W's table with its state is 1 GB."""
+"""What the log, recovery and checkpoints cost. W's table with its state is 1 GB."""
 
-import itertools
 import os
 import signal
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +15,7 @@ from benchmarks.findings import finding
 from benchmarks.ours import System, filled_cluster
 from benchmarks.reference import WrongAnswerError
 from benchmarks.studies import probes
-from benchmarks.workload import BATCHES, SHARDS, Workload
+from benchmarks.workload import SHARDS, Workload
 
 
 def durability(quick, transport):
@@ -101,42 +99,6 @@ def _first_touch(megabytes):
     memory, start = np.empty(int(megabytes * 1e6), np.uint8), time.perf_counter()
     memory[::4096] = 1
     return megabytes / (time.perf_counter() - start)
-
-
-def scaling(quick, transport):
-    work, findings = Workload.generate(quick), []
-    with (
-        filled_cluster(work, transport=transport, durability="log") as (cluster, client),
-        ps.connect(cluster.address) as operator,
-        ThreadPoolExecutor(1) as background,
-    ):
-        step = timing.sparse_step(System(client), work)
-        timing.step_times(step, work.seconds)
-        for old, new in itertools.pairwise((SHARDS, 4, 3)):
-            before, ends = operator.status()["shards"], [time.perf_counter()]
-            moving = background.submit(operator.scale, new)
-            while not moving.done():
-                step(len(ends) % BATCHES)
-                ends.append(time.perf_counter())
-            moving.result()
-            pause, moved = (
-                np.diff(ends).max(),
-                _moved_bytes(before, operator.status()["shards"]) / 1e9,
-            )
-            findings += [
-                finding(f"{old} to {new} shards: moved", moved, "GB"),
-                finding(f"{old} to {new} shards: time in all", ends[-1] - ends[0], "s"),
-                finding(f"{old} to {new} shards: a worker's longest step", pause, "s"),
-                finding(f"{old} to {new} shards: pause per GB moved", pause / moved, "s"),
-            ]
-    return {"findings": findings}
-
-
-def _moved_bytes(before, after):
-    """The rows that shards gained, at the table's mean size of a row."""
-    old, new = ([shard["rows"] for shard in shards] for shards in (before, after))
-    gained = sum(max(b - a, 0) for a, b in itertools.zip_longest(old, new, fillvalue=0))
-    return gained * sum(shard["bytes"] for shard in before) / sum(old)
 
 
 def _expect(client, ids, rows):
