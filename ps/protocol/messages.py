@@ -58,6 +58,13 @@ class Retry(Exception):
     """Raised by a server to answer RETRY: the sender should refresh its view, and then repeat."""
 
 
+class Paused(Retry):
+    """A `Retry` whose cause will soon pass, so that the server first holds the request for a while.
+
+    The sender then hears of the end at once, and not after a pause of its own.
+    """
+
+
 class Unconfirmed(Exception):
     """Raised to answer RETRY to a write that may have been applied, and is not safe yet."""
 

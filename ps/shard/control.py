@@ -77,7 +77,7 @@ class ControlHandler:
                 result = self.migration.freeze(message)
             case control.PrepareMove():
                 self.migration.prepare(message)
-            case control.Thaw() | control.CommitMove():
+            case control.Thaw() | control.CommitMove() | control.RemoveShard():
                 self.migration.end(message)
             case control.CreateStore():
                 self._writer.commit(validation.failed_attempt(message, state))

@@ -6,7 +6,7 @@ from typing import TypeVar, TypeVarTuple
 
 from ps.protocol.clock import Clock
 from ps.protocol.dropped import check_names, plain_version
-from ps.protocol.messages import Retry, Wait, hold_seconds
+from ps.protocol.messages import Paused, Retry, Wait, hold_seconds
 from ps.protocol.v1.ps_pb2 import Request
 from ps.shard.compaction import Compactor
 from ps.shard.phase import Phase
@@ -66,7 +66,7 @@ class RequestGate:
         serve: Callable[[*_Arguments], _T],
         *arguments: *_Arguments,
     ) -> _T:
-        """Calls `serve` under the writer's lock, and again for a while if it raises `Wait`."""
+        """Calls `serve` under the writer's lock, and again for a while if it has to wait."""
         writer = self._writer
         with writer.lock:
             while True:
@@ -76,7 +76,7 @@ class RequestGate:
                 try:
                     result = serve(*arguments)
                     break
-                except Wait:
+                except (Wait, Paused):
                     left = started + hold_seconds(request) - self._clock.monotonic()
                     if left <= 0:
                         raise

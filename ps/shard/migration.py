@@ -16,6 +16,7 @@ from ps.protocol.control import (
     Freeze,
     Frozen,
     PrepareMove,
+    RemoveShard,
     Thaw,
 )
 from ps.protocol.messages import Message, Retry, Wait
@@ -67,7 +68,7 @@ class Migration:
             self._compactor.make_way()
         self._writer.commit(validation.validate_control(message, self._state))
 
-    def end(self, message: Thaw | CommitMove) -> None:
+    def end(self, message: Thaw | CommitMove | RemoveShard) -> None:
         if command := validation.validate_control(message, self._state):
             self._writer.commit(command)
             self.abandon()

@@ -14,7 +14,7 @@ from ps.arrays import Bytes
 from ps.errors import InvalidError, NotFoundError, UnavailableError
 from ps.protocol import control
 from ps.protocol.catalog import Entry
-from ps.protocol.messages import Retry, Wait
+from ps.protocol.messages import Paused, Wait
 from ps.protocol.namespaces import check_namespace
 from ps.protocol.payloads import key_bytes
 from ps.protocol.push_history import COORDINATOR
@@ -327,7 +327,7 @@ def _check_writable(state: ShardState, stores: Iterable[Store], push: Push | Non
     if state.phase is Phase.FROZEN and not (
         push and state.draining.get(push.client) == push.number
     ):
-        raise Retry("the cluster is being scaled or changed")
+        raise Paused("the cluster is being scaled or changed")
     if state.parameters.snapshots:
         _check_snapshots(state, stores)
 
