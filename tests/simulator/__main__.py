@@ -21,6 +21,7 @@ def main():
         return 0
     seeds, failed, events = range(*map(int, options.seeds.split(":"))), 0, Counter()
     gc.freeze()  # Otherwise the collector spends a tenth of the time on imported modules.
+    gc.set_threshold(50_000)
     for seed in seeds:
         try:
             events += simulate(seed, replicas=options.replicas).events

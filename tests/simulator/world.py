@@ -120,7 +120,7 @@ class World:
     @contextmanager
     def _inside(self):
         handler, logger = logging.Handler(), logging.getLogger("ps")
-        handler.emit, handler.lock = self._on_record, None
+        handler.handle = self._on_record  # This goes around the handler's real lock.
         with ExitStack() as stack:
             for owner, name, value in [*self._determinism(), *self._miniature(), self._counting()]:
                 stack.enter_context(mock.patch.object(owner, name, value))
