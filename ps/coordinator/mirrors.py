@@ -113,12 +113,10 @@ class Mirrors:
                     return
                 self._changed.wait(min(left, _RETRY_SECONDS))
 
-    def silent_hosts(self) -> list[str]:
-        """Returns the addresses of the hosts that could take copies, and do not answer."""
-        answering = {link.host.address for link in self.links()}
-        return sorted(
-            {host.address for host in self._provisioner.hosts() if host.usable} - answering
-        )
+    def hosts_besides(self, links: Iterable[KeeperLink]) -> set[str]:
+        """Returns the addresses of the hosts that could take copies, except for those links'."""
+        usable = {host.address for host in self._provisioner.hosts() if host.usable}
+        return usable - {link.host.address for link in links}
 
     def wanted(self, current: MirrorSet) -> MirrorSet:
         """Returns the set with the disks that have come, and without those that have long gone."""

@@ -39,12 +39,17 @@ def latest_state(
     links = []
     if mirrors:
         mirrors.await_answers(_WAIT_SECONDS)
-        _check_none_hidden(settings, own, mirrors)
+        found = own.cluster or any(link.disk and link.disk.cluster for link in mirrors.links())
+        if not found and mirrors.hosts_besides(mirrors.links()):
+            mirrors.await_answers(_NEW_CLUSTER_SECONDS)
         links = mirrors.links()
     seen = {link: link.disk for link in links if link.disk}
     _check_one_cluster(settings, own, seen)
     launch = 1 + max(disk.promised for disk in (own, *seen.values()))
     disks = _collect_promises(launch, keeper.serve(Promise(launch, [])), links)
+    if mirrors and not any(disk.cluster for disk in (own, *disks.values())):
+        holders = {link.host.address for link, disk in seen.items() if disk.cluster}
+        _check_none_hidden(settings, mirrors.hosts_besides(disks) | holders)
     newest = max(disks, key=lambda link: disks[link].stamp or Stamp(), default=None)
     if newest and (theirs := disks[newest].stamp) and (state is None or theirs > stamp):
         files = newest.ask(ReadMirror(), _ASK_SECONDS)
@@ -74,19 +79,13 @@ def _collect_promises(launch: int, own: Disk, links: list[KeeperLink]) -> dict[K
     return disks
 
 
-def _check_none_hidden(settings: Settings, own: Disk, mirrors: Mirrors) -> None:
+def _check_none_hidden(settings: Settings, silent: set[str]) -> None:
     """A new cluster must not begin while a silent host may hold the one that was meant."""
-
-    def suspects() -> list[str]:
-        found = own.cluster or any(link.disk and link.disk.cluster for link in mirrors.links())
-        return [] if found else mirrors.silent_hosts()
-
-    if suspects():
-        mirrors.await_answers(_NEW_CLUSTER_SECONDS)
-    if silent := suspects():
+    if silent:
         raise StorageError(
-            f"cannot tell whether {settings.state_dir} holds a cluster on {', '.join(silent)}, "
-            "which does not answer; mend that host, or take it out of Ray"
+            f"cannot tell whether {settings.state_dir} holds a cluster on "
+            f"{', '.join(sorted(silent))}, which does not answer; mend that host, or take it out "
+            "of Ray"
         )
 
 

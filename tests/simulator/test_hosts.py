@@ -1,8 +1,11 @@
 """Losses beyond what the copies can cover, which must be reported and never papered over."""
 
+from unittest import mock
+
 import pytest
 
 import ps
+from ps.coordinator import takeover
 from tests import training
 from tests.simulator.disk import Disk
 from tests.simulator.hosts import STATE, HostedCluster, Machine
@@ -88,5 +91,25 @@ def test_an_empty_head_starts_no_new_cluster_while_the_other_hosts_are_silent(si
         site.world.network.silent[head, other] = site.world.scheduler.now + 100
     cluster = site.cluster.succeeded_by("again", site.machines)
     site.sleep(150)
+    assert "holds a cluster on host1, host2, host3, which does not" in cluster.refusals[0]
+    assert site.count() == 1
+
+
+@scenario
+def test_nor_does_it_when_they_fall_silent_after_their_first_answer(site):
+    head, *others = site.machines
+    site.cluster.kill_all()
+    head.disk = Disk()
+    collect = takeover._collect_promises
+
+    def cut_and_collect(*arguments):
+        for other in others:
+            site.world.network.silent[head, other] = site.world.scheduler.now + 30
+        return collect(*arguments)
+
+    with mock.patch.object(takeover, "_collect_promises", cut_and_collect):
+        cluster = site.cluster.succeeded_by("again", site.machines)
+        site.sleep(5)
+    site.sleep(50)
     assert "holds a cluster on host1, host2, host3, which does not" in cluster.refusals[0]
     assert site.count() == 1
