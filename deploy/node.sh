@@ -27,8 +27,9 @@ token_file=${RAY_AUTH_TOKEN_PATH:-$HOME/.ray/auth_token}
 PATH=${SHARDWELL_BIN:-$venv/bin}:$PATH
 ip="" port=6379 ray_options=()
 
-# Runs `ray` again whenever it ends, until SIGTERM, unless it has never started. Its arguments are
-# this host's address, the head's (empty on the head), the run folder, and those of `ray`.
+# Runs `ray` again whenever it ends, unless it has never started. SIGTERM stops it in good order,
+# and SIGUSR1 at once. Its arguments are this host's address, the head's (empty on the head), the
+# run folder, and those of `ray`.
 keep_ray='
 import contextlib, ctypes, os, signal, socket, sys, time
 
@@ -37,6 +38,7 @@ ip, head, folder = (sys.argv.pop(1) for _ in range(3))
 def run_ray():
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # It then dies with its parent.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
     from ray._private import node, services
     from ray.scripts.scripts import main
 
@@ -50,12 +52,23 @@ def run_ray():
     main()
     sys.exit()
 
+def kill_the_rest():
+    # The agents of a node that has lost its head outlive it. All of this session was started here.
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if pid != os.getpid() and os.getsid(pid) == os.getpid():
+                os.kill(pid, signal.SIGKILL)
+
+def kill(*_):
+    kill_the_rest()
+    os._exit(0)
+
 def stop(*_):
     with contextlib.suppress(ChildProcessError):
         if child and not os.waitpid(child, os.WNOHANG)[0]:
             os.kill(child, signal.SIGTERM)
             os.waitpid(child, 0)
-    os._exit(0)
+    kill()
 
 def head_answers():
     host, _, port = head.rpartition(":")
@@ -64,10 +77,12 @@ def head_answers():
 
 child, pause = 0, 1
 signal.signal(signal.SIGTERM, stop)
+signal.signal(signal.SIGUSR1, kill)
 while True:
     began = time.monotonic()
     child = os.fork() or run_ray()
     os.waitpid(child, 0)
+    kill_the_rest()
     if not os.path.exists(folder + "/started"):
         sys.exit(1)
     print("node.sh: Ray has ended, and will start again")
@@ -232,7 +247,7 @@ start() {
 # stop [SECONDS]: Ray is killed if it has not ended after so long.
 stop() {
   local signal
-  for signal in TERM KILL; do
+  for signal in TERM USR1 KILL; do
     running || return 0
     kill -s "$signal" "$(cat "$run_dir/pid")"
     flock --shared --timeout "${1:-30}" "$run_dir/lock" true || true

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -23,6 +25,7 @@ def pytest_collection_modifyitems(items):
         return next(matches, len(FIRST))
 
     items.sort(key=place)
+    gc.freeze()  # Otherwise every full collection would walk all the modules and tests again.
 
 
 @pytest.fixture(params=["grpc", "tcp", "shm"])

@@ -42,7 +42,9 @@ class Site:
     def down(self, *flags):
         """Brings it down, and checks that nothing is left and that nothing has tried to leave."""
         done = self.script("down", "--json", *flags)
-        wait_until(lambda: all(host.names() == ["sshd"] for host in self.hosts), 30)
+        with contextlib.suppress(AssertionError):  # The next check names what is left.
+            wait_until(lambda: all(host.names() == ["sshd"] for host in self.hosts), 30)
+        assert [host.names() for host in self.hosts] == [["sshd"]] * len(self.hosts)
         assert [host.strays() for host in self.hosts] == [0] * len(self.hosts)
         return last_json(done)
 

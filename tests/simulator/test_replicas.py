@@ -58,10 +58,10 @@ def without_the_wait_for_a_backup(patch):
 @pytest.mark.parametrize(
     ("switch_off", "first"),
     [
-        (without_the_lease, 128),
-        (without_the_coordinators_version_check, 3),
-        (without_the_backups_term_check, 295),
-        (without_the_wait_for_a_backup, 4),
+        (without_the_lease, 327),
+        (without_the_coordinators_version_check, 5),
+        (without_the_backups_term_check, 582),
+        (without_the_wait_for_a_backup, 10),
     ],
 )
 def test_it_fails_with_a_safeguard_switched_off(monkeypatch, switch_off, first):
