@@ -167,6 +167,7 @@ class HostFaults:
         cluster, others = self.cluster, [m for m in self.cluster.machines if m is not machine]
         self._cut([machine], others, seconds)
         if seconds > 1 and self._random.random() < 0.3:
+            self.struck["all others given up"] += machine is cluster.head
             for silent in others if machine is cluster.head else [machine]:
                 self._later(seconds / 2, lambda m=silent, id_=silent.id: self._give_up(m, id_))
                 self._later(seconds, lambda m=silent: m.id or self._rejoin(m))

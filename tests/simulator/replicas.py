@@ -231,6 +231,8 @@ class Replicas(Scenario):
         """The promises end here. That takes several faults, or one while there is no backup yet."""
         faults = self._faults
         count = faults.count + self.events["relaunch"]
+        if faults.cluster.settings.durability == "checkpoint":  # The copies restart without a log.
+            count += faults.struck["all others given up"]
         if count < 2 and not (self._is_noisy or faults.struck["during a rebuild"]):
             self.world.fail(AssertionError(f"a single fault has left {reason}"))
         self.world.log(f"the run ends with {reason}")
