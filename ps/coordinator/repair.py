@@ -265,6 +265,9 @@ class Repairer:
         free = [host for host in site.open if host not in taken or len(self._seen_hosts) == 1]
         for copy in lost:
             self._retire(index, copy, record)
+        latest = self._state_file.state.shard_record(index)
+        if any(copy in latest.copies and not copy.retired for copy in lost):
+            return True  # The members have changed meanwhile. A new copy would avoid that host.
         if len(kept) < wanted and free:
             number = record.numbered + 1
             added = CopyRecord(number, member=False, blank=True)

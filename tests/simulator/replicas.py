@@ -159,6 +159,11 @@ class Replicas(Scenario):
                 self.events[call] += 1
             except (ps.NotFoundError, ps.ConflictError, ps.LaunchError):
                 assert faults.count  # The node is away, or too many others are.
+            except ps.StorageError:
+                self._check_members_have_disks()
+                self.scheduler.sleep(0.0)  # The run ends here if that has found the cause.
+                if not (call == "scale" and faults.damaged):
+                    raise  # Otherwise a new shard has lost its files before it had a backup.
 
     def _relaunch(self):
         """Every process ends at once, and the next launch has another number of copies."""

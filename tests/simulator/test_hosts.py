@@ -6,6 +6,7 @@ import pytest
 
 import ps
 from ps.coordinator import takeover
+from ps.coordinator.repair import Repairer
 from tests import training
 from tests.simulator.disk import Disk
 from tests.simulator.hosts import STATE, HostedCluster, Machine
@@ -113,3 +114,27 @@ def test_nor_does_it_when_they_fall_silent_after_their_first_answer(site):
     site.sleep(50)
     assert "holds a cluster on host1, host2, host3, which does not" in cluster.refusals[0]
     assert site.count() == 1
+
+
+@scenario
+def test_a_lost_copy_is_retired_before_its_successor_is_placed(site):
+    """Until then its host looks taken, and here the only other one is the primary's."""
+    (spare,) = {*site.machines[1:]} - {*site.holders}
+    site.client.drain(spare.name)
+    retire, state_file = Repairer._retire, site.cluster.latest._state_file
+    overtaken, disks = [True], []
+
+    def retire_at_the_second_attempt(*arguments):
+        if not (overtaken and overtaken.pop()):
+            retire(*arguments)
+
+    with mock.patch.object(Repairer, "_retire", retire_at_the_second_attempt):
+        backup = state_file.state.shard_record(0).backups[0]
+        site.cluster.current[0, backup.number].paused_until = site.world.scheduler.now + 60
+        site.client.push(training.ones([1]))
+        for _ in range(300):
+            site.sleep(0.1)
+            copies = state_file.state.shard_record(0).copies
+            disks.append([one.disk for one in copies if one.disk and one.number != backup.number])
+    assert not overtaken and len(disks[-1]) == 2
+    assert all(len({*some}) == len(some) for some in disks)
