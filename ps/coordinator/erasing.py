@@ -39,7 +39,7 @@ def erase(
     transport: Transport,
     stale_folders: Callable[[], list[str]],
 ) -> EraseResult:
-    """`stale_folders` lists those of retired copies that are still on the hosts that answer."""
+    """`stale_folders` names those of retired copies that the live hosts may still have."""
     state = state_file.state
     state = state_file.update(serial=state.serial + 1, erased=state.checkpoint_generation)
     caller.tell(range(state.layout.shards), EraseFiles(state.serial))

@@ -118,9 +118,11 @@ class Repairer:
         )
 
     def stale_folders(self) -> list[str]:
-        """Returns the folders of retired copies that are still on the hosts that answer."""
-        disks = self._mirrors.disks().values() if self._mirrors else ()
-        return [name for disk in disks for name in self._garbage(disk)]
+        """Names the folders of retired copies that the live hosts have, or may have if silent."""
+        if not (mirrors := self._mirrors):
+            return []
+        silent = [f"the host {address}" for address in mirrors.hosts_besides(mirrors.links())]
+        return [name for disk in mirrors.disks().values() for name in self._garbage(disk)] + silent
 
     def _garbage(self, disk: Disk) -> list[str]:
         """Returns the folders on a disk that belong to copies which the cluster no longer has."""
@@ -196,6 +198,8 @@ class Repairer:
         rest = (one for one in record.copies if one.number != copy.number and not one.retired)
         others = self._hosts_of(id_.shard, rest, site)
         apart = [host for host in hosts if host not in others]
+        if not (apart or copy.member or copy.disk or len(self._seen_hosts) == 1):
+            raise UnavailableError("every host that answers has a copy of this shard")
         choice = [host for host in apart if host in site.open] or apart or hosts
         host = self._provisioner.start(id_, self.address, choice or list(site.alive))
         if site.disks is not None and not copy.disk:

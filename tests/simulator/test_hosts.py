@@ -1,12 +1,15 @@
 """Losses beyond what the copies can cover, which must be reported and never papered over."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 import ps
 from ps.coordinator import takeover
+from ps.coordinator.records import CopyRecord
 from ps.coordinator.repair import Repairer
+from ps.protocol.copies import CopyId
 from tests import training
 from tests.simulator.disk import Disk
 from tests.simulator.hosts import STATE, HostedCluster, Machine
@@ -138,3 +141,26 @@ def test_a_lost_copy_is_retired_before_its_successor_is_placed(site):
             disks.append([one.disk for one in copies if one.disk and one.number != backup.number])
     assert not overtaken and len(disks[-1]) == 2
     assert all(len({*some}) == len(some) for some in disks)
+
+
+@scenario
+def test_a_copy_whose_host_fell_silent_does_not_start_beside_the_primary(site):
+    (spare,) = {*site.machines[1:]} - {*site.holders}
+    repairer, state_file = site.cluster.latest._repairer, site.cluster.latest._state_file
+    site.world.network.silent[site.machines[0], spare] = site.world.scheduler.now + 60
+    site.sleep(5)
+    repairer._settings = replace(repairer._settings, replicas=3)
+    added = CopyRecord(7, member=False, blank=True)
+    repairer._registry.change(0, lambda record: record.with_copy(added))
+    site.sleep(1)
+    assert not state_file.state.shard_record(0).copy(7).disk
+    assert "has a copy of this shard" in repairer._registry.failure(CopyId(0, 7))
+
+
+@scenario
+def test_erasing_waits_for_a_live_host_that_is_silent(site):
+    (spare,) = {*site.machines[1:]} - {*site.holders}
+    end = site.world.network.silent[site.machines[0], spare] = site.world.scheduler.now + 20
+    site.sleep(5)
+    site.client.erase()
+    assert site.world.scheduler.now > end
