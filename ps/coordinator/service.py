@@ -134,13 +134,17 @@ class Coordinator:
         return self._state_file.state.port
 
     def open(self, address: str, port: int) -> None:
-        """Starts answering requests, which arrive at that address."""
-        self._port = port
-        self._address = self._repairer.address = address
+        """Starts answering requests, which arrive at that address.
+
+        The state that it has read may end with a change that never reached a quorum of the
+        mirrors. Nobody may act on that, so it stores the state again before its first answer.
+        """
+        self._port, self._repairer.address = port, address
         mirrors = self._state_file.state.mirrors
         state = self._state_file.update(
             port=port, mirrors=self._mirrors.wanted(mirrors) if self._mirrors else mirrors
         )
+        self._address = address
         self._needs_repair.set()
         _log.info(
             "the coordinator serves after %s, which took %.1f s, with %d tables and parameters",

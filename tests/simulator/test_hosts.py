@@ -164,3 +164,16 @@ def test_erasing_waits_for_a_live_host_that_is_silent(site):
     site.sleep(5)
     site.client.erase()
     assert site.world.scheduler.now > end
+
+
+@scenario
+def test_a_restarted_coordinator_answers_nobody_until_a_quorum_has_its_state(site):
+    """Its own disk may have a change of members that no later launch would find."""
+    head, *others = site.machines
+    end = site.world.scheduler.now + 40
+    for other in others:
+        site.world.network.silent[head, other] = end
+    site.world.scheduler.kill(site.cluster.coordinator)
+    site.cluster.connect("newcomer")
+    assert site.world.scheduler.now > end
+    assert site.count() == 1
