@@ -28,6 +28,7 @@ class Site:
         self.client.drain("host0")
         self.client.push(training.ones([1]))
         self.holders = [self.cluster._places[copy][0] for copy in self.cluster.current]
+        (self.spare,) = {*self.machines[1:]} - {*self.holders}
 
     def switch_off(self, machine):
         machine.is_up, machine.id = False, None
@@ -37,6 +38,13 @@ class Site:
     def boot(self, machine):
         machine.is_up = True
         self.cluster.join(machine)
+
+    def cut_off_head(self, seconds):
+        """Returns the time at which its messages reach the other hosts again."""
+        (head, *others), end = self.machines, self.world.scheduler.now + seconds
+        for other in others:
+            self.world.network.silent[head, other] = end
+        return end
 
     def count(self):
         return self.client.pull("count", [1]).item()
@@ -88,11 +96,9 @@ def test_workers_wait_for_a_copy_that_is_away_when_the_other_is_damaged(site):
 
 @scenario
 def test_an_empty_head_starts_no_new_cluster_while_the_other_hosts_are_silent(site):
-    head, *others = site.machines
     site.cluster.kill_all()
-    head.disk = Disk()
-    for other in others:
-        site.world.network.silent[head, other] = site.world.scheduler.now + 100
+    site.machines[0].disk = Disk()
+    site.cut_off_head(100)
     cluster = site.cluster.succeeded_by("again", site.machines)
     site.sleep(150)
     assert "holds a cluster on host1, host2, host3, which does not" in cluster.refusals[0]
@@ -101,14 +107,12 @@ def test_an_empty_head_starts_no_new_cluster_while_the_other_hosts_are_silent(si
 
 @scenario
 def test_nor_does_it_when_they_fall_silent_after_their_first_answer(site):
-    head, *others = site.machines
     site.cluster.kill_all()
-    head.disk = Disk()
+    site.machines[0].disk = Disk()
     collect = takeover._collect_promises
 
     def cut_and_collect(*arguments):
-        for other in others:
-            site.world.network.silent[head, other] = site.world.scheduler.now + 30
+        site.cut_off_head(30)
         return collect(*arguments)
 
     with mock.patch.object(takeover, "_collect_promises", cut_and_collect):
@@ -122,8 +126,7 @@ def test_nor_does_it_when_they_fall_silent_after_their_first_answer(site):
 @scenario
 def test_a_lost_copy_is_retired_before_its_successor_is_placed(site):
     """Until then its host looks taken, and here the only other one is the primary's."""
-    (spare,) = {*site.machines[1:]} - {*site.holders}
-    site.client.drain(spare.name)
+    site.client.drain(site.spare.name)
     retire, state_file = Repairer._retire, site.cluster.latest._state_file
     overtaken, disks = [True], []
 
@@ -145,9 +148,8 @@ def test_a_lost_copy_is_retired_before_its_successor_is_placed(site):
 
 @scenario
 def test_a_copy_whose_host_fell_silent_does_not_start_beside_the_primary(site):
-    (spare,) = {*site.machines[1:]} - {*site.holders}
     repairer, state_file = site.cluster.latest._repairer, site.cluster.latest._state_file
-    site.world.network.silent[site.machines[0], spare] = site.world.scheduler.now + 60
+    site.world.network.silent[site.machines[0], site.spare] = site.world.scheduler.now + 60
     site.sleep(5)
     repairer._settings = replace(repairer._settings, replicas=3)
     added = CopyRecord(7, member=False, blank=True)
@@ -159,8 +161,7 @@ def test_a_copy_whose_host_fell_silent_does_not_start_beside_the_primary(site):
 
 @scenario
 def test_erasing_waits_for_a_live_host_that_is_silent(site):
-    (spare,) = {*site.machines[1:]} - {*site.holders}
-    end = site.world.network.silent[site.machines[0], spare] = site.world.scheduler.now + 20
+    end = site.world.network.silent[site.machines[0], site.spare] = site.world.scheduler.now + 20
     site.sleep(5)
     site.client.erase()
     assert site.world.scheduler.now > end
@@ -169,10 +170,7 @@ def test_erasing_waits_for_a_live_host_that_is_silent(site):
 @scenario
 def test_a_restarted_coordinator_answers_nobody_until_a_quorum_has_its_state(site):
     """Its own disk may have a change of members that no later launch would find."""
-    head, *others = site.machines
-    end = site.world.scheduler.now + 40
-    for other in others:
-        site.world.network.silent[head, other] = end
+    end = site.cut_off_head(40)
     site.world.scheduler.kill(site.cluster.coordinator)
     site.cluster.connect("newcomer")
     assert site.world.scheduler.now > end
