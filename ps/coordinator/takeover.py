@@ -39,17 +39,20 @@ def latest_state(
     links = []
     if mirrors:
         mirrors.await_answers(_WAIT_SECONDS)
-        found = own.cluster or any(link.disk and link.disk.cluster for link in mirrors.links())
-        if not found and mirrors.hosts_besides(mirrors.links()):
+        if _may_hide_cluster(mirrors, own, _answers(mirrors.links())):
             mirrors.await_answers(_NEW_CLUSTER_SECONDS)
         links = mirrors.links()
-    seen = {link: link.disk for link in links if link.disk}
+    seen = _answers(links)
     _check_one_cluster(settings, own, seen)
     launch = 1 + max(disk.promised for disk in (own, *seen.values()))
     disks = _collect_promises(launch, keeper.serve(Promise(launch, [])), links)
-    if mirrors and not any(disk.cluster for disk in (own, *disks.values())):
-        holders = {link.host.address for link, disk in seen.items() if disk.cluster}
-        _check_none_hidden(settings, mirrors.hosts_besides(disks) | holders)
+    holders = [link.host.address for link, disk in seen.items() if disk.cluster]
+    if mirrors and (silent := _may_hide_cluster(mirrors, own, disks, holders)):
+        raise StorageError(
+            f"cannot tell whether {settings.state_dir} holds a cluster on "
+            f"{', '.join(sorted(silent))}, which does not answer; mend that host, or take it out "
+            "of Ray"
+        )
     newest = max(disks, key=lambda link: disks[link].stamp or Stamp(), default=None)
     if newest and (theirs := disks[newest].stamp) and (state is None or theirs > stamp):
         files = newest.ask(ReadMirror(), _ASK_SECONDS)
@@ -79,14 +82,21 @@ def _collect_promises(launch: int, own: Disk, links: list[KeeperLink]) -> dict[K
     return disks
 
 
-def _check_none_hidden(settings: Settings, silent: set[str]) -> None:
-    """A new cluster must not begin while a silent host may hold the one that was meant."""
-    if silent:
-        raise StorageError(
-            f"cannot tell whether {settings.state_dir} holds a cluster on "
-            f"{', '.join(sorted(silent))}, which does not answer; mend that host, or take it out "
-            "of Ray"
-        )
+def _answers(links: list[KeeperLink]) -> dict[KeeperLink, Disk]:
+    return {link: link.disk for link in links if link.disk}
+
+
+def _may_hide_cluster(
+    mirrors: Mirrors, own: Disk, answers: dict[KeeperLink, Disk], holders: Collection[str] = ()
+) -> set[str]:
+    """Returns the silent hosts, unless a disk that has answered holds a cluster.
+
+    A new cluster must not begin while one of them may hold the one that was meant. `holders` are
+    known to hold one, and count even if Ray has given them up since.
+    """
+    if any(disk.cluster for disk in (own, *answers.values())):
+        return set()
+    return mirrors.hosts_besides(answers).union(holders)
 
 
 def _check_one_cluster(settings: Settings, own: Disk, others: dict[KeeperLink, Disk]) -> None:
@@ -101,9 +111,10 @@ def _check_one_cluster(settings: Settings, own: Disk, others: dict[KeeperLink, D
 
 
 def _check_enough(settings: Settings, state: ClusterState, present: Collection[str]) -> None:
+    """This holds for a state in which no shard has served, too: the others may have a later one."""
     disks, quorum = state.mirrors
     missing = sum(disk not in present for disk in disks)
-    if state.shards_with_state and missing > max(quorum - 1, settings.lost_hosts):
+    if missing > max(quorum - 1, settings.lost_hosts):
         raise StorageError(
             f"the cluster in {settings.state_dir} kept its state on {len(disks)} hosts, and "
             f"{missing} of them are not among this launch's, so it may have gone on without those "

@@ -139,7 +139,7 @@ class Replicas(Scenario):
         job.check(client)
         if faults.count < 2 or self.random.random() < 0.3:
             self._await_strength(client)
-            self._check_copies()
+            self._check_copies(client)
         self._ended.set()
 
     def _operate(self):
@@ -188,8 +188,13 @@ class Replicas(Scenario):
                     return
             self.scheduler.sleep(0.25)
 
-    def _check_copies(self):
+    def _check_copies(self, client):
         cluster = self._faults.cluster
+        for _ in range(40):  # The last record may be under way, if an answer to it was lost.
+            if all(len({_position(one) for one in some}) == 1 for some in cluster.members()):
+                break
+            self.scheduler.sleep(0.25)
+            self._await_strength(client)
         state = cluster.latest._state_file.state
         for index, members in enumerate(cluster.members()):
             if all(member.replica.intact for member in members):
@@ -268,4 +273,8 @@ def _contents(shard):
             store.progress,
             [store.rows.read(c, slots).tobytes() for c in store.rows.columns],
         )
-    return found, shard._state.history.to_json(), shard._state.lineage.position
+    return found, shard._state.history.to_json(), _position(shard)
+
+
+def _position(shard):
+    return shard._state.lineage.position

@@ -7,6 +7,7 @@ import pytest
 
 import ps
 from ps.coordinator import takeover
+from ps.coordinator.keeper import Keeper
 from ps.coordinator.records import CopyRecord
 from ps.coordinator.repair import Repairer
 from ps.protocol.copies import CopyId
@@ -175,3 +176,31 @@ def test_a_restarted_coordinator_answers_nobody_until_a_quorum_has_its_state(sit
     site.cluster.connect("newcomer")
     assert site.world.scheduler.now > end
     assert site.count() == 1
+
+
+def test_a_mirror_from_before_any_shard_served_starts_no_new_cluster_by_itself():
+    """One host missed every change but the first, and the next launch's Ray has only that one."""
+    world = World(0)
+
+    def run():
+        machines = head, behind, _ = [Machine(world, f"host{n}") for n in range(3)]
+        write = Keeper._write
+
+        def write_only_the_first(keeper, disk, message):
+            if disk.stamp and world.scheduler.process.machine is behind:
+                raise ps.UnavailableError("no answer in time")
+            write(keeper, disk, message)
+
+        with mock.patch.object(Keeper, "_write", write_only_the_first):
+            cluster = HostedCluster(world, "run", 1, machines, replicas=2)
+            client = cluster.connect("worker", timeout=60)
+            training.counter(client)
+            client.push(training.ones([1]))
+            cluster.kill_all()
+        cluster = cluster.succeeded_by("again", [behind])
+        world.scheduler.sleep(5)
+        assert "on 3 hosts, and 2 of them are not among this launch's" in cluster.refusals[0]
+        cluster.join(head)
+        assert cluster.connect("reader", timeout=60).pull("count", [1]).item() == 1
+
+    world.run(run)
