@@ -14,6 +14,7 @@ from ps.errors import AuthError, InvalidError
 from ps.kernels.wire import ENCODINGS
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
 from ps.protocol.namespaces import as_namespace
+from ps.protocol.warmup import MODES
 from ps.slices import as_choice, as_integer, as_seconds
 from ps.tls import Tls
 from ps.transport.addresses import join_address, split_address
@@ -39,11 +40,13 @@ def connect(
 
     address: several model servers may be given, as a list or with commas between them. The client
         keeps to the first that answers, and turns to the next when that one fails.
-    mode: "async" applies each push as it comes. "sync" averages one push from every worker into a
-        single update. Default: `SHARDWELL_MODE`, else "async".
+    mode: "async" applies each push as it comes. "warmup" does too, but lets the workers in
+        gradually while the model is young, when stale gradients do most harm. "sync" averages one
+        push from every worker into a single update.
+        Default: `SHARDWELL_MODE`, else "async".
     rank, workers: this worker's place in its group. Default: `RANK` and `WORLD_SIZE`.
-    max_staleness: in async mode, a push returns only once this worker is at most so many pushes
-        ahead of the slowest. Default: `SHARDWELL_MAX_STALENESS`, else no bound.
+    max_staleness: unless in sync mode, a push returns only once this worker is at most so many
+        pushes ahead of the slowest. Default: `SHARDWELL_MAX_STALENESS`, else no bound.
     transport: "grpc", "tcp" or "shm"; "auto" takes the fastest that reaches each shard.
     token: default: `SHARDWELL_TOKEN`, else the one that this user's launcher left on this host.
     timeout: the seconds that a call may go without progress, waiting for other workers included.
@@ -122,10 +125,10 @@ def _options(
     """Checks the arguments of `connect`, and takes missing ones from the environment."""
     if mode is None:
         mode = os.environ.get("SHARDWELL_MODE") or "async"
-    as_choice(mode, "mode", ("async", "sync"))
+    as_choice(mode, "mode", MODES)
     if mode == "sync" and max_staleness is not None:
         raise InvalidError('max_staleness is for mode="async"; synchronous workers are never stale')
-    if mode == "async" and max_staleness is None:
+    if mode != "sync" and max_staleness is None:
         max_staleness = _from_environment("SHARDWELL_MAX_STALENESS")
     if max_staleness is not None:
         max_staleness = as_integer(max_staleness, "max_staleness", 0, 2**32 - 1)
@@ -137,7 +140,9 @@ def _options(
             "a worker of a synchronous or bounded-staleness group needs rank= and workers=, "
             "or RANK and WORLD_SIZE"
         )
-    most = limits.WORKERS if grouped else 2**31
+    if mode == "warmup" and workers is None:
+        raise InvalidError('mode="warmup" needs workers=, or WORLD_SIZE')
+    most = limits.WORKERS if grouped or mode == "warmup" else 2**31
     rank = as_integer(0 if rank is None else rank, "rank", 0, most - 1)
     workers = as_integer(rank + 1 if workers is None else workers, "workers", 1, most)
     if rank >= workers:

@@ -25,6 +25,7 @@ from ps.cluster.messages import (
 )
 from ps.errors import InvalidError
 from ps.protocol.namespaces import DEFAULT, as_namespace
+from ps.protocol.warmup import MODES
 from ps.slices import as_choice
 
 _NAMESPACE = "SHARDWELL_NAMESPACE"
@@ -34,9 +35,9 @@ def run(
     command: Annotated[list[str], typer.Argument(help="What each worker runs, after `--`.")],
     shards: options.Shards = None,
     workers: Annotated[int, typer.Option(help="How many copies of the command to run.")] = 1,
-    mode: Annotated[str, typer.Option(help="async or sync.")] = "async",
+    mode: Annotated[str, typer.Option(help="async, warmup or sync.")] = "async",
     max_staleness: Annotated[
-        int | None, typer.Option(help="In async mode, the most steps that a worker may lead by.")
+        int | None, typer.Option(help="The most steps that an asynchronous worker may lead by.")
     ] = None,
     gpus_per_worker: Annotated[int, typer.Option(help="GPUs to reserve for each worker.")] = 0,
     env: Annotated[
@@ -104,7 +105,7 @@ def run(
 
 def _consistency_variables(mode: str, max_staleness: int | None) -> dict[str, str]:
     """Returns the environment variables that tell `ps.connect` the mode and staleness bound."""
-    as_choice(mode, "--mode", ("async", "sync"))
+    as_choice(mode, "--mode", MODES)
     if max_staleness is not None:
         checks.whole("--max-staleness", max_staleness, 0)
         if mode == "sync":

@@ -32,6 +32,10 @@ def _milliseconds(latency: Data) -> str:
     return f"{latency['p50'] * 1e3:.2f}/{latency['p99'] * 1e3:.2f}" if latency["count"] else "-"
 
 
+def _steps(staleness: Data) -> str:
+    return f"{staleness['p50']:.0f}/{staleness['p99']:.0f}" if staleness["count"] else "-"
+
+
 _SHARDS: list[Column] = [
     ("shard", "index", str),
     ("state", "state", str),
@@ -66,6 +70,7 @@ _TRAFFIC: list[Column] = [
     ("p50/p99 ms", "pull_seconds", _milliseconds),
     ("pushes/s", "pushes_per_second", _NUMBER),
     ("p50/p99 ms", "push_seconds", _milliseconds),
+    ("staleness p50/p99", "staleness", _steps),
     ("refused", "refused_pushes", _NUMBER),
     ("lost", "lost_pushes", _NUMBER),
     ("rollbacks", "rollbacks", _NUMBER),

@@ -123,7 +123,7 @@ class CatalogClient:
             values = {}
             if wanted := dict.fromkeys(pull):
                 with self._calls:
-                    values = session.pull(wanted, session.deadline())
+                    values = session.read(wanted, session.deadline())
             self._warn_once(declarations, created, settings, reset)
             if settings:
                 self._alter(settings, reset, only_different=True)

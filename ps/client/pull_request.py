@@ -42,7 +42,7 @@ class PullRequest:
         self, router: Router, view: View, wanted: Selection, encoding: int, column: str = ""
     ) -> None:
         self._wanted, self._encoding, self._column = wanted, encoding, column
-        self.version = view.layout.version
+        self.version, self._reads = view.layout.version, router.reads
         self._ids = {name: ids for name, ids in wanted.items() if isinstance(ids, np.ndarray)}
         whole = tuple([name for name, ids in wanted.items() if ids is None])
         self._local: list[list[Feature]] = []  # The features that the worker pools, by name.
@@ -112,6 +112,12 @@ class PullRequest:
                     # The copy costs nothing where the reply was received in place.
                     place = self._whole[part].reshape(-1)[start:stop]
                     copying.copy(whole[offset : (offset := offset + len(place))], place)
+        if not self._column:
+            versions = {shard: answers[shard].reply.version for shard in self.shards}
+            if plan.names or self._sharded:
+                self._reads.note_rows(self._route if plan.names else None, versions)
+            if self._whole:
+                self._reads.note_whole(versions)
         results: dict[str, Floats] = {}
         if self._ids:
             rows = self._route.expand(replies, len(self._ids))

@@ -71,6 +71,8 @@ class PushRequest:
         self.plan = plan = router.plan(view, names, whole, purpose, bagged)
         self._route = router.route(plan, [part.ids for part in self._listed])  # type: ignore[misc]
         self._purpose, self._encoding = purpose, encoding
+        self._rows_read = router.reads.of_rows(self._route) if names or bagged else {}
+        self._whole_read = router.reads.of_whole() if whole else {}
         self._limits = plan.limits
         if encoding:
             self._limits = np.minimum(plan.limits * _ROUNDING, wire.LARGEST[encoding])
@@ -154,6 +156,9 @@ class PushRequest:
         """Returns a shard's request, and the keys of the pull that it carries."""
         request = Request(push=template)
         self.plan.shards[shard].describe(request.push.parts, self._route.sent[shard])
+        if self._purpose == "push":
+            rows, whole = self._rows_read.get(shard, 0), self._whole_read.get(shard, 0)
+            request.push.read_at = min(rows, whole) or rows or whole
         if self._sharded:
             request.push.parts.MergeFrom(self._bag_parts[shard])
         if pull and shard in pull.shards:

@@ -12,6 +12,7 @@ from ps import limits
 from ps.arrays import NO_INTS, Ints
 from ps.bags import Bags
 from ps.client.bag_sharding import shard_if_smaller
+from ps.client.read_versions import ReadVersions
 from ps.errors import InvalidError, LimitError
 from ps.kernels import grouping
 from ps.kernels.index.sizing import BYTES_PER_ROW
@@ -112,6 +113,7 @@ class Router:
     def __init__(self, check: Callable[[View, Names], None] = lambda view, names: None) -> None:
         """`check` may refuse the names of a plan that is about to be made."""
         self._check = check
+        self.reads = ReadVersions()
         self._owners: BucketOwners | None = None
         self._plans: dict[tuple[object, ...], RoutingPlan] = {}
         # Each route is kept under its ids' bytes, its plan's `route_key` and its counts of ids.

@@ -12,6 +12,7 @@ from ps.client.pull_request import PullRequest
 from ps.client.push_request import DeleteRequest, PushRequest
 from ps.client.receipts import Receipts
 from ps.client.routing import Purpose, Router, RoutingPlan
+from ps.client.warmup import Warmup
 from ps.errors import Error, FewReplicasWarning, InvalidError, LimitError, NonFiniteWarning
 from ps.protocol.caller import Caller, MapChanged, Outcome
 from ps.protocol.clock import Clock
@@ -47,6 +48,7 @@ class PushSender:
         self._router, self._clock = router, clock
         self._encoding, self._membership = encoding, membership
         self._number = self._round = 0  # Those of the latest push and the latest round.
+        self.warmup: Warmup | None = None
         self._unfinished: PendingPush | None = None
         self._diverged: set[str] = set()  # The names that this client has warned of.
         self._warned_of_copies = False
@@ -73,10 +75,14 @@ class PushSender:
             self._membership.claim_rank(self._caller, deadline)
         if self._membership and not self._membership.synchronous:
             pull = None  # The pull has to come after the wait for slower workers.
+        if self.warmup and self.warmup.active:
+            pull = None  # It has to come in the next turn.
         self._number = push.number = self._number + 1
         answers = self._run(push, deadline, pull)
         if self._must_wait:
             try:
+                if self.warmup:
+                    self.warmup.pass_turn()
                 self._wait_for_others(deadline)
             except Error as error:
                 raise type(error)(f"the push was applied, but then: {error}") from None
@@ -140,6 +146,8 @@ class PushSender:
         if membership:
             membership.pushes += 1
             self._must_wait = not membership.synchronous
+        if self.warmup and push.action == _APPLY:
+            self.warmup.note_push(answers.values())
         self.receipts.ask_coordinator(deadline)
         self.receipts.warn()
         for shard, (reply, _) in answers.items():
@@ -206,6 +214,8 @@ class PushSender:
         purpose: Purpose = "push" if applies else "assign"
         push_request = PushRequest(self._router, view, push.parts, purpose, encoding)
         template = self._template(push, push.action, encoding)
+        if self.warmup:
+            template.report_step = True
         if push.reset_state:
             template.reset_state = True
         if push.committed:

@@ -19,6 +19,7 @@ from ps.client.routing import Router
 from ps.client.scanning import RowReader
 from ps.client.sender import PushSender
 from ps.client.small_pull import SmallPuller
+from ps.client.warmup import Warmup
 from ps.errors import ConflictError, Error, InvalidError, LostPushWarning, OutOfMemoryError
 from ps.kernels import wire
 from ps.protocol.caller import Caller, MapChanged
@@ -105,13 +106,23 @@ class Session:
                 self.membership.hang_up()
             self.directory.coordinator.close()
             raise
+        self.warmup: Warmup | None = None
+        if options.mode == "warmup" and options.workers > 1 and not self.directory.read_only:
+            warmup = Warmup(client, options.workers, self._caller, self.directory, clock)
+            self.warmup = self._sender.warmup = warmup
 
     def deadline(self) -> Deadline:
         """Returns the deadline of a call that begins now."""
         return Deadline(self._clock, self.options.timeout)
 
     def pull(self, wanted: Selection, deadline: Deadline) -> dict[str, Floats]:
-        """Reads weights. If the map changes meanwhile, the pull starts again."""
+        """Reads weights, in a turn if the model is warming up."""
+        if self.warmup:
+            self.warmup.await_turn(deadline)
+        return self.read(wanted, deadline)
+
+    def read(self, wanted: Selection, deadline: Deadline) -> dict[str, Floats]:
+        """Reads weights at once. If the map changes meanwhile, the pull starts again."""
         try:
             while True:
                 try:
@@ -151,6 +162,8 @@ class Session:
         """Sends a push, and then pulls what is `wanted`, in the same messages where it can."""
         if not wanted:
             self._sender.send(push, deadline, None)
+            if self.warmup:
+                self.warmup.pass_turn()
             return {}
         try:
             request = PullRequest(self._router, self.directory.view, wanted, self._encoding)
@@ -158,6 +171,9 @@ class Session:
             raise OutOfMemoryError.of(error) from None
         answers = self._sender.send(push, deadline, None if request.is_huge else request)
         try:
+            if self.warmup:
+                self.warmup.await_turn(deadline)
+                self.warmup.pass_turn()  # This does something only if the warm-up has just ended.
             if not request.is_huge:
                 with contextlib.suppress(MapChanged):
                     return request.finish(self._fetch(request, answers, deadline))

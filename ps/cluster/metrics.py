@@ -82,7 +82,11 @@ _SHARD = {
         "The longest pause for a table to grow.",
     ),
 }
-_LATENCIES = {"pull_seconds": "Time to serve a pull.", "push_seconds": "Time to serve a push."}
+_SUMMARIES = {
+    "pull_seconds": "Time to serve a pull.",
+    "push_seconds": "Time to serve a push.",
+    "staleness": "Updates between an asynchronous push and the pull that it was computed from.",
+}
 # Kubernetes' Prometheus attaches a label "namespace" of its own.
 _NAMESPACE_LABEL = "ps_namespace"
 
@@ -124,7 +128,7 @@ def _metrics(status: Data | None) -> Iterator[Metric]:
         for shard in status["shards"]
     ]
     yield from families(_SHARD, shards)
-    for key, text in _LATENCIES.items():
+    for key, text in _SUMMARIES.items():
         yield summary(f"shard_{key}", key, text, shards)
     yield from _replication(status)
 

@@ -38,7 +38,7 @@ def families(table: dict[str, tuple[str, str, str]], samples: list[Sample]) -> I
 
 
 def summary(name: str, key: str, text: str, samples: list[Sample]) -> Metric:
-    """Returns the latencies that the samples' data have under `key`."""
+    """Returns the quantiles that the samples' data have under `key`."""
     family = Metric(f"shardwell_{name}", text, "summary")
     for labels, data in samples:
         if latency := data.get(key):

@@ -95,11 +95,12 @@ class ApplyPush(PushCommand):
     """Runs the optimizers on an asynchronous push."""
 
     def __init__(
-        self, header: bytes, payload: Bytes, push: Push, batch: Batch, state: StateView
+        self, header: bytes, payload: Bytes, request: Request, batch: Batch, state: StateView
     ) -> None:
-        super().__init__(header, payload, push)
+        super().__init__(header, payload, push := request.push)
         self.work, self.new_rows = prepare(state.parameters, batch)
         self._plan = batch.plan.of_all
+        self.namespace, self.read_at = request.namespace, push.read_at
         self.stepped = self._plan.qualified_names  # It advances the step counts of these.
         if batch.resumed:
             specs = (store.spec for store in self._plan.stores)
@@ -487,7 +488,7 @@ def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
             )
         batch = read_push(plan, push, payload)
         if push.action == Push.APPLY:
-            return ApplyPush(header, payload, push, batch, state)
+            return ApplyPush(header, payload, request, batch, state)
         if push.action == Push.ASSIGN:
             return AssignRows(header, payload, push, batch, state)
         raise StorageError(f"the log has a push with the unknown action {push.action}")

@@ -108,6 +108,7 @@ class ControlHandler:
             "rollbacks": self._state.rollbacks,
             "evicted_rows": sum(store.evicted for store in stores),
             "longest_growth_seconds": max((store.longest_growth for store in stores), default=0.0),
+            "staleness": self._state.staleness.figures(),
             **self._counters(),
         }
         parts = {

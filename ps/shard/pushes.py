@@ -12,6 +12,7 @@ from ps.shard.gate import RequestGate
 from ps.shard.group_commit import GroupCommit
 from ps.shard.migration import Migration
 from ps.shard.replication.shortage import Shortage
+from ps.shard.requests import plan_of
 from ps.shard.writer import Writer
 
 _NO_LOG_LIMIT = 1 << 62
@@ -91,6 +92,9 @@ class PushHandler:
         reply = Reply()
         reply.spare_memory = self._parameters.spare_memory()
         reply.spare_log = self._wal.headroom() if self._writer.logs_next_push else _NO_LOG_LIMIT
+        if push.report_step and action == Push.APPLY:
+            stores = plan_of(self._parameters, request.namespace, push.parts).stores
+            reply.step = min((store.step for store in stores), default=0)
         if lost or self._context.has_diverged or self._shortage.lasts:
             self._add_warnings(reply, request.namespace, push.client, lost)
         return reply

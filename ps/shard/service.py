@@ -21,7 +21,8 @@ from ps.protocol.clock import SYSTEM_CLOCK, Clock
 from ps.protocol.control import MemoryShare, ProcessFacts, ShardAssignment
 from ps.protocol.copies import Incarnation
 from ps.protocol.dropped import plain_version
-from ps.protocol.messages import Answer, Retry, reply_to_failure
+from ps.protocol.messages import Answer, Retry, hold_seconds, reply_to_failure
+from ps.protocol.namespaces import check_namespace
 from ps.protocol.peer import Peer
 from ps.protocol.replication import Addresser
 from ps.protocol.stats import Stats
@@ -47,6 +48,7 @@ from ps.shard.replication.replica import Replica
 from ps.shard.replication.shortage import Shortage
 from ps.shard.requests import then_pull_keys
 from ps.shard.state import ShardState
+from ps.shard.turns import Turns
 from ps.shard.writer import Writer
 from ps.storage.chunks import read_chunk
 from ps.storage.fs.folder import Opener
@@ -119,6 +121,7 @@ class Shard:
             self._recover(assignment)
         self._shortage = Shortage(settings, clock)
         self._leaders = Leaders(writer, clock, settings.run, settings.worker_timeout)
+        self._turns: dict[str, Turns] = {}  # The keys are the namespaces.
         self._control_handler = ControlHandler(
             writer,
             self._compactor,
@@ -175,6 +178,8 @@ class Shard:
                     self._gate.check_addressee(request)
                     self._leaders[request.namespace].hear(request.attend.client)
                 reply = self._gate.locked(request, started, self._attend, request)
+            elif kind == "turn":
+                reply = self._turn(request)
             elif kind in ("list_ids", "read_rows", "list_changes"):
                 reply, out = self._scan(request, payload, allocate)
                 self._wal.check_owner()
@@ -296,6 +301,7 @@ class Shard:
         try:
             self._gate.check_addressee(request)
             self._gate.check_map(request)
+            reply.version = self._state.staleness.version(request.namespace)
             return reads.pull(self._parameters, request.namespace, pull, keys, allocate, reply)
         finally:
             lock.release_read()
@@ -346,6 +352,14 @@ class Shard:
         if request.attend.action == Attend.READY and (stale or self._state.phase is Phase.FROZEN):
             raise Retry("the cluster is being scaled or changed")
         return self._leaders[request.namespace].attend(request.attend)
+
+    def _turn(self, request: Request) -> Reply:
+        self._gate.check_addressee(request)
+        if self._context.shard != LEADER:
+            raise InvalidError(f"shard {LEADER} gives the turns")
+        turns = self._turns.setdefault(check_namespace(request.namespace), Turns(self._clock))
+        turns.serve(request.turn, hold_seconds(request))
+        return Reply()
 
     def _control(self, request: Request, started: float, payload: Bytes) -> Answer:
         self._gate.check_addressee(request)

@@ -17,6 +17,7 @@ from ps.protocol.view import LEADER
 from ps.shard import commands
 from ps.shard.move import Move, StreamPosition, Transfer
 from ps.shard.phase import Phase
+from ps.shard.staleness import Staleness
 from ps.shard.sync.group import Group, StoredGroup
 from ps.shard.sync.staging import Staging
 from ps.tables import update
@@ -81,6 +82,7 @@ class ShardState:
         self.rollbacks = 0  # So many restarts have gone back to before an unlogged push.
         self.lacks_pushes = False  # The records being replayed followed pushes that are gone.
         self.epoch = epoch
+        self.staleness = Staleness(epoch)
         self._rolled_back_epoch = 0  # An incarnation's loss counts once, however often it is noted.
 
     def apply(self, command: commands.Command) -> None:
@@ -94,6 +96,7 @@ class ShardState:
             case commands.ApplyPush():
                 update.apply_gradients(parameters, command.work)
                 history.record(*command.receipt, command.stepped)
+                self.staleness.note_update(command.namespace, command.read_at)
             case commands.StagePush():
                 self.stagings[command.namespace].keep(command.client, command.staged)
             case commands.ApplyRound():
@@ -101,6 +104,7 @@ class ShardState:
                 staging = self.stagings[command.namespace]
                 for client, staged in staging.of_round(command.decision):
                     history.count(client, staged.number)
+                self.staleness.note_update(command.namespace)
                 staging.finish(command.decision.round, command.square_sums)
             case commands.DecideRound():
                 self.groups[command.namespace].decide(command.decision)

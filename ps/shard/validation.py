@@ -68,7 +68,7 @@ def validate_push(
         for name in plan.of_all.summed:
             if name not in batch.square_sums and name not in batch.resumed:
                 raise InvalidError(f"a push to {name!r} needs its entry in square_sums")
-        return commands.ApplyPush(header, payload, push, batch, state)
+        return commands.ApplyPush(header, payload, request, batch, state)
     if action == Push.ASSIGN:
         check_weights(batch)
         return commands.AssignRows(header, payload, push, batch, state)

@@ -31,6 +31,7 @@ from ps.torch.state_dicts import check_optimizer_state, fill_optimizer_state, wa
 from ps.torch.stock import watch_stock_optimizers
 from ps.torch.structure import check_origins, clash, dense_of, tables_of
 from ps.torch.table import TableModule
+from ps.torch.warming import TurnTaker
 
 if TYPE_CHECKING:
     from ps.client.client import Client
@@ -127,6 +128,10 @@ class Optimizer(torch.optim.Optimizer):
         watch_stock_optimizers(Optimizer)
         watch_loads(model)
         load_dense(self._reader, self._dense, values)
+        self._turn_taker: TurnTaker | None = None
+        if client.mode == "warmup" and client._session.warmup and self._dense:
+            self._turn_taker = TurnTaker(client, self._dense)
+            self._reader.before_lookup = self._turn_taker.before_lookup
         self._follow_rules()
         catalog.after_restore(self._after_restore)
         self._flag_name_clashes()
@@ -208,6 +213,8 @@ class Optimizer(torch.optim.Optimizer):
         self._expects_restore = False
         late = [] if expected else names.restored(self._dense)
         load_dense(self._reader, live, reply)
+        if self._turn_taker:
+            self._turn_taker.after_step()
         self._catch_up()  # The reply lacks the parameters that are not being trained.
         if restored or (late and gradients):
             fate = "were discarded" if restored else "may have been applied"

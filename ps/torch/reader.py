@@ -76,6 +76,7 @@ class RowReader:
         # These checks run before the next lookup, and again until they no longer raise.
         self.doubts: dict[str, Callable[[], None]] = {}
         self.on_lookup: Callable[[], None] | None = None  # This runs before every lookup.
+        self.before_lookup: Callable[[], None] | None = None  # So does this, for an optimizer.
         self.warned_of_load: object = None  # The last call of `load_state_dict` that has warned.
         self.load_change: tuple[object, Change] = None, Change.OTHER  # The last call, and its kind.
         self.just_restored = False  # Nothing has been pushed since a restore.
@@ -146,6 +147,8 @@ class RowReader:
         self.create_missing(names)
         if self.on_lookup:
             self.on_lookup()
+        if self.before_lookup:
+            self.before_lookup()
         if self.doubts or self._copied_at is not None:
             self._settle_doubts(names[0])
         with self._checking(names):

@@ -28,7 +28,7 @@ class Frame(_message.Message):
     def __init__(self, request: _Optional[_Union[Request, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("cluster", "shard", "epoch", "map_version", "wait_seconds", "namespace", "revision", "term", "describe", "create", "inspect", "save", "scale", "drop", "alter", "restore", "erase", "read_attachment", "drain", "pull", "push", "attend", "apply", "list_ids", "read_rows", "list_changes", "control", "records")
+    __slots__ = ("cluster", "shard", "epoch", "map_version", "wait_seconds", "namespace", "revision", "term", "describe", "create", "inspect", "save", "scale", "drop", "alter", "restore", "erase", "read_attachment", "drain", "pull", "push", "attend", "apply", "list_ids", "read_rows", "list_changes", "turn", "control", "records")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class Request(_message.Message):
     LIST_IDS_FIELD_NUMBER: _ClassVar[int]
     READ_ROWS_FIELD_NUMBER: _ClassVar[int]
     LIST_CHANGES_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     cluster: str
@@ -83,12 +84,13 @@ class Request(_message.Message):
     list_ids: ListIds
     read_rows: ReadRows
     list_changes: ListChanges
+    turn: Turn
     control: Control
     records: Records
-    def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., namespace: _Optional[str] = ..., revision: _Optional[int] = ..., term: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., alter: _Optional[_Union[Alter, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., erase: _Optional[_Union[Erase, _Mapping]] = ..., read_attachment: _Optional[_Union[ReadAttachment, _Mapping]] = ..., drain: _Optional[_Union[DrainHost, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., list_ids: _Optional[_Union[ListIds, _Mapping]] = ..., read_rows: _Optional[_Union[ReadRows, _Mapping]] = ..., list_changes: _Optional[_Union[ListChanges, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ...) -> None: ...
+    def __init__(self, cluster: _Optional[str] = ..., shard: _Optional[int] = ..., epoch: _Optional[int] = ..., map_version: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., namespace: _Optional[str] = ..., revision: _Optional[int] = ..., term: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., create: _Optional[_Union[Create, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., scale: _Optional[_Union[Scale, _Mapping]] = ..., drop: _Optional[_Union[Drop, _Mapping]] = ..., alter: _Optional[_Union[Alter, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., erase: _Optional[_Union[Erase, _Mapping]] = ..., read_attachment: _Optional[_Union[ReadAttachment, _Mapping]] = ..., drain: _Optional[_Union[DrainHost, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., attend: _Optional[_Union[Attend, _Mapping]] = ..., apply: _Optional[_Union[Apply, _Mapping]] = ..., list_ids: _Optional[_Union[ListIds, _Mapping]] = ..., read_rows: _Optional[_Union[ReadRows, _Mapping]] = ..., list_changes: _Optional[_Union[ListChanges, _Mapping]] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ..., control: _Optional[_Union[Control, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("status", "message", "progress", "unsure", "view", "state", "next_row", "created", "last_hash", "restored", "pieces", "checkpoint", "changes", "lost", "diverged", "short_of_copies", "records", "backup", "spare_memory", "spare_log", "worker_timeout", "decision", "counted", "applied", "square_sums")
+    __slots__ = ("status", "message", "progress", "unsure", "view", "state", "version", "next_row", "created", "last_hash", "restored", "pieces", "checkpoint", "changes", "lost", "diverged", "short_of_copies", "records", "backup", "spare_memory", "spare_log", "step", "worker_timeout", "decision", "counted", "applied", "square_sums")
     class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         OK: _ClassVar[Reply.Status]
@@ -130,6 +132,7 @@ class Reply(_message.Message):
     UNSURE_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     NEXT_ROW_FIELD_NUMBER: _ClassVar[int]
     CREATED_FIELD_NUMBER: _ClassVar[int]
     LAST_HASH_FIELD_NUMBER: _ClassVar[int]
@@ -144,6 +147,7 @@ class Reply(_message.Message):
     BACKUP_FIELD_NUMBER: _ClassVar[int]
     SPARE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     SPARE_LOG_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     WORKER_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     COUNTED_FIELD_NUMBER: _ClassVar[int]
@@ -155,6 +159,7 @@ class Reply(_message.Message):
     unsure: bool
     view: View
     state: State
+    version: int
     next_row: int
     created: bool
     last_hash: int
@@ -169,12 +174,13 @@ class Reply(_message.Message):
     backup: BackupState
     spare_memory: int
     spare_log: int
+    step: int
     worker_timeout: float
     decision: Decision
     counted: bool
     applied: bool
     square_sums: _containers.MessageMap[str, Sum]
-    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., unsure: bool = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., next_row: _Optional[int] = ..., created: bool = ..., last_hash: _Optional[int] = ..., restored: _Optional[int] = ..., pieces: _Optional[int] = ..., checkpoint: _Optional[str] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., lost: _Optional[int] = ..., diverged: _Optional[_Iterable[str]] = ..., short_of_copies: bool = ..., records: _Optional[_Union[Records, _Mapping]] = ..., backup: _Optional[_Union[BackupState, _Mapping]] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
+    def __init__(self, status: _Optional[_Union[Reply.Status, str]] = ..., message: _Optional[str] = ..., progress: _Optional[int] = ..., unsure: bool = ..., view: _Optional[_Union[View, _Mapping]] = ..., state: _Optional[_Union[State, _Mapping]] = ..., version: _Optional[int] = ..., next_row: _Optional[int] = ..., created: bool = ..., last_hash: _Optional[int] = ..., restored: _Optional[int] = ..., pieces: _Optional[int] = ..., checkpoint: _Optional[str] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., lost: _Optional[int] = ..., diverged: _Optional[_Iterable[str]] = ..., short_of_copies: bool = ..., records: _Optional[_Union[Records, _Mapping]] = ..., backup: _Optional[_Union[BackupState, _Mapping]] = ..., spare_memory: _Optional[int] = ..., spare_log: _Optional[int] = ..., step: _Optional[int] = ..., worker_timeout: _Optional[float] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., counted: bool = ..., applied: bool = ..., square_sums: _Optional[_Mapping[str, Sum]] = ...) -> None: ...
 
 class Describe(_message.Message):
     __slots__ = ("known_version", "known_parameters", "client", "number", "acknowledged")
@@ -468,7 +474,7 @@ class State(_message.Message):
     def __init__(self, step: _Optional[int] = ..., sum: _Optional[float] = ..., sparse: bool = ...) -> None: ...
 
 class Push(_message.Message):
-    __slots__ = ("action", "client", "number", "parts", "encoding", "lr", "square_sums", "acknowledged", "checked", "resumed", "dense_rows", "round", "then_pull", "assigning", "deleting", "reset_state")
+    __slots__ = ("action", "client", "number", "parts", "encoding", "lr", "square_sums", "acknowledged", "checked", "resumed", "dense_rows", "round", "then_pull", "assigning", "deleting", "reset_state", "read_at", "report_step")
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         APPLY: _ClassVar[Push.Action]
@@ -513,6 +519,8 @@ class Push(_message.Message):
     ASSIGNING_FIELD_NUMBER: _ClassVar[int]
     DELETING_FIELD_NUMBER: _ClassVar[int]
     RESET_STATE_FIELD_NUMBER: _ClassVar[int]
+    READ_AT_FIELD_NUMBER: _ClassVar[int]
+    REPORT_STEP_FIELD_NUMBER: _ClassVar[int]
     action: Push.Action
     client: str
     number: int
@@ -529,7 +537,23 @@ class Push(_message.Message):
     assigning: bool
     deleting: bool
     reset_state: bool
-    def __init__(self, action: _Optional[_Union[Push.Action, str]] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., parts: _Optional[_Union[Parts, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., lr: _Optional[_Mapping[str, float]] = ..., square_sums: _Optional[_Mapping[str, float]] = ..., acknowledged: _Optional[int] = ..., checked: bool = ..., resumed: _Optional[_Iterable[str]] = ..., dense_rows: _Optional[_Iterable[str]] = ..., round: _Optional[int] = ..., then_pull: _Optional[_Union[Pull, _Mapping]] = ..., assigning: bool = ..., deleting: bool = ..., reset_state: bool = ...) -> None: ...
+    read_at: int
+    report_step: bool
+    def __init__(self, action: _Optional[_Union[Push.Action, str]] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., parts: _Optional[_Union[Parts, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., lr: _Optional[_Mapping[str, float]] = ..., square_sums: _Optional[_Mapping[str, float]] = ..., acknowledged: _Optional[int] = ..., checked: bool = ..., resumed: _Optional[_Iterable[str]] = ..., dense_rows: _Optional[_Iterable[str]] = ..., round: _Optional[int] = ..., then_pull: _Optional[_Union[Pull, _Mapping]] = ..., assigning: bool = ..., deleting: bool = ..., reset_state: bool = ..., read_at: _Optional[int] = ..., report_step: bool = ...) -> None: ...
+
+class Turn(_message.Message):
+    __slots__ = ("client", "number", "seconds", "step", "pushed")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    PUSHED_FIELD_NUMBER: _ClassVar[int]
+    client: str
+    number: int
+    seconds: float
+    step: int
+    pushed: bool
+    def __init__(self, client: _Optional[str] = ..., number: _Optional[int] = ..., seconds: _Optional[float] = ..., step: _Optional[int] = ..., pushed: bool = ...) -> None: ...
 
 class Attend(_message.Message):
     __slots__ = ("action", "client", "rank", "workers", "max_staleness", "pushes", "number", "round")
