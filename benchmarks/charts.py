@@ -47,5 +47,18 @@ def curves(path, x_label, y_label, lines):
     figure.savefig(path, dpi=120)
 
 
+def by_workers(path, modes):
+    """`modes` maps each mode and number of workers to its figures, each of which gets a panel."""
+    figure = Figure(figsize=(12, 3.2), layout="constrained")
+    first = next(iter(modes.values()))
+    for axes, key in zip(figure.subplots(1, len(first[1])), first[1], strict=True):
+        for (mode, own), colour in zip(modes.items(), (_LOGGED, _OURS, _PEERS), strict=False):
+            axes.plot([*own], [one[key] for one in own.values()], "o-", label=mode, color=colour)
+        axes.set(title=key, xlabel="Workers", xticks=[*first], ylim=(None if "AUC" in key else 0))
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=100)
+
+
 def _colour(system):
     return _PEERS if "Shardwell" not in system else _LOGGED if system.endswith("log") else _OURS

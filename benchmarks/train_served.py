@@ -8,15 +8,15 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import ps
 from benchmarks.train_support import print_table, train
 from ps.train.data import Dataset, ReadOptions
-from ps.train.metrics import SCORING_ROWS, measure
+from ps.train.inputs import Inputs
+from ps.train.metrics import SCORING_ROWS, Scored, measure
 from ps.train.model_folder import RunState
-from ps.train.models import Inputs, build
+from ps.train.models import build
 
 DTYPES = ("float32", "bfloat16", "int8")
 
@@ -29,7 +29,7 @@ def served(folder, test, dtype):
         model = ps.torch.bind(client, build(state.model_config, state.schema))
         with torch.no_grad():
             scored = [
-                (np.asarray(batch.labels, bool), model(Inputs.of(batch)).numpy())
+                Scored.of(batch, model(Inputs.of(batch)).numpy())
                 for batch in data.batches(SCORING_ROWS)
             ]
         held = client.status()["parameters"].values()

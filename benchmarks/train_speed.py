@@ -21,9 +21,10 @@ from torch import nn
 
 from benchmarks.train_support import print_table, train
 from ps.train.data import Dataset, write_click_log
-from ps.train.metrics import measure
+from ps.train.inputs import Inputs
+from ps.train.metrics import Scored, measure
 from ps.train.model_config import EMBEDDING, LINEAR, MODELS, ModelConfig
-from ps.train.models import Inputs, build
+from ps.train.models import build
 
 
 class LocalTables(nn.ModuleDict):
@@ -72,7 +73,7 @@ def single_process(config, schema, batches, tests, rows, threads):
         optimizer.step()
     speed = sum(map(len, batches)) / (time.perf_counter() - start)
     with torch.no_grad():
-        evaluation = measure([(t.labels.bool().numpy(), model(t).numpy()) for t in tests])
+        evaluation = measure([Scored.of(t.batch, model(t).numpy()) for t in tests])
     return {"examples_per_second": speed, "auc": evaluation.auc}
 
 

@@ -22,7 +22,13 @@ def predict(
         bool,
         typer.Option("--raw", help="Copy cells exactly: for programs, not for spreadsheets."),
     ] = False,
-    label: reading.Label = "label",
+    model_name: Annotated[
+        str | None,
+        typer.Option("--model", help="Your own model's package.module:Class.", metavar="CLASS"),
+    ] = None,
+    label: reading.Label = None,
+    weight: reading.Weight = None,
+    gauc: reading.Gauc = None,
     columns: reading.Columns = None,
     format: reading.Format = None,
     delimiter: reading.Delimiter = None,
@@ -38,7 +44,9 @@ def predict(
     from ps.train.display import Display
 
     options = ReadOptions(
-        label=label,
+        label=reading.labels(label),
+        weight=weight,
+        group=gauc,
         columns=reading.names(columns),
         format=format,
         delimiter=delimiter,
@@ -48,7 +56,14 @@ def predict(
     )
     with reading.unwind_on_signals():
         result = scoring.predict(
-            model, files, options, Display(printable), out=out, keep=reading.names(keep), raw=raw
+            model,
+            files,
+            options,
+            Display(printable),
+            out=out,
+            keep=reading.names(keep),
+            raw=raw,
+            model_name=model_name,
         )
     if json:
         print_json(result)

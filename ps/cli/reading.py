@@ -16,7 +16,9 @@ def _option(text: str, metavar: str) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="Files", show_default=False)
 
 
-Label = Annotated[str, _option("The column to predict; by default `label`.", "COLUMN")]
+Label = Annotated[list[str] | None, _option("Columns to predict; by default `label`.", "A,B")]
+Weight = Annotated[str | None, _option("How much each row counts.", "COLUMN")]
+Gauc = Annotated[str | None, _option("Also measure AUC within groups, such as users.", "COLUMN")]
 Numeric = Annotated[list[str] | None, _option("Columns that are numbers, not ids.", "A,B")]
 Multi = Annotated[list[str] | None, _option("Columns split at --multi-separator too.", "A,B")]
 MultiSeparator = Annotated[str, _option("For --multi columns; by default a comma.", "CHAR")]
@@ -32,6 +34,11 @@ Quotes = Annotated[bool, _option('Whether " encloses a value, as it does by defa
 def names(given: list[str] | None) -> tuple[str, ...]:
     """Returns the column names of a flag that may be repeated, each time with several."""
     return tuple(name.strip() for each in given or () for name in each.split(","))
+
+
+def labels(given: list[str] | None) -> str:
+    """Returns the `label` of `ReadOptions`, which decides whether a comma is part of a name."""
+    return ",".join(dict.fromkeys(given or ["label"]))
 
 
 def require_extra() -> None:

@@ -163,5 +163,5 @@ def _show(event: WorkerEvent) -> None:
         stream = getattr(sys, event.stream).buffer
         stream.write(f"[{event.rank}] {event.line}\n".encode("utf-8", "surrogateescape"))
         stream.flush()
-    elif event.code:
+    elif isinstance(event, WorkerExit) and event.code:
         print(f"shardwell: worker {event.rank} exited with {event.code}", file=sys.stderr)

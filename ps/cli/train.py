@@ -1,8 +1,10 @@
 """The `shardwell train` command."""
 
 import sys
+from contextlib import redirect_stdout
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +12,9 @@ from ps import limits
 from ps.cli import reading
 from ps.cli.common import Json, print_json, printable
 from ps.errors import ConflictError, InvalidError
+
+if TYPE_CHECKING:
+    from ps.train.model_config import ModelConfig
 
 
 def _model_option(text: str, **options: Any) -> Any:
@@ -29,6 +34,7 @@ def _cluster_option(text: str, **options: Any) -> Any:
 
 
 def train(
+    context: typer.Context,
     files: Annotated[
         list[str] | None,
         typer.Argument(help="Files, folders or globs to train on; by default a generated log."),
@@ -55,7 +61,13 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the run in --out.", rich_help_panel="Run")
     ] = False,
-    model: Annotated[str, _model_option("deepfm, dlrm or lr.")] = "deepfm",
+    init_from: Annotated[
+        Path | None,
+        _run_option("Start from this earlier --out, whose model's flags become the defaults."),
+    ] = None,
+    model: Annotated[
+        str, _model_option("deepfm, dcn, dlrm, lr, or your own package.module:Class.")
+    ] = "deepfm",
     dim: Annotated[int, _model_option("The width of an embedding.", min=1)] = 16,
     optimizer: Annotated[
         str | None,
@@ -82,7 +94,12 @@ def train(
     workers: Annotated[
         int, _cluster_option("Processes that train.", min=1, max=limits.WORKERS)
     ] = 1,
-    mode: Annotated[str, _cluster_option("async or sync.")] = "async",
+    mode: Annotated[
+        str, _cluster_option("warmup, which turns into async; async; or sync.")
+    ] = "warmup",
+    gpus_per_worker: Annotated[
+        int, _cluster_option("GPUs for each worker, which computes on its first.", min=0)
+    ] = 0,
     max_staleness: Annotated[
         int | None, _cluster_option("The most steps by which a worker may lead the slowest.", min=0)
     ] = None,
@@ -102,6 +119,12 @@ def train(
     durability: Annotated[
         str | None, _cluster_option("log (the default), checkpoint or fsync.")
     ] = None,
+    ray_address: Annotated[
+        str | None, _cluster_option("Spread shards and workers over this Ray: HOST:PORT or auto.")
+    ] = None,
+    nodes: Annotated[
+        int | None, _cluster_option("Wait until that Ray has this many nodes.", min=1)
+    ] = None,
     address: Annotated[
         str | None, _cluster_option("Use the running cluster at this HOST:PORT.")
     ] = None,
@@ -109,7 +132,9 @@ def train(
         str | None,
         _cluster_option("With --address, the namespace; by default SHARDWELL_NAMESPACE."),
     ] = None,
-    label: reading.Label = "label",
+    label: reading.Label = None,
+    weight: reading.Weight = None,
+    gauc: reading.Gauc = None,
     numeric: reading.Numeric = None,
     multi: reading.Multi = None,
     multi_separator: reading.MultiSeparator = ",",
@@ -131,7 +156,6 @@ def train(
     from ps.train import run
     from ps.train.data import ReadOptions
     from ps.train.display import Display
-    from ps.train.model_config import ModelConfig
     from ps.train.model_folder import MODEL_FILE
     from ps.train.options import Parallelism, TrainOptions
 
@@ -140,7 +164,9 @@ def train(
         valid=tuple(valid or ()),
         test=tuple(test or ()),
         reading=ReadOptions(
-            label=label,
+            label=reading.labels(label),
+            weight=weight,
+            group=gauc,
             numeric=reading.names(numeric),
             multi=reading.names(multi),
             multi_separator=multi_separator,
@@ -153,28 +179,20 @@ def train(
             quotes=quotes,
             shuffle_rows=shuffle_rows,
         ),
-        model_config=ModelConfig(
-            model=model,
-            dim=dim,
-            optimizer=optimizer or "",
-            lr=lr,
-            l1=l1,
-            l2=l2,
-            seed=seed,
-            dtype=dtype,
-            min_count=min_count,
-            max_age=max_age,
-            max_rows=max_rows,
-            evict=evict,
+        model_config=_model_config(context, init_from),
+        parallelism=Parallelism(
+            workers, mode, max_staleness, batch_size, prefetch, pool, gpus_per_worker
         ),
-        parallelism=Parallelism(workers, mode, max_staleness, batch_size, prefetch, pool),
         epochs=epochs,
         valid_every=valid_every,
         patience=patience,
         save_every=save_every,
         out=out,
         resume=resume,
+        init_from=init_from,
         address=address,
+        ray_address=ray_address,
+        nodes=nodes,
         namespace=namespace,
         shards=shards,
         device=device,
@@ -182,7 +200,8 @@ def train(
     )
     display = Display(printable)
     try:
-        with reading.unwind_on_signals():
+        # A user's module may print, and standard output is for the result.
+        with reading.unwind_on_signals(), redirect_stdout(sys.stderr):
             result = run.train(options, display)
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt | SystemExit):
@@ -194,6 +213,22 @@ def train(
         print_json(result)
     else:
         _summarize(result)
+
+
+def _model_config(context: typer.Context, init_from: Path | None) -> "ModelConfig":
+    """Takes the flags that were given. The others have their defaults, or the earlier model's."""
+    from ps.train.model_config import ModelConfig
+    from ps.train.model_folder import RunState
+
+    sources = {one.name: context.get_parameter_source(one.name) for one in fields(ModelConfig)}
+    given = {
+        name: context.params[name]
+        for name, source in sources.items()
+        if source and source.name != "DEFAULT"
+    }
+    if init_from is None:
+        return ModelConfig(**given)
+    return RunState.read(init_from).model_config.continued(given)
 
 
 def _check_expansion(files: list[str], words: list[str]) -> None:
@@ -213,4 +248,4 @@ def _summarize(result: dict[str, Any]) -> None:
     if result["out"] is not None:
         print(f"The model, its logs and a picture are in {printable(result['out'])}.")
     if result["logloss"] is not None:
-        print(f"Test {Evaluation(result['auc'], result['logloss'])}")
+        print(*map(printable, Evaluation.from_json(result).lines("Test ")), sep="\n")

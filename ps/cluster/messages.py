@@ -10,8 +10,9 @@ The driver may send `FolderSeeded` in place of `ClusterReady`, and the launcher 
 Its last message, once it has been told to stop, is `ClusterClosed`.
 
 `shardwell up` may send `Detach`, and gets `Detached`. `shardwell run` sends the driver a
-`WorkerCommand`, and gets any number of `WorkerEvents` and then `WorkersFinished`. A `Failure` may
-come in place of any answer. Nothing here is stored, and both ends run the same installation.
+`WorkerCommand`, and gets any number of `WorkerEvents` and then `WorkersFinished`. So does
+`shardwell train`, which sends `WorkerInput` in between. A `Failure` may come in place of any
+answer. Nothing here is stored, and both ends run the same installation.
 """
 
 from dataclasses import dataclass, field
@@ -81,6 +82,24 @@ class WorkerCommand:
     # whose one node is this machine.
     inherited: dict[str, str] | None = field(repr=False)
     variables: dict[str, str] = field(repr=False)  # These are set on top of that environment.
+    # With this, `argv` goes to the node's own Python, followed by the rank and the descriptor of a
+    # `multiprocessing` connection. Standard input stays open while the node's runner lives.
+    connected: bool = False
+
+
+@dataclass(frozen=True)
+class WorkerInput:
+    """A message for the connections of all workers, in base64."""
+
+    data: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class WorkerMessage:
+    """A message from a worker's connection, in base64."""
+
+    rank: int
+    data: str = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -100,7 +119,7 @@ class WorkerExit:
     code: int
 
 
-WorkerEvent = WorkerOutput | WorkerExit
+WorkerEvent = WorkerOutput | WorkerExit | WorkerMessage
 
 
 @dataclass(frozen=True)
@@ -135,6 +154,7 @@ Message = (
     | Detach
     | Detached
     | WorkerCommand
+    | WorkerInput
     | WorkerEvents
     | WorkersFinished
     | Failure

@@ -1,5 +1,6 @@
 """The actor that runs one node's workers and collects their output."""
 
+import base64
 import contextlib
 import errno
 import io
@@ -10,12 +11,13 @@ import subprocess
 import sys
 import threading
 import time
+from multiprocessing.connection import Connection, Pipe
 from typing import IO
 
 import psutil
 
 from ps.cluster import runtime
-from ps.cluster.messages import WorkerCommand, WorkerEvent, WorkerExit, WorkerOutput
+from ps.cluster.messages import WorkerCommand, WorkerEvent, WorkerExit, WorkerMessage, WorkerOutput
 
 _LINE_BYTES = 1 << 16  # A longer line is passed on in pieces.
 _TERM_SECONDS = 5.0
@@ -32,6 +34,7 @@ class Runner:
         self._command = command
         # The queue is bounded, so a slow reader slows down the workers that print.
         self._events: queue.Queue[WorkerEvent] = queue.Queue(1000)
+        self._connections: dict[int, Connection] = {}  # By rank, if the command asks for them.
 
     def free_port(self) -> int:
         with socket.socket() as probe:
@@ -44,7 +47,18 @@ class Runner:
             own = {"RANK": rank, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": len(ranks)}
             environment = self._environment(len(ranks)) | shared | self._command.variables
             environment |= {name: str(value) for name, value in own.items()}
-            threading.Thread(target=self._run, args=(rank, environment), daemon=True).start()
+            theirs = None
+            if self._command.connected:
+                self._connections[rank], theirs = Pipe()
+            threading.Thread(
+                target=self._run, args=(rank, environment, theirs), daemon=True
+            ).start()
+
+    def send(self, data: str) -> None:
+        """Gives every worker a message. The exit of one that has gone is reported by `read`."""
+        for connection in self._connections.values():
+            with contextlib.suppress(ConnectionError):
+                connection.send_bytes(base64.b64decode(data))
 
     def read(self) -> list[WorkerEvent]:
         """Returns the next events, or an empty list if none comes within a second."""
@@ -79,16 +93,19 @@ class Runner:
         threads = max(len(os.sched_getaffinity(0)) // local_workers, 1)
         return {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(threads)} | found
 
-    def _run(self, rank: int, environment: dict[str, str]) -> None:
+    def _run(self, rank: int, environment: dict[str, str], theirs: Connection | None) -> None:
+        argv, descriptors = self._command.argv, [theirs.fileno()] if theirs else []
         try:
-            process = subprocess.Popen(
-                self._command.argv,
-                cwd=self._command.folder,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-            )
+            with theirs or contextlib.nullcontext():
+                process = subprocess.Popen(
+                    [sys.executable, *argv, str(rank), str(descriptors[0])] if theirs else argv,
+                    cwd=self._command.folder,
+                    env=environment,
+                    stdin=subprocess.PIPE if theirs else subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    pass_fds=descriptors,
+                )
         except OSError as error:
             line = f"cannot run {self._command.argv[0]} on {socket.gethostname()}: {error}"
             self._events.put(WorkerOutput(rank, "stderr", line))
@@ -98,6 +115,8 @@ class Runner:
             threading.Thread(target=self._forward, args=(rank, name, pipe), daemon=True)
             for name, pipe in (("stdout", process.stdout), ("stderr", process.stderr))
         ]
+        if theirs:
+            readers.append(threading.Thread(target=self._relay, args=(rank,), daemon=True))
         for reader in readers:
             reader.start()
         code = process.wait()
@@ -107,6 +126,11 @@ class Runner:
             while reader.is_alive() and not self._events.empty():
                 reader.join(1)
         self._events.put(WorkerExit(rank, code if code >= 0 else 128 - code))
+
+    def _relay(self, rank: int) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while data := self._connections[rank].recv_bytes():
+                self._events.put(WorkerMessage(rank, base64.b64encode(data).decode()))
 
     def _forward(self, rank: int, stream: str, pipe: IO[bytes]) -> None:
         # Universal newlines make each redraw of a progress bar arrive as it is printed.

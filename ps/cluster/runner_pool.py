@@ -1,5 +1,7 @@
-"""Runs the workers of `shardwell run` across Ray's nodes, from the driver."""
+"""Runs the workers of `shardwell run` and `shardwell train` across Ray's nodes, from the driver."""
 
+import contextlib
+import threading
 import time
 from collections import Counter
 from typing import Any
@@ -10,7 +12,14 @@ from ray.exceptions import RayError
 from ps.cluster import nodes
 from ps.cluster.channel import Channel
 from ps.cluster.launch_config import LaunchConfig
-from ps.cluster.messages import WorkerCommand, WorkerEvent, WorkerEvents, WorkerExit, WorkerOutput
+from ps.cluster.messages import (
+    WorkerCommand,
+    WorkerEvent,
+    WorkerEvents,
+    WorkerExit,
+    WorkerInput,
+    WorkerOutput,
+)
 from ps.cluster.placement import Allocation
 from ps.cluster.reservations import Reservation, reserve
 from ps.cluster.runner import Runner
@@ -47,6 +56,8 @@ class RunnerPool:
     def run(self, command: WorkerCommand) -> int:
         """Passes the workers' output on, and returns the first exit code that is not 0."""
         self._start(command)
+        if command.connected:
+            threading.Thread(target=self._pass_input, daemon=True).start()
         reads = {runner.read.remote(): runner for runner in self._runners}
         code, stop_at = 0, None
         while reads:
@@ -87,6 +98,12 @@ class RunnerPool:
         }
         calls = [runner.start.remote(ranks, shared) for runner, ranks in self._runners.items()]
         ray.get(calls, timeout=self._config.timeout)
+
+    def _pass_input(self) -> None:
+        while (message := self._launcher.receive(WorkerInput)) is not None:
+            for call in [runner.send.remote(message.data) for runner in self._runners]:
+                with contextlib.suppress(RayError):  # `_events` reports the loss.
+                    ray.get(call)
 
     def _events(self, runner: Any, read: Any) -> list[WorkerEvent]:
         """Returns the result of a `read`. If the actor is lost, all of its workers have failed."""

@@ -10,6 +10,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from ps.errors import StorageError
+from ps.train.metrics import FIGURES, Evaluation
 from ps.train.model_folder import Progress
 
 LOGS, PICTURE = "logs", "training.png"
@@ -33,6 +34,11 @@ class Charts:
         ]
         event = Event(wall_time=time.time(), step=rows, summary=Summary(value=values))
         self._writer.add_event(event)
+
+    def log_evaluation(self, rows: int, group: str, evaluation: Evaluation) -> None:
+        self.log(rows, group, **{key: getattr(evaluation, key) for key in FIGURES})
+        for label, own in evaluation.labels.items():
+            self.log_evaluation(rows, f"{group}/{label}", own)
 
     def flush(self) -> None:
         self._writer.flush()

@@ -33,8 +33,9 @@ class Display:
         self._task = self._bar.add_task("", figures="")
         self._last_line = time.monotonic()
 
-    def say(self, text: str) -> None:
-        self._console.print(self._printable(text), soft_wrap=True)
+    def say(self, *lines: str) -> None:
+        for line in lines:
+            self._console.print(self._printable(line), soft_wrap=True)
         self._last_line = time.monotonic()
 
     def columns(self, schema: Schema) -> None:

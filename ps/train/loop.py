@@ -7,6 +7,7 @@ in the data.
 
 import math
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -51,6 +52,7 @@ class TrainingLoop:
     folder: Path | None  # Checkpoints go here. It is None if the run saves none.
     charts: "Charts | None"
     validates: bool
+    names: Collection[str]  # Those of the model's tables and, if it is a user's, its layers.
 
     def __post_init__(self) -> None:
         self._progress = self.state.progress
@@ -59,6 +61,8 @@ class TrainingLoop:
         self._point = _LossWindow(since=self._progress.seconds)
         self._epoch = _LossWindow()
         self._saved_at = self._call_start = time.monotonic()
+        self._is_custom = self.state.model_config.is_custom
+        self._validations: dict[int, Evaluation] = {}  # This run's, by the rows trained on.
 
     @property
     def stopped_early(self) -> bool:
@@ -71,6 +75,14 @@ class TrainingLoop:
         best = self._progress.best
         return None if best in (None, self._progress.next_checkpoint) else f"{self.folder}/{best}"
 
+    def kept_validation(self) -> Evaluation | None:
+        """Returns that of the model to serve, if it has had one."""
+        progress = self._progress
+        if (stored := progress.kept_validation) is None:
+            return None
+        # A model's folder has only the first two figures.
+        return self._validations.get(progress.kept_rows, Evaluation(stored[2], stored[1]))
+
     def run(self) -> None:
         progress = self._progress
         if self.validates and progress.checkpoint is not None:
@@ -82,8 +94,15 @@ class TrainingLoop:
 
     def evaluate(self, name: str, checkpoint: str | None = None) -> Evaluation:
         """Measures the live model, or a checkpoint, on the dataset "valid" or "test"."""
-        shares = self.workers.call("score", name, checkpoint)
-        return measure([part for share in shares for part in share])
+        buffers = self.workers.call("buffers")[0] if self._is_custom and not checkpoint else b""
+        shares = self.workers.call("score", name, checkpoint, buffers)
+        return measure([part for share in shares for part in share], self.state.schema.labels)
+
+    def save_to(self, path: Path) -> None:
+        if self._is_custom:  # It may have state that only the workers hold.
+            self.workers.call("save", str(path))
+        else:
+            self.client.save(path)
 
     def _run_epoch(self) -> None:
         progress, options = self._progress, self.options
@@ -158,7 +177,7 @@ class TrainingLoop:
             return
         assert self.folder is not None
         rows, earlier = progress.kept_rows, progress.kept_validation
-        evaluation = self.evaluate("valid", self.earlier_best)
+        self._validations[rows] = evaluation = self.evaluate("valid", self.earlier_best)
         same = earlier is not None and math.isclose(earlier[1], evaluation.logloss, rel_tol=1e-6)
         if same and (progress.best or not stopping):
             return
@@ -174,17 +193,18 @@ class TrainingLoop:
         """Validates the live model, and returns whether early stopping must keep it."""
         progress, evaluation = self._progress, self.evaluate("valid")
         progress.validations.append((progress.rows, evaluation.logloss, evaluation.auc))
-        self.display.say(f"Validation after {progress.rows:,} rows: {evaluation}")
+        self._validations[progress.rows] = evaluation
+        self.display.say(*evaluation.lines(f"Validation after {progress.rows:,} rows: "))
         if self.charts is not None:
-            self.charts.log(progress.rows, "valid", logloss=evaluation.logloss, auc=evaluation.auc)
+            self.charts.log_evaluation(progress.rows, "valid", evaluation)
         return self.options.patience is not None and progress.validations_since_best == 0
 
     def _save(self, best: bool) -> None:
         assert self.folder is not None
         progress = self._progress
-        self.client.save(self.folder / progress.next_checkpoint)
+        self.save_to(self.folder / progress.next_checkpoint)
         progress.checkpoint = progress.next_checkpoint
-        progress.updates = updates_of(self.client, self.options)
+        progress.updates = updates_of(self.client, self.names)
         if best or self.options.patience is None:
             progress.best = progress.checkpoint if best else None
         if self.charts is not None:
@@ -205,7 +225,7 @@ class TrainingLoop:
         return f"loss {loss:.4f}, {speed:,.0f} examples/s"
 
 
-def updates_of(client: "Client", options: TrainOptions) -> int:
-    """Returns how many updates the cluster has applied to this model."""
-    table = client.status()["parameters"].get(options.model_config.tables[0])
-    return 0 if table is None else int(table["step"])
+def updates_of(client: "Client", names: Collection[str]) -> int:
+    """Returns how many updates the cluster has applied to the model that has these parameters."""
+    held = client.status()["parameters"]
+    return max((int(held[name]["step"]) for name in names if name in held), default=0)

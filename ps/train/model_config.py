@@ -1,19 +1,21 @@
 """The options that define a model and its updates. A run cannot be resumed with others."""
 
 import math
+import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ps.errors import InvalidError
+from ps.errors import ConflictError, InvalidError
 from ps.optim import Adagrad, Adam, AdamW, DecayAdagrad, Ftrl, Lars, Optimizer, Sgd, Storm
 from ps.protocol.spec import Spec
 from ps.slices import as_choice
 from ps.train.data import Schema
 
-MODELS = ("deepfm", "dlrm", "lr")
+MODELS = ("deepfm", "dcn", "dlrm", "lr")
 # These name the two tables, each of which is shared by all columns.
 LINEAR, EMBEDDING = "linear", "embedding"
+_NAME_THE_CLASS = "the model is a user's class, which is imported only if you name it: add --model"
 
 # Each optimizer comes with its default learning rate.
 _OPTIMIZERS: dict[str, tuple[Callable[..., Optimizer], float]] = {
@@ -36,7 +38,7 @@ def flag(option: str) -> str:
 class ModelConfig:
     """The model, its tables' options and its optimizer.
 
-    Each field is a flag of `shardwell train`, and a key under "recipe" in model.json.
+    The fields are flags of `shardwell train`, and keys under "recipe" in model.json.
     """
 
     model: str = "deepfm"
@@ -51,9 +53,15 @@ class ModelConfig:
     max_age: int | None = None
     max_rows: int | None = None
     evict: str = "lru"
+    table_seed: int | None = None  # It is no flag. After --init-from, the tables keep their seed.
 
     def __post_init__(self) -> None:
-        model = as_choice(self.model.lower(), "--model", MODELS)
+        model = self.model if self.is_custom else self.model.lower()
+        if model not in MODELS and not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", model):
+            raise InvalidError(
+                f"--model must be one of {', '.join(MODELS)}, or package.module:Class, not "
+                f"{self.model!r}"
+            )
         name = self.optimizer.lower() or ("ftrl" if model == "lr" else "adagrad")
         as_choice(name, "--optimizer", tuple(_OPTIMIZERS))
         lr = _OPTIMIZERS[name][1] if self.lr is None else self.lr
@@ -74,13 +82,20 @@ class ModelConfig:
         )
 
     @property
+    def is_custom(self) -> bool:
+        """Whether the model is a class of the user's."""
+        return ":" in self.model
+
+    @property
     def tables(self) -> tuple[str, ...]:
-        return {"lr": (LINEAR,), "dlrm": (EMBEDDING,), "deepfm": (LINEAR, EMBEDDING)}[self.model]
+        """Those of a built-in model."""
+        return {"lr": (LINEAR,), "deepfm": (LINEAR, EMBEDDING)}.get(self.model, (EMBEDDING,))
 
     @property
     def table_options(self) -> dict[str, Any]:
-        names = ("seed", "dtype", "min_count", "max_age", "max_rows", "evict")
-        return {name: getattr(self, name) for name in names}
+        names = ("dtype", "min_count", "max_age", "max_rows", "evict")
+        seed = self.seed if self.table_seed is None else self.table_seed
+        return {"seed": seed} | {name: getattr(self, name) for name in names}
 
     @property
     def initial_std(self) -> float:
@@ -128,11 +143,34 @@ class ModelConfig:
                 "DLRM learns from pairs of columns, and there is only one: use --model deepfm"
             )
 
+    def named(self, model: str | None) -> "ModelConfig":
+        """Returns the configuration to score with. A saved class's name is never trusted."""
+        if model is None and self.is_custom:
+            raise InvalidError(f"{_NAME_THE_CLASS} {self.model}")
+        new = replace(self, model=model or self.model)
+        if new.model != self.model and not (self.is_custom and new.is_custom):
+            raise ConflictError(f"the saved model is {self.model}, not {new.model}: change --model")
+        return new
+
+    def continued(self, given: dict[str, Any]) -> "ModelConfig":
+        """Returns the configuration of a run that starts from this model, with these flags."""
+        own = asdict(self.named(given.get("model"))) | {"table_seed": self.table_options["seed"]}
+        if given.get("optimizer", self.optimizer).lower() != self.optimizer:
+            own |= {"lr": None, "l1": 0.0, "l2": 0.0}
+        new = ModelConfig(**own | given)
+        for option in ("dim", "dtype"):
+            if getattr(new, option) != own[option]:
+                raise ConflictError(
+                    f"the model of --init-from has {flag(option)} {own[option]}, and its rows fit "
+                    "no other: leave that flag out, or train a new model"
+                )
+        return new
+
     def differences(self, other: "ModelConfig") -> list[str]:
         """Returns this configuration's flags, with their values, wherever `other` differs."""
         theirs = asdict(other)
         return [
             f"{flag(option)} {'unset' if value is None else value}"
             for option, value in asdict(self).items()
-            if value != theirs[option]
+            if value != theirs[option] and option != "table_seed"
         ]

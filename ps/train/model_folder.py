@@ -16,8 +16,8 @@ from ps.storage.fs.opener import open_folder
 from ps.train.data import Schema
 from ps.train.model_config import ModelConfig
 
-MODEL_FILE = "model.json"
-VERSION = 1  # This version also covers the models' layers and their names.
+MODEL_FILE, LOCK_FILE = "model.json", ".lock"
+VERSION = 2  # This version also covers the models' layers and their names.
 _FORMAT = "shardwell model"
 _CHECKPOINT = "checkpoints/rows-"
 
@@ -140,7 +140,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
     """Creates the folder and keeps other runs out. The lock cannot outlive this process."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(folder / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
+        lock = os.open(folder / LOCK_FILE, os.O_CREAT | os.O_RDWR, 0o666)
     except OSError as error:
         raise InvalidError(f"--out {folder} cannot be a folder to write in: {error}") from None
     try:

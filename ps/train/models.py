@@ -1,70 +1,29 @@
-"""Logistic regression, DeepFM and DLRM over a batch of any schema."""
+"""Logistic regression, DeepFM, DLRM and DCN-V2 over a batch of any schema."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ps.arrays import Floats
 from ps.optim.initializers import Normal, Zeros
 from ps.torch import EmbeddingBag, EmbeddingBagCollection
+from ps.train.custom import CustomModel, Setup, build_custom
 from ps.train.data import Batch, Schema
+from ps.train.inputs import BagArguments, Inputs
 from ps.train.model_config import EMBEDDING, LINEAR, ModelConfig
 
+# What each place along a parameter's last axes stands for, whatever the other columns are.
+Axes = tuple[Sequence[Hashable], ...]
+
 _HIDDEN = (64, 32)
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """A batch as tensors.
-
-    Each categorical cell is a bag. All of the first column's cells come first, then the second
-    column's, so that the batch is one lookup. With no `offsets`, every cell has exactly one id, and
-    `ids` and `weights` have a row for each.
-    """
-
-    ids: Tensor
-    offsets: Tensor | None
-    weights: Tensor | None
-    numeric: Tensor
-    labels: Tensor | None
-
-    @classmethod
-    def of(cls, batch: Batch) -> "Inputs":
-        offsets, shape = None, [-1, 1]
-        if any(column is not None for column in batch.offsets):
-            ones = np.ones(len(batch), np.int64)
-            sizes = np.concatenate([ones if o is None else o[1:] - o[:-1] for o in batch.offsets])
-            offsets, shape = torch.from_numpy(sizes.cumsum() - sizes), [-1]
-        weights = [column for column in batch.weights if column is not None]
-        return cls(
-            torch.from_numpy(np.concatenate(batch.ids)).view(shape),
-            offsets,
-            torch.from_numpy(np.concatenate(weights)).view(shape) if weights else None,
-            torch.from_numpy(np.array(batch.numeric)),
-            None if batch.labels is None else torch.from_numpy(np.array(batch.labels)),
-        )
-
-    def __len__(self) -> int:
-        return len(self.numeric)
-
-    def by_id(self) -> "Inputs":
-        """Returns the same batch with a bag for each id."""
-        weights = None if self.weights is None else self.weights.view(-1, 1)
-        return replace(self, ids=self.ids.view(-1, 1), offsets=None, weights=weights)
-
-    def sum_cells(self, rows: Tensor) -> Tensor:
-        """Sums a row for each id into a row for each cell."""
-        if self.offsets is None:
-            return rows
-        sizes = self.offsets.diff(append=torch.tensor([len(rows)]))
-        sums = rows.new_zeros(len(sizes), rows.shape[1])
-        return sums.index_add_(0, torch.repeat_interleave(sizes), rows)
+_CROSS_LAYERS = 2
 
 
 class ClickModel(nn.Module):
-    """The base of the models, which give the log odds of a click.
+    """The base of the models, which give each row's log odds of each label.
 
     Saved models depend on the attributes' names.
 
@@ -75,10 +34,11 @@ class ClickModel(nn.Module):
         super().__init__()
         options = model_config.table_options
         options["mode"] = "sum" if schema.weighted else "mean"
+        self._schema, self._dim, self._heads = schema, model_config.dim, len(schema.labels)
         tables = {
-            LINEAR: EmbeddingBag(LINEAR, 1, init=Zeros(), **options),
+            LINEAR: EmbeddingBag(LINEAR, self._heads, init=Zeros(), **options),
             EMBEDDING: EmbeddingBag(
-                EMBEDDING, model_config.dim, init=Normal(std=model_config.initial_std), **options
+                EMBEDDING, self._dim, init=Normal(std=model_config.initial_std), **options
             ),
         }
         self.tables = EmbeddingBagCollection(
@@ -88,20 +48,32 @@ class ClickModel(nn.Module):
         self._columns = len(schema.categorical)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        return self._score(self.tables(self._features(inputs)), inputs)
+        return self._score(self.tables(self._features(inputs)), inputs).squeeze(1)
 
     def prefetch(self, inputs: Inputs, *, with_step: bool) -> None:
         self.tables.prefetch(self._features(inputs), with_step=with_step)
 
-    def _features(self, inputs: Inputs) -> dict[str, tuple[Tensor | None, ...]]:
-        return dict.fromkeys(self._names, (inputs.ids, inputs.offsets, inputs.weights))
+    def axes(self) -> dict[str, Axes]:
+        """Describes the parameters whose shapes depend on the features."""
+        raise NotImplementedError
+
+    def _features(self, inputs: Inputs) -> dict[str, BagArguments]:
+        return dict.fromkeys(self._names, inputs.cells)
 
     def _by_column(self, cells: Tensor, inputs: Inputs) -> Tensor:
         """Reshapes the cells' vectors to (column, row, value)."""
         return cells.view(self._columns, len(inputs), cells.shape[1])
 
+    def _side_by_side(self, fields: Tensor, inputs: Inputs) -> Tensor:
+        """Returns each row's embeddings and then its numbers, in the order of `_input_axis`."""
+        return _beside(fields.transpose(0, 1).flatten(1), inputs.numeric)
+
+    def _input_axis(self) -> list[Hashable]:
+        schema = self._schema
+        return [*((c, i) for c in schema.categorical for i in range(self._dim)), *schema.numeric]
+
     def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
-        """Returns each row's log odds, given the pooled rows of each table."""
+        """Returns the log odds by (row, label), given the pooled rows of each table."""
         raise NotImplementedError
 
 
@@ -110,12 +82,18 @@ class Logistic(ClickModel):
 
     def __init__(self, model_config: ModelConfig, schema: Schema, pool: str) -> None:
         super().__init__(model_config, schema, pool)
-        self.bias = nn.Parameter(torch.zeros(()))
-        self.slopes = nn.Parameter(torch.zeros(len(schema.numeric))) if schema.numeric else None
+        heads, numeric = (self._heads,) if schema.more_labels else (), len(schema.numeric)
+        self.bias = nn.Parameter(torch.zeros(heads))
+        self.slopes = nn.Parameter(torch.zeros(*heads, numeric)) if numeric else None
+
+    def axes(self) -> dict[str, Axes]:
+        return {"slopes": (self._schema.numeric,)}
 
     def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
-        score = self._by_column(rows[LINEAR], inputs).sum((0, 2)) + self.bias
-        return score if self.slopes is None else score + inputs.numeric @ self.slopes
+        score = self._by_column(rows[LINEAR], inputs).sum(0) + self.bias
+        if self.slopes is None:
+            return score
+        return score + nn.functional.linear(inputs.numeric, self.slopes).view_as(score)
 
 
 class DeepFM(Logistic):
@@ -123,40 +101,53 @@ class DeepFM(Logistic):
 
     def __init__(self, model_config: ModelConfig, schema: Schema, pool: str) -> None:
         super().__init__(model_config, schema, pool)
-        self.mlp = _mlp(self._columns * model_config.dim + len(schema.numeric), *_HIDDEN, 1)
-        self._weighted = schema.weighted
+        self.mlp = _mlp(len(self._input_axis()), *_HIDDEN, self._heads)
+        # Each of several labels weighs the dimensions of the dot products in its own way.
+        several = bool(schema.more_labels)
+        self.pairs = nn.Parameter(torch.ones(self._dim, self._heads)) if several else None
 
-    def _features(self, inputs: Inputs) -> dict[str, tuple[Tensor | None, ...]]:
+    def axes(self) -> dict[str, Axes]:
+        return super().axes() | {"mlp.0.weight": (self._input_axis(),)}
+
+    def _features(self, inputs: Inputs) -> dict[str, BagArguments]:
         features = super()._features(inputs)
         # In a libSVM row every feature pairs with every other, also within a column.
-        if self._weighted:
-            features[EMBEDDING] = super()._features(inputs.by_id())[EMBEDDING]
+        if self._schema.weighted:
+            features[EMBEDDING] = inputs.by_id().cells
         return features
 
     def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
         fields, own = rows[EMBEDDING], rows[EMBEDDING].square()
-        if self._weighted:
+        if self._schema.weighted:
             fields, own = inputs.sum_cells(fields), inputs.sum_cells(own)
         fields, own = self._by_column(fields, inputs), self._by_column(own, inputs)
         total = fields.sum(0)
-        pairs = (total * total - own.sum(0)).sum(1)
-        deep: Tensor = self.mlp(_beside(fields.transpose(0, 1).flatten(1), inputs.numeric))
-        return torch.add(super()._score(rows, inputs) + deep.squeeze(1), pairs, alpha=0.5)
+        pairs = total * total - own.sum(0)
+        pairs = pairs.sum(1, keepdim=True) if self.pairs is None else pairs @ self.pairs
+        deep: Tensor = self.mlp(self._side_by_side(fields, inputs))
+        return torch.add(super()._score(rows, inputs) + deep, pairs, alpha=0.5)
 
 
 class DLRM(ClickModel):
     """DLRM (Naumov et al., 2019): an MLP on the dot products of all columns' vectors."""
 
+    _pairs: Tensor
+
     def __init__(self, model_config: ModelConfig, schema: Schema, pool: str) -> None:
         super().__init__(model_config, schema, pool)
         numeric = len(schema.numeric)
-        self.bottom = (
-            _mlp(numeric, _HIDDEN[0], model_config.dim).append(nn.ReLU()) if numeric else None
-        )
+        self.bottom = _mlp(numeric, _HIDDEN[0], self._dim).append(nn.ReLU()) if numeric else None
         vectors = self._columns + bool(numeric)
         first, second = torch.tril_indices(vectors, vectors, -1)
-        self._pairs = first * vectors + second
-        self.top = _mlp(len(self._pairs) + (model_config.dim if numeric else 0), *_HIDDEN, 1)
+        self.register_buffer("_pairs", first * vectors + second, persistent=False)
+        self.top = _mlp(len(self._pairs) + (self._dim if numeric else 0), *_HIDDEN, self._heads)
+
+    def axes(self) -> dict[str, Axes]:
+        numeric = self._schema.numeric
+        vectors = [""] * bool(numeric) + [*self._schema.categorical]
+        pairs = [(one, other) for i, one in enumerate(vectors) for other in vectors[:i]]
+        top = [*pairs, *range(self._dim if numeric else 0)]
+        return {"bottom.0.weight": (numeric,), "top.0.weight": (top,)}
 
     def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
         vectors = self._by_column(rows[EMBEDDING], inputs).transpose(0, 1)
@@ -166,15 +157,68 @@ class DLRM(ClickModel):
             vectors = torch.cat([dense.unsqueeze(1), vectors], 1)
         dots = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self._pairs)
         score: Tensor = self.top(_beside(dots, dense))
-        return score.squeeze(1)
+        return score
 
 
-def build(model_config: ModelConfig, schema: Schema, pool: str = "worker") -> ClickModel:
-    """Builds the model, with the same initial values in every process."""
+class DCN(ClickModel):
+    """DCN-V2 (Wang et al., 2021), with a cross network of full rank beside the MLP."""
+
+    def __init__(self, model_config: ModelConfig, schema: Schema, pool: str) -> None:
+        super().__init__(model_config, schema, pool)
+        width = len(self._input_axis())
+        self.cross = nn.ModuleList(nn.Linear(width, width) for _ in range(_CROSS_LAYERS))
+        self.mlp = _mlp(width, *_HIDDEN).append(nn.ReLU())
+        self.head = nn.Linear(width + _HIDDEN[-1], self._heads)
+
+    def axes(self) -> dict[str, Axes]:
+        own = self._input_axis()
+        axes: dict[str, Axes] = {"mlp.0.weight": (own,)}
+        for layer in range(_CROSS_LAYERS):
+            axes |= {f"cross.{layer}.weight": (own, own), f"cross.{layer}.bias": (own,)}
+        return axes | {"head.weight": ([*own, *range(_HIDDEN[-1])],)}
+
+    def _score(self, rows: dict[str, Tensor], inputs: Inputs) -> Tensor:
+        crossed = first = self._side_by_side(self._by_column(rows[EMBEDDING], inputs), inputs)
+        for layer in self.cross:
+            crossed = torch.addcmul(crossed, first, layer(crossed))
+        score: Tensor = self.head(torch.cat([crossed, self.mlp(first)], 1))
+        return score
+
+
+class Model:
+    """A module of ours or of the user's, with what the trainer asks of both."""
+
+    def __init__(
+        self, model_config: ModelConfig, schema: Schema, pool: str = "worker", device: str = "cpu"
+    ) -> None:
+        self.module = build(model_config, schema, pool).to(device)
+        self._columns, self._device = schema.categorical, device
+        custom = model_config.is_custom
+        self._runner: Any = CustomModel(self.module, schema) if custom else self.module
+
+    def inputs(self, batch: Batch) -> Inputs:
+        return Inputs.of(batch, self._columns, self._device)
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        """Returns the log odds, in the shape of the labels."""
+        odds: Tensor = self._runner(inputs)
+        return odds
+
+    def prefetch(self, inputs: Inputs, *, with_step: bool) -> None:
+        self._runner.prefetch(inputs, with_step=with_step)
+
+    def score(self, batch: Batch) -> Floats:
+        with torch.no_grad():
+            return self(self.inputs(batch)).float().numpy(force=True)
+
+
+def build(model_config: ModelConfig, schema: Schema, pool: str = "worker") -> nn.Module:
+    """Builds the module, with the same initial values in every process."""
+    if model_config.is_custom:
+        return build_custom(Setup(model_config, schema, pool))
     torch.manual_seed(model_config.seed)
-    return {"lr": Logistic, "deepfm": DeepFM, "dlrm": DLRM}[model_config.model](
-        model_config, schema, pool
-    )
+    kinds = {"lr": Logistic, "deepfm": DeepFM, "dlrm": DLRM, "dcn": DCN}
+    return kinds[model_config.model](model_config, schema, pool)
 
 
 def _mlp(*widths: int) -> nn.Sequential:

@@ -6,6 +6,7 @@ from pathlib import Path
 from ps.bags import POOLS
 from ps.errors import InvalidError
 from ps.protocol.namespaces import as_namespace
+from ps.protocol.warmup import MODES
 from ps.slices import as_choice
 from ps.train.data import Dataset, ReadOptions
 from ps.train.model_config import ModelConfig
@@ -18,14 +19,15 @@ class Parallelism:
     """How the training is divided among the workers, and how they keep in step."""
 
     workers: int = 1
-    mode: str = "async"
+    mode: str = "warmup"
     max_staleness: int | None = None
     batch_size: int = 256  # This many rows go into one update on the servers.
     prefetch: bool = False
     pool: str = "worker"
+    gpus_per_worker: int = 0
 
     def __post_init__(self) -> None:
-        as_choice(self.mode, "--mode", ("async", "sync"))
+        as_choice(self.mode, "--mode", MODES)
         as_choice(self.pool, "--pool", POOLS)
         if self.mode == "sync" and self.max_staleness is not None:
             raise InvalidError("--max-staleness bounds asynchronous workers: drop --mode sync")
@@ -57,7 +59,10 @@ class TrainOptions:
     save_every: int | None = None
     out: Path | None = None
     resume: bool = False
+    init_from: Path | None = None
     address: str | None = None
+    ray_address: str | None = None
+    nodes: int | None = None
     namespace: str | None = None
     shards: int | None = None
     device: str | None = None
@@ -83,6 +88,27 @@ class TrainOptions:
                 "--shards, --device and --durability are for a new cluster, not for --address",
             ),
             (
+                self.train and self.reading.group and not (self.valid or self.test),
+                "--gauc needs --valid or --test, to be measured on",
+            ),
+            (
+                self.init_from and self.out and self.init_from.resolve() == self.out.resolve(),
+                "--init-from leaves its folder as it is: give another --out",
+            ),
+            (
+                self.address and self.ray_address,
+                "--ray-address starts a new cluster, and --address uses a running one: give one",
+            ),
+            (self.nodes and not self.ray_address, "--nodes needs --ray-address"),
+            (
+                self.ray_address and not self.train,
+                "--ray-address needs training files that all hosts can see",
+            ),
+            (
+                self.ray_address and not self.out and (self.patience or self.init_from),
+                "with --ray-address, --patience and --init-from need an --out that all hosts share",
+            ),
+            (
                 self.namespace is not None and as_namespace(self.namespace) and not self.address,
                 "--namespace is for a running cluster: add --address",
             ),
@@ -101,4 +127,7 @@ class WorkerConfig:
     model_config: ModelConfig
     parallelism: Parallelism
     datasets: dict[str, Dataset]  # The keys are "train", and perhaps "valid" and "test".
-    threads: int
+    fingerprints: dict[str, int]  # Those of the datasets' files, by their paths.
+    shared_file: str | None  # Every host must see this file, as it shows that they share --out.
+    working_directory: str
+    import_paths: list[str]  # A user's class may be imported from these too.

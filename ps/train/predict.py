@@ -4,22 +4,18 @@ import gzip
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO
-
-import numpy as np
-import torch
 
 import ps
 import ps.torch
 from ps.errors import InvalidError, StorageError
 from ps.train.data import Dataset, ReadOptions
 from ps.train.display import Display
-from ps.train.metrics import SCORING_ROWS, Scored, measure, probabilities
+from ps.train.metrics import SCORING_ROWS, Scored, figures_of, measure, probabilities
 from ps.train.model_folder import RunState
-from ps.train.models import Inputs, build
+from ps.train.models import Model
 from ps.train.spreadsheet import as_text, quoted
 
 SCORE = "probability"
@@ -34,19 +30,22 @@ def predict(
     out: Path | None,
     keep: Sequence[str],
     raw: bool,
+    model_name: str | None = None,
 ) -> dict[str, Any]:
     """Writes one line for each row, in order, and returns the figures of `--json`."""
     state = RunState.read(folder)
+    model_config, labels = state.model_config.named(model_name), state.schema.labels
+    columns = [f"{SCORE}_{label}" for label in labels] if len(labels) > 1 else [SCORE]
     data = Dataset.open(patterns, reading, state.schema, need_label=False)
     keep = list(dict.fromkeys(keep))
-    if SCORE in keep:
-        raise InvalidError(f"--keep {SCORE} would give two columns that name: leave it out")
+    if twice := [name for name in keep if name in columns]:
+        raise InvalidError(f"--keep {twice[0]} would give two columns that name: leave it out")
     if out and out.exists() and any(out.samefile(file.path) for file in data.files):
         raise InvalidError(f"--out {out} is one of the files to score: give another")
     batches = data.batches(SCORING_ROWS, keep=keep)
-    model = ps.torch.bind(
-        ps.load(folder / state.checkpoint), build(state.model_config, state.schema)
-    )
+    with redirect_stdout(sys.stderr):  # What a user's module prints must stay out of the scores.
+        model = Model(model_config, state.schema)
+        ps.torch.bind(ps.load(folder / state.checkpoint), model.module).eval()
     rows = data.count()
     for note in data.notes:
         display.say(f"Note: {note}")
@@ -54,20 +53,20 @@ def predict(
     scored: list[Scored] = []
     # Without --out, a progress bar would be drawn over the scores.
     bar = display.bar(0, rows) if out else nullcontext()
-    with _opened(out) as file, torch.no_grad(), bar:
-        file.write(",".join([*map(cell, keep), SCORE]) + "\n")
+    with _opened(out) as file, redirect_stdout(sys.stderr), bar:
+        file.write(",".join(map(cell, [*keep, *columns])) + "\n")
         for number, batch in enumerate(batches):
-            odds = model(Inputs.of(batch)).numpy()
-            scores = [f"{p:.9g}" for p in probabilities(odds).tolist()]
+            odds = model.score(batch)
+            by_label = probabilities(odds).reshape(len(batch), -1).T.tolist()
+            scores = ([f"{p:.9g}" for p in own] for own in by_label)
             kept = (map(cell, batch.text[name]) for name in keep)
-            file.writelines(",".join(row) + "\n" for row in zip(*kept, scores, strict=True))
+            file.writelines(",".join(row) + "\n" for row in zip(*kept, *scores, strict=True))
             if batch.labels is not None:
-                scored.append((np.asarray(batch.labels, bool), odds))
+                scored.append(Scored.of(batch, odds))
             display.advance(number * SCORING_ROWS + len(batch), "Scoring", "")
-    evaluation = measure(scored) if scored else None
-    display.say(f"Scored {rows:,} rows" + (f": {evaluation}" if evaluation else ""))
-    figures = asdict(evaluation) if evaluation else {"auc": None, "logloss": None}
-    return {**figures, "rows": rows, "out": out and str(out)}
+    evaluation, done = measure(scored, labels) if scored else None, f"Scored {rows:,} rows"
+    display.say(*evaluation.lines(f"{done}: ") if evaluation else [done])
+    return {**figures_of(evaluation), "rows": rows, "out": out and str(out)}
 
 
 @contextmanager

@@ -4,22 +4,24 @@ import os
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ps
-from ps.errors import ConflictError
 from ps.protocol.namespaces import DEFAULT
 from ps.train.data import Dataset, write_click_log
 from ps.train.display import Display
 from ps.train.loop import TrainingLoop, updates_of
-from ps.train.metrics import Evaluation
-from ps.train.model_folder import MODEL_FILE, Progress, RunState, lock_folder
+from ps.train.metrics import figures_of
+from ps.train.model_folder import LOCK_FILE, RunState, lock_folder
 from ps.train.options import TrainOptions, WorkerConfig
-from ps.train.worker_pool import WorkerPool
+from ps.train.ray_workers import RayWorkers
+from ps.train.resuming import check_resumable, earlier_run, initial_state
+from ps.train.worker_pool import LocalWorkers, WorkerPool
 
 if TYPE_CHECKING:
-    from ps.client.client import Client
+    from ps.train.warm_start import WarmStart
 
 _GENERATED_ROWS = {"train": 200_000, "valid": 20_000, "test": 20_000}
 
@@ -31,38 +33,45 @@ def train(options: TrainOptions, display: Display) -> dict[str, Any]:
         out = options.out and options.out.absolute()
         if out is not None:
             stack.enter_context(lock_folder(out))
-        earlier = _earlier_run(options, display)
+        earlier = earlier_run(options, display)
         datasets = _open_datasets(
             options if options.train else _with_generated_log(options, scratch, display)
         )
-        workers = stack.enter_context(WorkerPool(options.parallelism.workers))
+        local = None if options.ray_address else LocalWorkers(options.parallelism.workers)
+        if local is not None:
+            stack.callback(local.close)
         _check_datasets(options, datasets, display)
-        state = _initial_state(options, earlier, datasets["train"], display)
+        state = initial_state(options, earlier, datasets["train"], display)
+        names = _check_model(state, datasets["train"])
+        start = None if earlier else _warm_start(options, state, display)
         folder = out or (scratch if options.patience else None)
+        restore = start.path if start else None
+        if out and earlier:
+            restore = out / str(state.progress.checkpoint)
 
-        address, token = _start_cluster(options, state, stack, display)
+        address, token, workers = _start_cluster(options, restore, local, stack, display)
         # A launch restores into the default namespace, whatever SHARDWELL_NAMESPACE says.
         namespace = DEFAULT if options.address is None else options.namespace
         client = stack.enter_context(
             ps.connect(address, token=token, mode="async", namespace=namespace)
         )
-        stack.callback(workers.close)  # This stops the workers before their cluster.
-        if options.address is not None:
-            _check_cluster(options, client, state, folder, display)
-        # The workers share half of the cores. The number of threads changes how sums round, so it
-        # must not depend on the number of shards.
-        threads = min(4, max(1, len(os.sched_getaffinity(0)) // (2 * options.parallelism.workers)))
-        workers.configure(
-            WorkerConfig(
-                address,
-                token,
-                client.namespace,
-                options.model_config,
-                options.parallelism,
-                datasets,
-                threads,
+        if local is not None:
+            stack.callback(local.close)  # This stops the workers before their cluster.
+        if options.address and earlier:
+            check_resumable(options, client, state.progress, names)
+        elif options.address and not start and (updates := updates_of(client, names)):
+            display.say(
+                f"Note: the cluster holds a model after {updates:,} updates; this continues it"
             )
+        workers.configure(
+            _worker_config(options, state, datasets, address, token, client.namespace)
         )
+        if start is not None:
+            start.bring_over(client, out or scratch, is_restored=not options.address)
+        _connect_workers(workers, state, restore, start)
+        if (options.address or options.ray_address) and folder and not earlier:
+            client.save(folder / state.progress.next_checkpoint)  # The shards may be unable to.
+            state.prune(folder)
 
         charts = None
         if out is not None:
@@ -70,10 +79,10 @@ def train(options: TrainOptions, display: Display) -> dict[str, Any]:
 
             charts = stack.enter_context(closing(Charts(out, state.progress.rows)))
         loop = TrainingLoop(
-            options, state, client, workers, display, folder, charts, "valid" in datasets
+            options, state, client, workers, display, folder, charts, "valid" in datasets, names
         )
         loop.run()
-        return _final_report(loop, datasets)
+        return _final_report(loop, datasets) | {"init_from": start and start.report()}
 
 
 def _with_generated_log(options: TrainOptions, folder: Path, display: Display) -> TrainOptions:
@@ -114,96 +123,86 @@ def _check_datasets(options: TrainOptions, datasets: dict[str, Dataset], display
         )
 
 
-def _earlier_run(options: TrainOptions, display: Display) -> RunState | None:
-    """Returns the run in `--out` that is to be resumed, if there is one."""
-    if options.out is None or not (options.out / MODEL_FILE).exists():
-        if options.resume:
-            display.say(
-                f"{options.out} holds no checkpoint yet, so this starts from the beginning."
-            )
+def _check_model(state: RunState, data: Dataset) -> list[str]:
+    """Tries a user's class, and returns the names by which the cluster will know the model."""
+    if not state.model_config.is_custom:
+        return list(state.model_config.tables)
+    from ps.train.models import Model  # Otherwise this process does without PyTorch.
+    from ps.train.outline import Outline, try_out
+
+    try_out(model := Model(state.model_config, state.schema), data)
+    outline = Outline.of(model.module)
+    return [*outline.tables, *outline.dense]
+
+
+def _warm_start(options: TrainOptions, state: RunState, display: Display) -> "WarmStart | None":
+    if options.init_from is None:
         return None
-    if not options.resume:
-        raise ConflictError(
-            f"{options.out} already holds a model: continue it with --resume, or give another --out"
-        )
-    state = RunState.read(options.out)
-    if differences := state.model_config.differences(options.model_config):
-        raise ConflictError(
-            f"{options.out} was trained with {', '.join(differences)}: resume with the same options"
-        )
-    return state
+    from ps.train.warm_start import WarmStart
 
-
-def _initial_state(
-    options: TrainOptions, state: RunState | None, data: Dataset, display: Display
-) -> RunState:
-    """Returns a new state, or the earlier run's once it is known to fit these files and flags."""
-    if state is None:
-        return RunState(
-            options.model_config, data.schema, options.reading.shuffle_rows, Progress(data.count())
-        )
-    progress = state.progress
-    if replace(data.schema, label="", ignored=()) != replace(state.schema, label="", ignored=()):
-        columns = "; ".join(f"{name} {role}" for name, role in state.schema.describe())
-        raise ConflictError(f"{options.out} was trained on other columns ({columns}): use the same")
-    place = f"row {progress.row:,} of epoch {progress.epoch + 1}"
-    order = progress.train_rows, state.shuffle_rows
-    if progress.row and (data.count(), options.reading.shuffle_rows) != order:
-        raise ConflictError(
-            f"{options.out} stopped at {place}, in files of {order[0]:,} rows with --shuffle-rows"
-            f" {order[1]}: finish that epoch with the same ones"
-        )
-    step_rows = options.parallelism.step_rows
-    if progress.row % step_rows:
-        raise ConflictError(
-            f"{options.out} stopped at {place}, which steps of {step_rows:,} rows do not"
-            " reach: resume with the earlier --batch-size, --workers and --mode"
-        )
-    progress.train_rows, state.shuffle_rows = data.count(), options.reading.shuffle_rows
-    if progress.epoch < options.epochs:
-        display.say(f"Resuming at {place}.")
-    else:
-        display.say(f"{options.out} has had its epochs; a higher --epochs would train it further.")
-    return state
+    start = WarmStart(options.init_from, state.model_config, state.schema)
+    display.say(*start.lines())
+    return start
 
 
 def _start_cluster(
-    options: TrainOptions, state: RunState, stack: ExitStack, display: Display
-) -> tuple[str, str | None]:
-    """Launches a cluster unless `--address` names one, and returns its address and token."""
-    if options.address is not None:
-        return options.address, None
-    shards, checkpoint = options.shards or 2, state.progress.checkpoint
+    options: TrainOptions,
+    restore: Path | None,
+    local: LocalWorkers | None,
+    stack: ExitStack,
+    display: Display,
+) -> tuple[str, str | None, WorkerPool]:
+    """Launches a cluster unless `--address` names one. Returns its address, token and workers."""
+    if local and options.address is not None:
+        return options.address, None, local
+    shards = options.shards or 2
     display.say(f"Starting {shards} shard{'s' * (shards > 1)}.")
     chosen = {"device": options.device, "durability": options.durability}
     given: dict[str, Any] = {option: value for option, value in chosen.items() if value}
-    restore = options.out / checkpoint if options.out and checkpoint else None
-    cluster = stack.enter_context(ps.launch(shards, restore=restore, **given))
-    return cluster.address, cluster.token
+    if local:
+        cluster = stack.enter_context(ps.launch(shards, restore=restore, **given))
+        return cluster.address, cluster.token, local
+    given |= {"shards": shards, "restore": restore, "nodes": options.nodes or 1}
+    given |= {"ray_address": options.ray_address, "checkpoint_root": options.out}
+    workers = stack.enter_context(closing(RayWorkers(options.parallelism, given, display.say)))
+    return workers.address, workers.token, workers
 
 
-def _check_cluster(
-    options: TrainOptions, client: "Client", state: RunState, folder: Path | None, display: Display
+def _worker_config(
+    options: TrainOptions,
+    state: RunState,
+    datasets: dict[str, Dataset],
+    address: str,
+    token: str | None,
+    namespace: str,
+) -> WorkerConfig:
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return WorkerConfig(
+        address=address,
+        token=token,
+        namespace=namespace,
+        model_config=state.model_config,
+        parallelism=options.parallelism,
+        datasets=datasets,
+        fingerprints={f.path: f.fingerprint() for data in datasets.values() for f in data.files},
+        shared_file=str(options.out.absolute() / LOCK_FILE) if options.out else None,
+        working_directory=os.getcwd(),
+        import_paths=[os.path.abspath(path) for path in paths if path],
+    )
+
+
+def _connect_workers(
+    workers: WorkerPool, state: RunState, restore: Path | None, start: "WarmStart | None"
 ) -> None:
-    """Checks a cluster that was already running, before any training.
+    """Has the workers declare the model, and take up the state that the shards do not hold."""
+    if start is not None:
+        workers.call("connect", "update" if start.keeps_state else "reset", start.buffers)
+    elif restore and state.model_config.is_custom:
+        from ps.train.outline import buffers_in
 
-    When resuming, it must hold the checkpoint's model. Otherwise a trial save shows whether it can
-    write to our folder.
-    """
-    progress, updates = state.progress, updates_of(client, options)
-    if progress.checkpoint is not None:
-        if updates != progress.updates:
-            raise ConflictError(
-                f"the cluster's model has had {updates:,} updates and the checkpoint's"
-                f" {progress.updates:,}: bring that back with `shardwell restore"
-                f" {options.out}/{progress.checkpoint}`, or resume without --address"
-            )
-        return
-    if updates:
-        display.say(f"Note: the cluster holds a model after {updates:,} updates; this continues it")
-    if folder is not None:
-        client.save(folder / progress.next_checkpoint)
-        state.prune(folder)
+        workers.call("connect", "error", buffers_in(restore))
+    else:
+        workers.call("connect", "error", b"")
 
 
 def _final_report(loop: TrainingLoop, datasets: dict[str, Dataset]) -> dict[str, Any]:
@@ -213,24 +212,24 @@ def _final_report(loop: TrainingLoop, datasets: dict[str, Dataset]) -> dict[str,
     if best is not None:
         stopped = "Stopped early. " * loop.stopped_early
         loop.display.say(f"{stopped}The model kept is the best one, after {rows:,} rows.")
-    test: Evaluation | None = loop.evaluate("test", best) if "test" in datasets else None
+    test = loop.evaluate("test", best) if "test" in datasets else None
     if loop.charts is not None:
         if test is not None:
-            loop.charts.log(progress.rows, "test", logloss=test.logloss, auc=test.auc)
+            loop.charts.log_evaluation(progress.rows, "test", test)
         loop.charts.draw(progress, (rows, test.logloss, test.auc) if test else None)
-    valid = progress.kept_validation or (rows, None, None)
-    held = loop.client.status()["parameters"]
+    status = loop.client.status()
+    held = (status["parameters"].get(name) for name in loop.names)
+    tables = [one for one in held if one and one["kind"] == "table"]
     return {
-        "auc": test and test.auc,
-        "logloss": test and test.logloss,
-        "valid_auc": valid[2],
-        "valid_logloss": valid[1],
+        **figures_of(test),
+        **figures_of(loop.kept_validation(), "valid_"),
         **{f"{n}_rows": datasets[n].count() if n in datasets else 0 for n in _GENERATED_ROWS},
         "examples": progress.rows,
         "examples_per_second": progress.rows / progress.seconds,
         "stopped_early": loop.stopped_early,
-        "table_rows": sum(held[name]["rows"] for name in options.model_config.tables),
-        "table_bytes": sum(held[name]["bytes"] for name in options.model_config.tables),
+        "staleness": max((one["staleness"] for one in status["shards"]), key=itemgetter("count")),
+        "table_rows": sum(table["rows"] for table in tables),
+        "table_bytes": sum(table["bytes"] for table in tables),
         "worker_peak_bytes": max(loop.workers.call("finish")),
         "generated": not options.train,
         "out": options.out and str(options.out),

@@ -1,5 +1,6 @@
 """Running the commands, in this process without Ray or as a user would."""
 
+import csv
 import io
 import json
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from dataclasses import dataclass
 from unittest import mock
 
+import numpy as np
 import psutil
 
 import ps
@@ -90,3 +92,29 @@ def assert_gone(processes):
 
 def progress_of(folder):
     return json.loads((folder / "model.json").read_text())["progress"]
+
+
+def write_shop(path, rows, seed=0, columns="click,buy,weight,user,item,shop,price"):
+    """Writes a log in which the user decides `click`, and the item `buy`."""
+    random = np.random.default_rng(seed)
+    user, item = random.integers(40, size=(2, rows))
+    cells = {
+        "click": (random.random(rows) < np.where(user % 2, 0.85, 0.15)).astype(int),
+        "buy": (random.random(rows) < np.where(item % 4, 0.05, 0.7)).astype(int),
+        "weight": random.choice([0, 0.5, 1, 4], rows),
+        "user": [f"u{each}" for each in user],
+        "item": [f"i{each}" for each in item],
+        "shop": [f"s{each % 3}" for each in item],
+        "area": [f"a{each % 5}" for each in user],
+        "price": random.integers(100, size=rows),
+        "age": random.integers(18, 80, size=rows),
+    }
+    lines = zip(*([name, *cells[name]] for name in columns.split(",")), strict=True)
+    path.write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
+    return cells
+
+
+def scores_in(text):
+    """Returns the columns that `predict` has written, by their names."""
+    names, *rows = csv.reader(io.StringIO(text))
+    return dict(zip(names, np.array(rows, float).T, strict=True))

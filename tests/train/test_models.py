@@ -8,9 +8,9 @@ import torch
 
 import ps
 from ps.train.data import Dataset, ReadOptions
-from ps.train.metrics import measure, probabilities
+from ps.train.inputs import Inputs
 from ps.train.model_config import MODELS, ModelConfig
-from ps.train.models import Inputs, build
+from ps.train.models import build
 from tests.local import LocalCluster
 
 FILES = {
@@ -41,6 +41,11 @@ def expected(kind, model, client, batch, row, weighted):
         fields = dense + [cell.sum(0) for cell in vectors("embedding")]
         dots = [fields[i] @ fields[j] for i in range(len(fields)) for j in range(i)]
         return apply(model.top, dots, *dense)[0]
+    if kind == "dcn":
+        crossed = first = np.concatenate([*(cell.sum(0) for cell in vectors("embedding")), numbers])
+        for layer in model.cross:
+            crossed = first * (layer.weight.numpy() @ crossed + layer.bias.numpy()) + crossed
+        return apply(model.head, crossed, apply(model.mlp, first))[0]
     score = model.bias.item() + sum(cell.sum() for cell in vectors("linear"))
     score += model.slopes.numpy() @ numbers if len(numbers) else 0
     if kind == "deepfm":
@@ -70,14 +75,3 @@ def test_scores(tmp_path, kind, name):
         rows = range(len(batch))
         wanted = [expected(kind, model, client, batch, row, data.schema.weighted) for row in rows]
     np.testing.assert_allclose(scores, wanted, atol=1e-5)
-
-
-def test_metrics():
-    labels, odds = np.array([0, 0, 1, 1], bool), np.array([-1, 2, 2, 200], np.float32)
-    evaluation = measure([(labels[:1], odds[:1]), (labels[1:], odds[1:])])
-    reference = torch.nn.BCEWithLogitsLoss()(torch.tensor(odds), torch.tensor(labels).float())
-    assert evaluation.auc == 3.5 / 4 and evaluation.logloss == pytest.approx(reference.item())
-    assert measure([(labels[:2], odds[:2])]).auc is None
-    assert probabilities(np.array([-1000, 0, 1000], np.float32)).tolist() == [0, 0.5, 1]
-    with pytest.raises(ps.Error, match="not finite"):
-        measure([(labels, odds * np.inf)])

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ps.train.spreadsheet import as_text, quoted
-from tests.train.support import progress_of, shardwell
+from tests.train.support import progress_of, scores_in, shardwell
 
 # The first release wrote this folder, and it must never be written again.
 FIXTURE = Path(__file__).parent / "model-v1"
@@ -34,6 +34,13 @@ def test_a_model_of_the_first_version_scores_as_it_did():
         scores(done.out), scores((FIXTURE / "scores.csv").read_text()), rtol=1e-5
     )
     assert "AUC" in done.err
+
+
+def test_a_model_of_the_second_version_scores_as_it_did():
+    folder = FIXTURE.with_name("model-v2")
+    ours = scores_in(shardwell("predict", folder, folder / "clicks.csv").out)
+    for name, then in scores_in((folder / "scores.csv").read_text()).items():
+        np.testing.assert_allclose(ours[name], then, rtol=1e-5)
 
 
 def test_a_model_of_the_first_version_resumes(tmp_path):

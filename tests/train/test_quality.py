@@ -67,7 +67,9 @@ def test_train_kill_resume_export_predict_and_serve(tmp_path):
     [
         pytest.param("async", 1, 0.805, marks=pytest.mark.long),
         pytest.param("async", 2, 0.80, marks=pytest.mark.long),
-        ("async", 4, 0.80),
+        pytest.param("async", 4, 0.80, marks=pytest.mark.long),
+        ("warmup", 4, 0.805),
+        pytest.param("warmup", 16, 0.805, marks=pytest.mark.long),
         pytest.param("sync", 4, 0.805, marks=pytest.mark.long),
     ],
 )

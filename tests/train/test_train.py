@@ -14,9 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import ps
 from ps.train import loop
 from ps.train.data import Dataset
+from ps.train.inputs import Inputs
 from ps.train.model_config import ModelConfig
 from ps.train.model_folder import lock_folder
-from ps.train.models import Inputs, build
+from ps.train.models import build
 from tests.local import LocalCluster
 from tests.shared import shared
 from tests.train.support import progress_of, shardwell

@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from ps.arrays import Ints
-from ps.train.data.batch import Batch, join, take
+from ps.train.data.batch import PER_ROW, Batch, join, take, without_ids
 
 _Placed = tuple[Ints, Batch]  # The places of some rows, and one column of those rows.
 
@@ -22,9 +22,9 @@ def arrange(parts: Iterable[Batch], places: Ints) -> Batch:
     for part in chain([first], parts):
         at = places[start : start + len(part)]
         start += len(part)
-        whole.numeric[at] = part.numeric
-        if whole.labels is not None:
-            whole.labels[at] = part.labels
+        for name in PER_ROW:
+            if (array := getattr(whole, name)) is not None:
+                array[at] = getattr(part, name)
         for name, cells in part.text.items():
             for place, cell in zip(at.tolist(), cells, strict=True):
                 whole.text[name][place] = cell
@@ -43,14 +43,11 @@ def arrange(parts: Iterable[Batch], places: Ints) -> Batch:
 
 def _empty_like(batch: Batch, rows: int) -> Batch:
     """An unfilled batch with the columns of `batch`, and one id in each row of each."""
-    return Batch(
-        None if batch.labels is None else np.empty(rows, np.float32),
-        np.empty((rows, batch.numeric.shape[1]), np.float32),
-        [np.empty(rows, np.int64) for _ in batch.ids],
-        [None] * len(batch.ids),
-        [None] * len(batch.ids),
-        {name: [""] * rows for name in batch.text},
-    )
+    text = {name: [""] * rows for name in batch.text}
+    empty = without_ids(batch, lambda _, own: np.empty((rows, *own.shape[1:]), own.dtype), text)
+    empty.ids = [np.empty(rows, np.int64) for _ in batch.ids]
+    empty.offsets, empty.weights = [None] * len(batch.ids), [None] * len(batch.ids)
+    return empty
 
 
 def _column(batch: Batch, c: int) -> Batch:

@@ -1,11 +1,16 @@
 """The batch that a model takes, and ways to slice, join and regroup batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ps.arrays import Floats, Ints
+
+# These fields of a batch have one entry for each row, unless they are None.
+PER_ROW = ("labels", "numeric", "row_weights", "groups")
 
 
 @dataclass
@@ -15,6 +20,7 @@ class Batch:
     `ids`, `offsets` and `weights` have one entry for each of the schema's categorical columns.
     Row r of column c holds `ids[c][offsets[c][r]:offsets[c][r + 1]]`. `offsets[c]` is None when
     every row of the batch has exactly one value. `weights[c]` is None except for libSVM files.
+    With several labels, `labels` has a column for each.
     """
 
     labels: Floats | None
@@ -23,9 +29,20 @@ class Batch:
     offsets: list[Ints | None]
     weights: list[Floats | None]
     text: dict[str, list[str]] = field(default_factory=dict)
+    row_weights: Floats | None = None
+    groups: Ints | None = None
 
     def __len__(self) -> int:
         return len(self.numeric)
+
+
+def without_ids(
+    batch: Batch, change: Callable[[str, NDArray[Any]], NDArray[Any]], text: dict[str, list[str]]
+) -> Batch:
+    """A batch with no categorical column yet. `change` gets each other array, after its name."""
+    arrays: dict[str, Any] = {name: getattr(batch, name) for name in PER_ROW}
+    arrays = {name: None if own is None else change(name, own) for name, own in arrays.items()}
+    return Batch(ids=[], offsets=[], weights=[], text=text, **arrays)
 
 
 def offsets_of(counts: Ints) -> Ints | None:
@@ -37,12 +54,8 @@ def offsets_of(counts: Ints) -> Ints | None:
 
 def take(batch: Batch, rows: Ints) -> Batch:
     """A copy of these rows."""
-    taken = Batch(
-        None if batch.labels is None else batch.labels.take(rows),
-        batch.numeric.take(rows, axis=0),
-        *([], [], []),
-        text={name: [cells[row] for row in rows] for name, cells in batch.text.items()},
-    )
+    text = {name: [cells[row] for row in rows] for name, cells in batch.text.items()}
+    taken = without_ids(batch, lambda _, array: array.take(rows, axis=0), text)
     for ids, offsets, weights in zip(batch.ids, batch.offsets, batch.weights, strict=True):
         places, bounds = rows, None
         if offsets is not None:
@@ -58,12 +71,8 @@ def take(batch: Batch, rows: Ints) -> Batch:
 def view(batch: Batch, start: int, stop: int) -> Batch:
     """These rows, sharing the batch's memory."""
     rows = slice(start, stop)
-    part = Batch(
-        None if batch.labels is None else batch.labels[rows],
-        batch.numeric[rows],
-        *([], [], []),
-        text={name: cells[rows] for name, cells in batch.text.items()},
-    )
+    text = {name: cells[rows] for name, cells in batch.text.items()}
+    part = without_ids(batch, lambda _, array: array[rows], text)
     for ids, offsets, weights in zip(batch.ids, batch.offsets, batch.weights, strict=True):
         places, bounds = rows, None
         if offsets is not None:
@@ -77,15 +86,14 @@ def view(batch: Batch, start: int, stop: int) -> Batch:
 
 def join(batches: Sequence[Batch]) -> Batch:
     """A copy of all rows of these batches, in order."""
-    columns = range(len(batches[0].ids))
-    return Batch(
-        _join_optional([batch.labels for batch in batches]),
-        np.concatenate([batch.numeric for batch in batches]),
-        [np.concatenate([batch.ids[c] for batch in batches]) for c in columns],
-        [_join_offsets(batches, c) for c in columns],
-        [_join_optional([batch.weights[c] for batch in batches]) for c in columns],
-        {name: [cell for b in batches for cell in b.text[name]] for name in batches[0].text},
-    )
+    first = batches[0]
+    text = {name: [cell for b in batches for cell in b.text[name]] for name in first.text}
+    whole = without_ids(first, lambda n, _: np.concatenate([getattr(b, n) for b in batches]), text)
+    for c in range(len(first.ids)):
+        whole.ids.append(np.concatenate([batch.ids[c] for batch in batches]))
+        whole.offsets.append(_join_offsets(batches, c))
+        whole.weights.append(_join_optional([batch.weights[c] for batch in batches]))
+    return whole
 
 
 def _join_optional(arrays: list[Floats | None]) -> Floats | None:

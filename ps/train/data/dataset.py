@@ -19,9 +19,10 @@ from ps.train.data.batch import Batch, regroup
 from ps.train.data.blocks import BlockIndex, Spool, concatenate, piece_starts, read_pieces
 from ps.train.data.files import File, find_files
 from ps.train.data.header import no_such_column
+from ps.train.data.libsvm import LibsvmReader
 from ps.train.data.numbers import Notation, shown_decimal
-from ps.train.data.opening import check_columns, infer_schema, open_reader
-from ps.train.data.options import DEFAULT_LABEL, ReadOptions, column_name
+from ps.train.data.opening import check_columns, infer_schema, label_columns, open_reader
+from ps.train.data.options import ReadOptions, column_name
 from ps.train.data.reader import BadLabelError, FileReader, Selection
 from ps.train.data.records import LINE, OFFSET, Rows
 from ps.train.data.schema import Schema
@@ -31,6 +32,9 @@ from ps.train.data.text import CHUNK_BYTES, counted
 Part: TypeAlias = tuple[FileReader, Rows]
 
 _SAMPLE_ROWS = 5000
+_NAME_THE_LABEL = (
+    ". Name the label with --label or, if there is no header, all columns with --columns"
+)
 
 
 class Dataset:
@@ -46,6 +50,7 @@ class Dataset:
         self._readers, self._selection, self._shuffle_rows = readers, selection, shuffle_rows
         self._indexes: list[BlockIndex] = []
         self._need_label, self._spool = need_label, Spool()
+        self._total_weight = 0.0
 
     @classmethod
     def open(
@@ -62,23 +67,32 @@ class Dataset:
         only if all rows have good ones.
         """
         options = options or ReadOptions()
-        label = schema.label if schema and options.label == DEFAULT_LABEL else options.label
         first, *others = find_files([patterns] if isinstance(patterns, str) else patterns)
+        labels = label_columns(first, options, schema)
+        weight = options.weight or (schema.weight if schema else None)
+        group = options.group if schema else None
         features = schema.features if schema else ()
-        readers = [open_reader(first, options, label, features)]
+        readers = [open_reader(first, options, labels[0], features)]
         origin = None if schema else first.name
-        features = features or tuple(name for name in readers[0].columns if name not in ("", label))
-        readers += [open_reader(file, options, label, features) for file in others]
+        features = features or tuple(
+            name for name in readers[0].columns if name not in ("", *labels)
+        )
+        readers += [open_reader(file, options, labels[0], features) for file in others]
         for reader in readers:
-            if need_label and label not in reader.columns:
-                raise reader.file.error(
-                    f"{no_such_column(label, reader.columns)}. Name the label with --label or, "
-                    "if there is no header, all columns with --columns"
-                )
-        schema = schema or infer_schema(readers, options)
+            if isinstance(reader, LibsvmReader) and (weight or len(labels) > 1):
+                raise reader.file.error("a libSVM row has one label, and no column for --weight")
+            _require(reader, labels if need_label else (), _NAME_THE_LABEL)
+            _require(reader, [weight] if need_label or options.weight else (), ", for --weight")
+            _require(reader, [group], ", for --gauc")
+        schema = schema or infer_schema(readers, options, labels)
+        selection = Selection(schema, labels, weight, group)
         for reader in readers:
-            check_columns(reader, schema, label, origin)
-        selection = Selection(schema, label if all(label in s.columns for s in readers) else None)
+            check_columns(reader, selection, origin)
+        if not all(label in reader.columns for reader in readers for label in labels):
+            selection = Selection(schema, ())
+        elif weight and (lacking := [one for one in readers if weight not in one.columns]):
+            lacking[0].notes.add("weight", f"has no {weight!r}, so all rows weigh the same")
+            selection = replace(selection, weight=None)
         for reader in readers:
             _sample(reader, selection, options, training=bool(origin) and reader is readers[0])
         return cls(readers, selection, options.shuffle_rows, need_label)
@@ -113,9 +127,14 @@ class Dataset:
             except BadLabelError:
                 if self._need_label:
                     raise
-                self._selection = replace(self._selection, label=None)
+                self._selection = Selection(self.schema, ())
                 self._indexes = self._check_all()
         return sum(index.rows for index in self._indexes)
+
+    def mean_weight(self) -> float:
+        """That of the rows, or 1 if they have none."""
+        rows = self.count()
+        return self._total_weight / rows if self._selection.weight else 1.0
 
     def batches(
         self,
@@ -142,7 +161,7 @@ class Dataset:
             for name in keep:
                 if column_name(name) not in filter(None, reader.columns):
                     raise reader.file.error(no_such_column(name, reader.columns))
-        if self._selection.label and not self._need_label:
+        if self._selection.labels and not self._need_label:
             self.count()  # Counting finds out whether every row has a good label.
         selection = replace(self._selection, keep=tuple(keep))
         share = Share(skip * batch_size * workers + rank, workers)
@@ -154,12 +173,14 @@ class Dataset:
         return regroup(_one_ahead(parts), batch_size)
 
     def _check_all(self) -> list[BlockIndex]:
-        indexes, total = [], 0
+        indexes, total, self._total_weight = [], 0, 0.0
         for reader in self._readers:
             indexes.append(self._check(reader, total))
             total += indexes[-1].rows
         if not total:
             raise self._readers[0].file.error("there are no rows below the header")
+        if (weight := self._selection.weight) and not self._total_weight:
+            raise self._readers[0].file.error(f"every weight in column {weight!r} is 0")
         return indexes
 
     def _check(self, reader: FileReader, first: int) -> BlockIndex:
@@ -167,7 +188,8 @@ class Dataset:
         block_rows, count = rows_per_block(self._shuffle_rows), 0
         offsets, lines = [], [NO_INTS]
         for rows in reader.rows(self._selection):
-            reader.convert(rows, self._selection)
+            if (weights := reader.convert(rows, self._selection).row_weights) is not None:
+                self._total_weight += float(weights.sum(dtype=np.float64))
             if reader.seekable:
                 starts = piece_starts(first, count, len(rows), block_rows)
                 offsets.append(rows[OFFSET].to_numpy()[starts])
@@ -221,6 +243,12 @@ class Dataset:
             yield from ((reader, rows) for rows in parts)
 
 
+def _require(reader: FileReader, names: Iterable[str | None], advice: str) -> None:
+    for name in filter(None, names):
+        if name not in reader.columns:
+            raise reader.file.error(no_such_column(name, reader.columns) + advice)
+
+
 def _sample(reader: FileReader, selection: Selection, options: ReadOptions, training: bool) -> None:
     """From a file's first rows, settle how it writes numbers and note doubtful columns."""
     if options.decimal:
@@ -228,7 +256,7 @@ def _sample(reader: FileReader, selection: Selection, options: ReadOptions, trai
     if (rows := next(reader.rows(selection), None)) is None:
         return
     cells = reader.cells(rows[:_SAMPLE_ROWS], selection.columns)
-    numeric = [cells[name] for name in selection.schema.numeric]
+    numeric = [cells[name] for name in (*selection.schema.numeric, selection.weight) if name]
     texts = (v for c in numeric if c.type == pa.string() for v in c.unique().to_pylist())
     if not reader.notation.certain and (decimal := shown_decimal(texts)):
         reader.notation = Notation(decimal, certain=True)

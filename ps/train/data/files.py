@@ -16,6 +16,7 @@ import pyarrow as pa
 from ps.errors import InvalidError
 from ps.train.data.options import natural_order
 
+_END_BYTES = 2**20
 _COMPRESSIONS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
     (b"\x1f\x8b",): gzip.open,
     tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.open,
@@ -51,6 +52,12 @@ class File:
             if isinstance(error, OSError) and error.strerror:
                 raise self.error(f"cannot read it: {error.strerror}") from None
             raise self.error(f"the file is damaged or cut short ({error}); copy it again") from None
+
+    def fingerprint(self) -> int:
+        """A checksum of both ends, which tells another host's file from a true copy."""
+        with self.open() as stored:
+            ends = (0, max(self.size - _END_BYTES, 0))
+            return zlib.crc32(b"".join(os.pread(stored.fileno(), _END_BYTES, at) for at in ends))
 
     def is_compressed(self) -> bool:
         with self.open() as stored:

@@ -13,7 +13,6 @@ from ps.train.data.batch import Batch, offsets_of
 from ps.train.data.cells import BadCellError, Cells, buffers, quoted
 from ps.train.data.ids import hash_cells
 from ps.train.data.numbers import Notation, read_numbers
-from ps.train.data.options import column_name
 from ps.train.data.reader import Selection, kept_text
 from ps.train.data.records import LINE, RECORD, Dialect, Rows
 from ps.train.data.text import Text, TextReader
@@ -73,12 +72,13 @@ class LibsvmReader(TextReader):
             ids, weights = self._read_pairs(pairs.tokens)
         except BadCellError as error:
             raise self.error(rows[LINE][pairs.rows[error.row]].as_py(), str(error)) from None
-        cells = self._cells(pairs, [column_name(name) for name in selection.keep])
+        cells = self._cells(pairs, selection.as_text)
         batch = Batch(
-            self._labels(rows, {self._label: pairs.labels}, selection.label),
+            self._labels(rows, {self._label: pairs.labels}, selection.labels),
             np.empty((len(rows), 0), np.float32),
             *([], [], []),
             text=kept_text(cells, selection),
+            groups=self._groups(rows, cells, selection.group),
         )
         fields = self._field_of(pairs)
         for field in range(len(self._fields)):

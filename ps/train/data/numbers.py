@@ -25,6 +25,7 @@ from ps.train.data.cells import (
 
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"})
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "t": 1.0, "f": 0.0}
+_OR_EMPTY = ", or leave the cell empty"
 _LARGEST = float(np.finfo(np.float32).max)
 _POWERS = np.array([float(10**power) for power in range(19)])
 # For each decimal mark, the numbers written with it. The other mark may group digits.
@@ -53,9 +54,7 @@ class Notation:
             return 0.0
         readings = _readings(text)
         if not readings:
-            raise ValueError(
-                f"{quoted(cell)} is not a finite number; mend it, or leave the cell empty"
-            )
+            raise ValueError(f"{quoted(cell)} is not a finite number; mend it{_OR_EMPTY}")
         if self.decimal is not None and self.decimal not in readings:
             raise ValueError(
                 f"{quoted(cell)} does not fit the decimal mark {self.decimal!r}; "
@@ -109,6 +108,28 @@ def read_numbers(cells: Cells, notation: Notation) -> Floats:
         cell = quoted(str(cells[beyond[0]]))
         raise BadCellError(int(beyond[0]), f"{cell} is beyond the range of float32; mend it")
     return np.asarray(values + 0.0, np.float32)  # Adding 0 turns -0 into 0.
+
+
+def read_weights(cells: Cells, notation: Notation) -> Floats:
+    """The weights of rows from text. Unlike other numbers, none may be missing or negative."""
+
+    def check(cell: str) -> bool:
+        if _plain(cell) in _MISSING:
+            raise ValueError("the weight is missing; fill it in or delete the row")
+        if notation.read(cell) < 0:
+            raise ValueError(f"the weight {quoted(cell)} is negative; weights are 0 or more")
+        return True
+
+    try:
+        values = read_numbers(cells, notation)
+    except BadCellError as error:
+        raise BadCellError(error.row, str(error).removesuffix(_OR_EMPTY)) from None
+    doubtful = np.flatnonzero(values <= 0)
+    try:
+        each_distinct(cells.take(doubtful), check, pa.bool_())
+    except BadCellError as error:
+        raise BadCellError(int(doubtful[error.row]), str(error)) from None
+    return values
 
 
 def log_scale(values: Floats) -> Floats:

@@ -3,15 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 
+from ps.errors import InvalidError
 from ps.train.data.delimited import DelimitedReader
 from ps.train.data.encodings import decode_any
 from ps.train.data.files import File
 from ps.train.data.header import CRITEO_COUNTS, CRITEO_HASHES, find_header, no_such_column
 from ps.train.data.libsvm import LibsvmReader, is_libsvm
-from ps.train.data.options import ReadOptions, column_name, natural_order
+from ps.train.data.options import DEFAULT_LABEL, ReadOptions, column_name, natural_order
 from ps.train.data.parquet import ParquetReader
-from ps.train.data.reader import FileReader
+from ps.train.data.reader import FileReader, Selection
 from ps.train.data.schema import Schema
 from ps.train.data.text import Text
 
@@ -47,6 +49,30 @@ def open_reader(
     return reader
 
 
+def label_columns(file: File, options: ReadOptions, schema: Schema | None) -> tuple[str, ...]:
+    """The labels that the options mean. A column whose own name has a comma is one label."""
+    labels = options.labels
+    if schema and options.label == DEFAULT_LABEL:
+        return schema.labels
+    if len(labels) > 1:
+        with suppress(InvalidError):
+            reader = open_reader(file, options, options.label, ())
+            if options.label in reader.columns and not isinstance(reader, LibsvmReader):
+                labels = (options.label,)
+    if len(set(labels) - {""}) < len(labels):
+        raise InvalidError(f"--label {options.label} must name each of its columns once")
+    if schema and (len(labels) != len(schema.labels) or _is_reordered(labels, schema.labels)):
+        raise InvalidError(
+            f"the model predicts {', '.join(schema.labels)}: give --label a column for each, in "
+            "that order"
+        )
+    return labels
+
+
+def _is_reordered(given: Sequence[str], own: Sequence[str]) -> bool:
+    return any(name in own and name != its for name, its in zip(given, own, strict=True))
+
+
 def _open_text(text: Text, options: ReadOptions, label: str, features: Sequence[str]) -> FileReader:
     first_lines = text.first_lines()
     lines = [decode_any(line) for line in first_lines]
@@ -73,7 +99,7 @@ def _check_names(reader: FileReader, options: ReadOptions) -> None:
             )
 
 
-def infer_schema(readers: list[FileReader], options: ReadOptions) -> Schema:
+def infer_schema(readers: list[FileReader], options: ReadOptions, labels: Sequence[str]) -> Schema:
     """The schema of a new model: the first file's columns, in the roles that the options give."""
     reader = readers[0]
     for option in ("numeric", "multi", "ignore"):
@@ -83,35 +109,38 @@ def infer_schema(readers: list[FileReader], options: ReadOptions) -> Schema:
     weighted = isinstance(reader, LibsvmReader)
     if weighted and (options.numeric or options.multi or options.ignore):
         raise reader.file.error("--numeric, --multi and --ignore do not apply to libSVM files")
-    used = set(reader.columns) - {"", options.label, *options.ignore}
+    used = set(reader.columns) - {"", *labels, *options.ignore, options.weight or ""}
     numeric = set(options.numeric)
     if not numeric and set(reader.columns) >= {*CRITEO_COUNTS, *CRITEO_HASHES}:
         numeric = used.intersection(CRITEO_COUNTS).difference(options.multi)
     if not used:
         raise reader.file.error("no column is left to learn from besides the label")
     return Schema(
-        label=options.label,
+        label=labels[0],
         categorical=natural_order(used - numeric),
         numeric=natural_order(numeric),
         ignored=natural_order(set(options.ignore)),
         multi=natural_order(set(options.multi)),
         multi_separator=options.multi_separator,
         weighted=weighted,
+        more_labels=tuple(labels[1:]),
+        weight=options.weight,
     )
 
 
-def check_columns(reader: FileReader, schema: Schema, label: str, origin: str | None) -> None:
+def check_columns(reader: FileReader, given: Selection, origin: str | None) -> None:
     """Refuse a file whose columns do not fit the schema.
 
     `origin` is the file that the schema was inferred from, or None if it is a model's.
     """
+    schema = given.schema
     if schema.weighted != isinstance(reader, LibsvmReader):
         raise reader.file.error("libSVM files and files with columns cannot be used together")
     for name in schema.features:
         if name not in reader.columns:
             owner = f"{origin} has" if origin else "the model was trained with"
             raise reader.file.error(f"{no_such_column(name, reader.columns)}, but {owner} it")
-    known = {"", label, *schema.features, *schema.ignored}
+    known = {"", *given.columns, *schema.ignored}
     if extra := ", ".join(repr(name) for name in reader.columns if name not in known):
         if origin:
             raise reader.file.error(f"{origin} has no column {extra}; add it there or --ignore it")

@@ -4,7 +4,7 @@ import codecs
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ps.errors import InvalidError
 
@@ -38,6 +38,7 @@ class ReadOptions:
     """
 
     label: str = DEFAULT_LABEL
+    """The column to predict, or several with commas between them."""
     numeric: Sequence[str] = ()
     multi: Sequence[str] = ()
     """Columns in which `multi_separator` separates values too."""
@@ -53,9 +54,19 @@ class ReadOptions:
     """Whether `"` encloses a value. If not, it is a character like any other."""
     shuffle_rows: int = 2**18
     """How many rows are shuffled in memory at a time, by all workers together."""
+    weight: str | None = None
+    """The column that says how much each row counts."""
+    group: str | None = None
+    """Files that are read with a given schema also yield each row's value of this column."""
+    labels: tuple[str, ...] = field(init=False)
+    """The parts of `label`."""
 
     def __post_init__(self) -> None:
         settled: dict[str, object] = {"label": column_name(self.label)}
+        settled["labels"] = tuple(map(column_name, self.label.split(",")))
+        for option in ("weight", "group"):
+            if (name := getattr(self, option)) is not None:
+                settled[option] = column_name(name)
         for option in ("numeric", "multi", "ignore", "columns"):
             names = getattr(self, option)
             settled[option] = tuple(map(column_name, [names] if isinstance(names, str) else names))
@@ -70,17 +81,19 @@ class ReadOptions:
         self._check()
 
     def _check(self) -> None:
-        if not self.label:
-            raise InvalidError("--label must name a column")
+        for flag, name in (("label", self.label), ("weight", self.weight), ("gauc", self.group)):
+            if name == "":
+                raise InvalidError(f"--{flag} must name a column")
         if self.format not in (None, *FORMATS):
             raise InvalidError(f"--format must be one of {', '.join(FORMATS)}, not {self.format!r}")
         if self.decimal not in (None, ".", ","):
             raise InvalidError(f"--decimal must be '.' or ',', not {self.decimal!r}")
         if self.shuffle_rows < 1:
             raise InvalidError(f"--shuffle-rows must be at least 1, not {self.shuffle_rows}")
-        roles = {self.label: "label"}
-        for option in ("numeric", "multi", "ignore"):
-            for name in getattr(self, option):
+        roles = dict.fromkeys((self.label, *self.labels), "label")
+        named = {option: getattr(self, option) for option in ("numeric", "multi", "ignore")}
+        for option, names in (named | {"weight": [self.weight] if self.weight else []}).items():
+            for name in names:
                 if roles.setdefault(name, option) != option:
                     raise InvalidError(
                         f"column {name!r} is named by both --{roles[name]} and --{option}; keep one"

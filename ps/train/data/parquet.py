@@ -32,7 +32,7 @@ class ParquetReader(FileReader):
 
     def rows(self, selection: Selection) -> Iterator[Rows]:
         names = {name: self._stored[self.columns.index(name)] for name in selection.columns}
-        numeric = set(selection.schema.numeric) - set(map(column_name, selection.keep))
+        numeric = set(selection.schema.numeric) - set(selection.as_text)
         row = 1
         for stored in self._batches(list(names.values())):
             columns = {

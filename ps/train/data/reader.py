@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from ps.arrays import Floats
+from ps.arrays import Floats, Ints
 from ps.errors import InvalidError
 from ps.train.data.batch import Batch
 from ps.train.data.cells import BadCellError, Cells, each_distinct, quoted
 from ps.train.data.files import File
 from ps.train.data.ids import hash_cells
-from ps.train.data.numbers import Notation, label_of, log_scale, read_numbers
+from ps.train.data.numbers import Notation, label_of, log_scale, read_numbers, read_weights
 from ps.train.data.options import column_name
 from ps.train.data.records import LINE, Rows
 from ps.train.data.schema import Schema
@@ -26,15 +26,22 @@ class BadLabelError(InvalidError):
 
 @dataclass(frozen=True)
 class Selection:
-    """What to take from each row: the schema's features, a label, and columns to `keep` as text."""
+    """What to take from each row besides the schema's features. Columns to `keep` stay text."""
 
     schema: Schema
-    label: str | None
+    labels: tuple[str, ...]
+    weight: str | None = None
+    group: str | None = None
     keep: tuple[str, ...] = ()
 
     @property
+    def as_text(self) -> list[str]:
+        """The columns whose text is needed, even if they are numeric features too."""
+        return [*map(column_name, self.keep), *filter(None, [self.group])]
+
+    @property
     def columns(self) -> tuple[str, ...]:
-        names = (self.label, *self.schema.features, *map(column_name, self.keep))
+        names = (*self.labels, self.weight, *self.schema.features, *self.as_text)
         return tuple(name for name in dict.fromkeys(names) if name)
 
 
@@ -62,8 +69,8 @@ class FileReader(ABC):
         """The normalised names. A column that has none has the empty string."""
         self.notes = Notes()
         self.notation = Notation()
-        # The line on which each way to write a negative label, 0 or -1, first appeared.
-        self._negatives: dict[float, int] = {}
+        # For each label, the line on which each way to write a negative, 0 or -1, first appeared.
+        self._negatives: dict[str, dict[float, int]] = {}
 
     @abstractmethod
     def rows(self, selection: Selection) -> Iterator[Rows]:
@@ -92,7 +99,11 @@ class FileReader(ABC):
     def convert(self, rows: Rows, selection: Selection) -> Batch:
         schema, cells = selection.schema, self.cells(rows, selection.columns)
         # Labels come first, because their error says most about a stray row.
-        labels = self._labels(rows, cells, selection.label)
+        labels = self._labels(rows, cells, selection.labels)
+        weights = None
+        if selection.weight:
+            with self.reading(rows, selection.weight):
+                weights = read_weights(cells[selection.weight], self.notation)
         numeric = np.empty((len(schema.numeric), len(rows)), np.float32)
         for values, name in zip(numeric, schema.numeric, strict=True):
             with self.reading(rows, name):
@@ -105,29 +116,46 @@ class FileReader(ABC):
             [offsets for _, offsets in hashed],
             [None] * len(hashed),
             kept_text(cells, selection),
+            weights,
+            self._groups(rows, cells, selection.group),
         )
 
-    def _labels(self, rows: Rows, cells: Mapping[str, Cells], column: str | None) -> Floats | None:
+    def _groups(self, rows: Rows, cells: Mapping[str, Cells], column: str | None) -> Ints | None:
         if column is None:
             return None
+        ids, offsets = hash_cells(cells[column], column)
+        if offsets is not None:
+            with self.reading(rows, column):
+                row = int(np.argmax(np.diff(offsets) != 1))
+                raise BadCellError(row, "there are several values, and --gauc needs one in a row")
+        return ids
+
+    def _labels(
+        self, rows: Rows, cells: Mapping[str, Cells], columns: Sequence[str]
+    ) -> Floats | None:
+        labels = [self._label_column(rows, cells, column) for column in columns]
+        return np.stack(labels, axis=1) if len(labels) > 1 else next(iter(labels), None)
+
+    def _label_column(self, rows: Rows, cells: Mapping[str, Cells], column: str) -> Floats:
         try:
             with self.reading(rows, column):
                 signs = each_distinct(cells[column], lambda c: _label(c, column), pa.float32())
-            self._refuse_third_class(rows, signs.to_numpy())
+            self._refuse_third_class(rows, signs.to_numpy(), column)
         except InvalidError as error:
             raise BadLabelError(str(error)) from None
         return np.asarray(signs.to_numpy() > 0, np.float32)
 
-    def _refuse_third_class(self, rows: Rows, signs: Floats) -> None:
+    def _refuse_third_class(self, rows: Rows, signs: Floats, column: str) -> None:
+        negatives = self._negatives.setdefault(column, {})
         for negative in (0, -1):
-            if negative not in self._negatives and (found := signs == negative).any():
-                self._negatives[negative] = rows[LINE][int(found.argmax())].as_py()
-        if len(self._negatives) == 2:
-            (other, before), (value, line) = sorted(self._negatives.items(), key=lambda x: x[1])
+            if negative not in negatives and (found := signs == negative).any():
+                negatives[negative] = rows[LINE][int(found.argmax())].as_py()
+        if len(negatives) == 2:
+            (other, before), (value, line) = sorted(negatives.items(), key=lambda x: x[1])
             raise self.error(
                 line,
                 f"the label is {value}, but {self.unit} {before} has {other}, which makes three "
-                "classes; use 0/1 or -1/1 throughout",
+                f"classes; use 0/1 or -1/1 throughout column {column!r}",
             )
 
 

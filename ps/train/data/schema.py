@@ -6,7 +6,8 @@ from typing import Any
 from ps.errors import StorageError
 
 # The version covers the fields below, the hash of ids and the transform of numbers.
-VERSION = 1
+VERSION = 2
+_SINCE_VERSION_2 = ("more_labels", "weight")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,14 @@ class Schema:
     multi_separator: str = ","
     weighted: bool = False
     """Whether the columns are made of libSVM's index:value pairs."""
+    more_labels: tuple[str, ...] = ()
+    """The labels after the first, in the user's order."""
+    weight: str | None = None
+    """The column that says how much each row counts."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.label, *self.more_labels
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -36,7 +45,8 @@ class Schema:
     def describe(self) -> list[tuple[str, str]]:
         """Each column's name and how it is read."""
         return [
-            (self.label, "label"),
+            *((name, "label") for name in self.labels),
+            *([(self.weight, "the row's weight")] if self.weight else []),
             *((name, self._describe_ids(name)) for name in self.categorical),
             *(
                 (name, "numeric, on a log scale; empty, NA and NaN count as 0")
@@ -54,7 +64,9 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         fields = {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
-        return {"version": VERSION, **fields}
+        if self.more_labels or self.weight:
+            return {"version": VERSION, **fields}
+        return {"version": 1} | {k: v for k, v in fields.items() if k not in _SINCE_VERSION_2}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Schema":
@@ -62,10 +74,10 @@ class Schema:
             fields: dict[str, Any] = {
                 k: tuple(v) if isinstance(v, list) else v for k, v in data.items()
             }
-            if (version := fields.pop("version")) != VERSION:
+            if (version := fields.pop("version")) not in range(1, VERSION + 1):
                 raise StorageError(
                     f"the model's columns are stored in version {version}, and this Shardwell "
-                    f"reads version {VERSION}; upgrade Shardwell"
+                    f"reads up to version {VERSION}; upgrade Shardwell"
                 )
             return cls(**fields)
         except (AttributeError, KeyError, TypeError) as error:
