@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 import ps
 from ps.errors import Error, InvalidError
@@ -66,19 +67,28 @@ class CustomModel:
     def __init__(self, module: nn.Module, schema: Schema) -> None:
         self._module, self._labels = module, schema.labels
         self._embeddings = [one for one in module.modules() if isinstance(one, ColumnEmbedding)]
+        self._norms = [one for one in module.modules() if isinstance(one, _BatchNorm)]
 
     def __call__(self, inputs: Inputs) -> Tensor:
         name = f"{type(self._module).__name__}.forward"
+        rows, heads = len(inputs), len(self._labels)
+        # An epoch's last batch may be one row, which has no statistics of its own.
+        resting = [norm for norm in self._norms if norm.training] if rows == 1 else []
+        for norm in resting:
+            norm.eval()
         with _users_code(f"{name} failed"):
             odds = self._module(inputs)
-        rows, heads = len(inputs), len(self._labels)
-        allowed = [(rows,), (rows, 1)] if heads == 1 else [(rows, heads)]
+        for norm in resting:
+            norm.train()
+        allowed: list[tuple[int, ...]] = [(rows,), (rows, 1)] if heads == 1 else [(rows, heads)]
+        if rows == 1:  # Then a plain `squeeze()` takes that axis too.
+            allowed.append(allowed[0][1:])
         if not isinstance(odds, Tensor):
             found = f"a {type(odds).__name__}"
         elif tuple(odds.shape) not in allowed or not odds.is_floating_point():
             found = f"{odds.dtype} of shape {tuple(odds.shape)}"
         else:
-            return odds.squeeze(1) if odds.ndim > 1 else odds
+            return odds.reshape(allowed[0])
         raise InvalidError(
             f"{name} returned {found} for {rows} rows: it must return the log odds of "
             f"{', '.join(self._labels)} as a float tensor of shape {allowed[0]}"
@@ -101,7 +111,7 @@ def build_custom(setup: Setup) -> nn.Module:
     torch.manual_seed(model_config.seed)
     with _users_code(f"{kind.__name__}(setup) failed"):
         module = kind(setup)
-    changed = model_config.table_options | {"seed": 0} != ModelConfig().table_options
+    changed = (model_config.table_options | {"seed": 0}) != ModelConfig().table_options
     if (changed or setup._pool != "worker") and not setup._has_made_table:
         raise InvalidError(
             f"{kind.__name__} makes its tables itself, so the flags for tables would do nothing: "

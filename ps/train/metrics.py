@@ -13,6 +13,7 @@ from ps.errors import Error
 from ps.train.data import Batch
 
 SCORING_ROWS = 4096  # Rows are scored in batches of this size.
+NO_GAUC = "Note: there is no GAUC, since no group has both a positive and a negative row"
 FIGURES = ("auc", "logloss", "gauc", "calibration")
 
 

@@ -114,7 +114,9 @@ class ModelConfig:
         assert self.lr is not None
         scale, options = 1.0, dict[str, Any]()
         if self.optimizer == "ftrl":
-            options = {"l1": self.l1, "l2": self.l2}
+            # Plain Ftrl would discard an earlier model's weights, or those that a user has chosen.
+            keeps = self.table_seed is not None or self.is_custom
+            options = {"l1": self.l1, "l2": self.l2, "warm_start": keeps}
         elif self.optimizer == "rowwise-adagrad":
             options = {"rowwise": table is not None}
         elif self.optimizer == "storm" and table is not None:

@@ -105,8 +105,12 @@ class TrainOptions:
                 "--ray-address needs training files that all hosts can see",
             ),
             (
-                self.ray_address and not self.out and (self.patience or self.init_from),
-                "with --ray-address, --patience and --init-from need an --out that all hosts share",
+                self.ray_address and self.patience and not self.out,
+                "with --ray-address, --patience needs an --out that all hosts share",
+            ),
+            (
+                (self.address or self.ray_address) and self.init_from and not self.out,
+                "--init-from needs an --out that all of the cluster's hosts share",
             ),
             (
                 self.namespace is not None and as_namespace(self.namespace) and not self.address,

@@ -14,13 +14,13 @@ from ps.torch.binding import attach
 from ps.torch.encoding import decode, encode
 from ps.torch.local import LocalState, entries_of, load_entries
 from ps.torch.structure import dense_of, tables_of
-from ps.train.data import Dataset
+from ps.train.data import Batch
 from ps.train.models import Model
 
 Shapes = dict[str, tuple[int, ...]]
 
 # No likely number of labels or dimensions is the same, so a transposed output shows.
-_TRIAL_ROWS = 37
+TRIAL_ROWS = 37
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,14 @@ class _ZeroRows:
         return {name: features[0].out for name, features in wanted.items()}
 
 
-def try_out(model: Model, data: Dataset) -> None:
-    """Scores the first rows, which raises if the module fails or returns the wrong shape."""
+def try_out(model: Model, batch: Batch) -> None:
+    """Scores the batch, which raises if the module fails or returns the wrong shape."""
     tables = tables_of(model.module)
     if not any(parameter.requires_grad for parameter in model.module.parameters()):
         raise InvalidError(f"{type(model.module).__name__} has no parameter or table to train")
     attach(_ZeroRows(), tables, [])
     model.module.eval()
-    model.score(next(data.batches(_TRIAL_ROWS)))
+    model.score(batch)
 
 
 def encode_buffers(module: nn.Module) -> bytes:
@@ -79,8 +79,20 @@ def buffers_in(checkpoint: Path, keys: Container[str] | None = None) -> bytes:
 
 
 def local_entries(checkpoint: Path) -> dict[str, Any]:
+    saved = _local_state(checkpoint)
+    return saved.model if saved else {}
+
+
+def check_same_parts(module: nn.Module, checkpoint: Path) -> None:
+    """Raises unless a user's module has all the parts of the one that was saved, and no others."""
+    if saved := _local_state(checkpoint):
+        saved.check(module, whole=True)
+        saved.check_shapes(module)
+
+
+def _local_state(checkpoint: Path) -> LocalState | None:
     attachment = read_attachment(Checkpoint.open(str(checkpoint)))
-    return LocalState.from_bytes(attachment, checkpoint).model if attachment else {}
+    return LocalState.from_bytes(attachment, checkpoint) if attachment else None
 
 
 def load_buffers(module: nn.Module, data: bytes) -> None:

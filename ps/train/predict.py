@@ -13,9 +13,10 @@ import ps.torch
 from ps.errors import InvalidError, StorageError
 from ps.train.data import Dataset, ReadOptions
 from ps.train.display import Display
-from ps.train.metrics import SCORING_ROWS, Scored, figures_of, measure, probabilities
+from ps.train.metrics import NO_GAUC, SCORING_ROWS, Scored, figures_of, measure, probabilities
 from ps.train.model_folder import RunState
 from ps.train.models import Model
+from ps.train.outline import check_same_parts
 from ps.train.spreadsheet import as_text, quoted
 
 SCORE = "probability"
@@ -45,6 +46,7 @@ def predict(
     batches = data.batches(SCORING_ROWS, keep=keep)
     with redirect_stdout(sys.stderr):  # What a user's module prints must stay out of the scores.
         model = Model(model_config, state.schema)
+        check_same_parts(model.module, folder / state.checkpoint)
         ps.torch.bind(ps.load(folder / state.checkpoint), model.module).eval()
     rows = data.count()
     for note in data.notes:
@@ -66,6 +68,8 @@ def predict(
             display.advance(number * SCORING_ROWS + len(batch), "Scoring", "")
     evaluation, done = measure(scored, labels) if scored else None, f"Scored {rows:,} rows"
     display.say(*evaluation.lines(f"{done}: ") if evaluation else [done])
+    if reading.group and not (evaluation and evaluation.gauc is not None):
+        display.say(NO_GAUC)
     return {**figures_of(evaluation), "rows": rows, "out": out and str(out)}
 
 

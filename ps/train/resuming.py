@@ -1,18 +1,12 @@
 """`--resume`: finds the earlier run, and checks that this one can continue it."""
 
-from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ps.errors import ConflictError
 from ps.train.data import Dataset, Schema
 from ps.train.display import Display
-from ps.train.loop import updates_of
 from ps.train.model_folder import MODEL_FILE, Progress, RunState
 from ps.train.options import TrainOptions
-
-if TYPE_CHECKING:
-    from ps.client.client import Client
 
 
 def earlier_run(options: TrainOptions, display: Display) -> RunState | None:
@@ -66,18 +60,6 @@ def initial_state(
     else:
         display.say(f"{options.out} has had its epochs; a higher --epochs would train it further.")
     return state
-
-
-def check_resumable(
-    options: TrainOptions, client: "Client", progress: Progress, names: Collection[str]
-) -> None:
-    """Raises unless a cluster that was already running holds the checkpoint's model."""
-    if (updates := updates_of(client, names)) != progress.updates:
-        raise ConflictError(
-            f"the cluster's model has had {updates:,} updates and the checkpoint's"
-            f" {progress.updates:,}: bring that back with `shardwell restore"
-            f" {options.out}/{progress.checkpoint}`, or resume without --address"
-        )
 
 
 def _trained_columns(schema: Schema) -> Schema:

@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import ps
+from ps.errors import ConflictError
 from ps.protocol.namespaces import DEFAULT
 from ps.train.data import Dataset, write_click_log
 from ps.train.display import Display
 from ps.train.loop import TrainingLoop, updates_of
-from ps.train.metrics import figures_of
+from ps.train.metrics import NO_GAUC, figures_of
 from ps.train.model_folder import LOCK_FILE, RunState, lock_folder
 from ps.train.options import TrainOptions, WorkerConfig
 from ps.train.ray_workers import RayWorkers
-from ps.train.resuming import check_resumable, earlier_run, initial_state
+from ps.train.resuming import earlier_run, initial_state
 from ps.train.worker_pool import LocalWorkers, WorkerPool
 
 if TYPE_CHECKING:
+    from ps.client.client import Client
     from ps.train.warm_start import WarmStart
 
 _GENERATED_ROWS = {"train": 200_000, "valid": 20_000, "test": 20_000}
@@ -42,12 +44,11 @@ def train(options: TrainOptions, display: Display) -> dict[str, Any]:
             stack.callback(local.close)
         _check_datasets(options, datasets, display)
         state = initial_state(options, earlier, datasets["train"], display)
-        names = _check_model(state, datasets["train"])
+        resumed = out / str(state.progress.checkpoint) if out and earlier else None
+        names = _check_model(state, datasets["train"], resumed)
         start = None if earlier else _warm_start(options, state, display)
         folder = out or (scratch if options.patience else None)
-        restore = start.path if start else None
-        if out and earlier:
-            restore = out / str(state.progress.checkpoint)
+        restore = start.path if start else resumed
 
         address, token, workers = _start_cluster(options, restore, local, stack, display)
         # A launch restores into the default namespace, whatever SHARDWELL_NAMESPACE says.
@@ -57,21 +58,17 @@ def train(options: TrainOptions, display: Display) -> dict[str, Any]:
         )
         if local is not None:
             stack.callback(local.close)  # This stops the workers before their cluster.
-        if options.address and earlier:
-            check_resumable(options, client, state.progress, names)
-        elif options.address and not start and (updates := updates_of(client, names)):
-            display.say(
-                f"Note: the cluster holds a model after {updates:,} updates; this continues it"
-            )
+        if options.address:
+            _check_cluster(options, client, state, names, start, display)
+            _try_saving(client, state, folder)
         workers.configure(
             _worker_config(options, state, datasets, address, token, client.namespace)
         )
         if start is not None:
             start.bring_over(client, out or scratch, is_restored=not options.address)
         _connect_workers(workers, state, restore, start)
-        if (options.address or options.ray_address) and folder and not earlier:
-            client.save(folder / state.progress.next_checkpoint)  # The shards may be unable to.
-            state.prune(folder)
+        if options.ray_address:  # Only now does every shard have something to write.
+            _try_saving(client, state, folder)
 
         charts = None
         if out is not None:
@@ -123,15 +120,18 @@ def _check_datasets(options: TrainOptions, datasets: dict[str, Dataset], display
         )
 
 
-def _check_model(state: RunState, data: Dataset) -> list[str]:
+def _check_model(state: RunState, data: Dataset, resumed: Path | None) -> list[str]:
     """Tries a user's class, and returns the names by which the cluster will know the model."""
     if not state.model_config.is_custom:
         return list(state.model_config.tables)
     from ps.train.models import Model  # Otherwise this process does without PyTorch.
-    from ps.train.outline import Outline, try_out
+    from ps.train.outline import TRIAL_ROWS, Outline, check_same_parts, try_out
 
-    try_out(model := Model(state.model_config, state.schema), data)
+    model = Model(state.model_config, state.schema)
     outline = Outline.of(model.module)
+    try_out(model, next(data.batches(TRIAL_ROWS)))
+    if resumed:
+        check_same_parts(model.module, resumed)
     return [*outline.tables, *outline.dense]
 
 
@@ -166,6 +166,39 @@ def _start_cluster(
     given |= {"ray_address": options.ray_address, "checkpoint_root": options.out}
     workers = stack.enter_context(closing(RayWorkers(options.parallelism, given, display.say)))
     return workers.address, workers.token, workers
+
+
+def _check_cluster(
+    options: TrainOptions,
+    client: "Client",
+    state: RunState,
+    names: list[str],
+    start: "WarmStart | None",
+    display: Display,
+) -> None:
+    """Checks what a cluster that was already running holds under the model's names."""
+    progress, updates = state.progress, updates_of(client, names)
+    if progress.checkpoint is not None:
+        if updates != progress.updates:
+            raise ConflictError(
+                f"the cluster's model has had {updates:,} updates and the checkpoint's"
+                f" {progress.updates:,}: bring that back with `shardwell restore"
+                f" {options.out}/{progress.checkpoint}`, or resume without --address"
+            )
+    elif updates and start is None:
+        display.say(f"Note: the cluster holds a model after {updates:,} updates; this continues it")
+    elif updates and start and updates != start.updates:
+        raise ConflictError(
+            f"--init-from would replace the cluster's model, which has had {updates:,} updates and "
+            "is not the one in that folder: give another --namespace, or drop it first"
+        )
+
+
+def _try_saving(client: "Client", state: RunState, folder: Path | None) -> None:
+    """Shows before any training whether the shards can write to our folder."""
+    if folder is not None and state.progress.checkpoint is None:
+        client.save(folder / state.progress.next_checkpoint)
+        state.prune(folder)
 
 
 def _worker_config(
@@ -218,6 +251,9 @@ def _final_report(loop: TrainingLoop, datasets: dict[str, Dataset]) -> dict[str,
             loop.charts.log_evaluation(progress.rows, "test", test)
         loop.charts.draw(progress, (rows, test.logloss, test.auc) if test else None)
     status = loop.client.status()
+    stalenesses = [shard.get("staleness") for shard in status["shards"]]  # One may be restarting.
+    if test and options.reading.group and test.gauc is None:
+        loop.display.say(NO_GAUC)
     held = (status["parameters"].get(name) for name in loop.names)
     tables = [one for one in held if one and one["kind"] == "table"]
     return {
@@ -227,7 +263,7 @@ def _final_report(loop: TrainingLoop, datasets: dict[str, Dataset]) -> dict[str,
         "examples": progress.rows,
         "examples_per_second": progress.rows / progress.seconds,
         "stopped_early": loop.stopped_early,
-        "staleness": max((one["staleness"] for one in status["shards"]), key=itemgetter("count")),
+        "staleness": max(filter(None, stalenesses), key=itemgetter("count"), default=None),
         "table_rows": sum(table["rows"] for table in tables),
         "table_bytes": sum(table["bytes"] for table in tables),
         "worker_peak_bytes": max(loop.workers.call("finish")),

@@ -16,11 +16,12 @@ from ps.errors import ConflictError, InvalidError
 from ps.storage.checkpoint.manifest import Checkpoint, commit_checkpoint
 from ps.storage.chunks import Chunk, ChunkWriter
 from ps.storage.fs.opener import open_folder
-from ps.train.data import Schema
+from ps.train.custom import ColumnEmbedding
+from ps.train.data import Batch, Schema
 from ps.train.model_config import ModelConfig
 from ps.train.model_folder import RunState
-from ps.train.models import Axes, ClickModel, build
-from ps.train.outline import Outline, buffers_in, local_entries
+from ps.train.models import Axes, ClickModel, Model, build
+from ps.train.outline import TRIAL_ROWS, Outline, buffers_in, local_entries, try_out
 
 if TYPE_CHECKING:
     from ps.client.client import Client
@@ -29,6 +30,7 @@ _PROBE = "probe"
 _REPORTED = {
     "added_columns": "New columns",
     "dropped_columns": "Columns that are gone",
+    "changed_columns": "Columns that are now read in another way",
     "kept": "Kept",
     "reshaped": "Kept for the columns that remain, and zero for new ones",
     "afresh": "Begun afresh",
@@ -47,18 +49,20 @@ class WarmStart:
         self._checkpoint = Checkpoint.open(str(self.path))
         self._model_config, self._schema = model_config, schema
         self._records = self._checkpoint.manifest.state.parameters
+        old: Any = None
+        if not model_config.is_custom:  # Its checkpoint has the whole namespace.
+            old = build(earlier.model_config, earlier.schema)
+            own = Outline.of(old).shapes
+            self._records = {name: one for name, one in self._records.items() if name in own}
         saved = {name: tuple(record.spec.shape) for name, record in self._records.items()}
         saved |= {k: tuple(getattr(v, "shape", ())) for k, v in local_entries(self.path).items()}
-        module = build(model_config, schema)
+        self._module = module = build(model_config, schema)
         self._shapes = shapes = Outline.of(module).shapes
         relabelled = self._depending_on("more_labels")
         moved = relabelled | self._depending_on("categorical") | self._depending_on("numeric")
-        self.kept = [name for name in shapes if shapes[name] == saved.get(name)]
-        self.kept = [name for name in self.kept if name not in moved]
+        self.kept = [n for n in shapes if shapes[n] == saved.get(n) and n not in moved]
         self._axes: dict[str, tuple[Axes, Axes]] = {}  # Each has the old axes and the new.
-        if isinstance(module, ClickModel):
-            old = build(earlier.model_config, earlier.schema)
-            assert isinstance(old, ClickModel)
+        if old is not None and isinstance(module, ClickModel):
             for name, axes in module.axes().items():
                 if name in shapes and name in saved and name not in {*self.kept, *relabelled}:
                     self._axes[name] = old.axes()[name], axes
@@ -72,6 +76,11 @@ class WarmStart:
         return self._earlier.model_config.optimizer == self._model_config.optimizer
 
     @property
+    def updates(self) -> int:
+        """How many the earlier model has had."""
+        return max(record.step for record in self._records.values())
+
+    @property
     def buffers(self) -> bytes:
         return buffers_in(self.path, self.kept)
 
@@ -79,8 +88,9 @@ class WarmStart:
         """Returns its part of `--json`."""
         old, new = _roles(self._earlier.schema), _roles(self._schema)
         return {
-            "added_columns": [name for name, role in new if (name, role) not in old],
-            "dropped_columns": [name for name, role in old if (name, role) not in new],
+            "added_columns": [name for name in new if name not in old],
+            "dropped_columns": [name for name in old if name not in new],
+            "changed_columns": [name for name in new if old.get(name, new[name]) != new[name]],
             "kept": self.kept,
             "reshaped": list(self._axes),
             "afresh": [name for name in self._shapes if name not in (*self.kept, *self._axes)],
@@ -92,7 +102,7 @@ class WarmStart:
         """Returns the report for people."""
         report, config = self.report(), self._model_config
         listed = [f"{text}: {', '.join(report[k])}" for k, text in _REPORTED.items() if report[k]]
-        state = "is kept with them" if self.keeps_state else f"of {config.optimizer} begins afresh"
+        state = "is kept with them" if self.keeps_state else "begins afresh for each new rule"
         listed.append(f"The optimizer's state {state}, and the rate is {config.lr:g}.")
         return [f"Continuing from {self.path}.", *(f"  {line}" for line in listed)]
 
@@ -104,14 +114,15 @@ class WarmStart:
         kept = [name for name in self.kept if name in self._records]
         if kept and not is_restored:
             client.restore(self.path, names=kept)
-        ours = {*self._records, *self._shapes}.difference(kept)
-        if unwanted := [name for name in client.parameters() if name in ours]:
-            client.drop(*unwanted)
         if self._axes:
             with tempfile.TemporaryDirectory(prefix=".reshaped-", dir=scratch) as path:
                 os.chmod(path, 0o755)  # The shards may be another user's.
                 self._write_reshaped(Path(path))
                 client.restore(path)
+        held = set(client.parameters())
+        ours = held if is_restored else held & {*self._records, *self._shapes}
+        if unwanted := sorted(ours.difference(kept, self._axes)):
+            client.drop(*unwanted)
 
     def _depending_on(self, role: str) -> set[str]:
         """Returns the parts that depend on the columns of that role, if those have changed.
@@ -124,16 +135,25 @@ class WarmStart:
         if getattr(old, role) == getattr(new, role) and not relabelled:
             return set()
         more: dict[str, Any] = {role: (*getattr(new, role), _PROBE)}
+        schema, is_custom = replace(new, **more), self._model_config.is_custom
+        all_layers = self._shapes.keys() - Outline.of(self._module).tables.keys()
         try:
-            probed = Outline.of(build(self._model_config, replace(new, **more))).shapes
-        except InvalidError:  # The user's class takes only these columns, so it cannot be told.
-            return {name for name, record in self._records.items() if not record.spec.is_table}
+            model = Model(self._model_config, schema)
+            probed = Outline.of(model.module).shapes
+            try_out(model, _blank_batch(schema))
+        except InvalidError:  # The user's class takes only so many columns.
+            return all_layers
         series = {_unnumbered(name) for name in probed.keys() - self._shapes.keys()}
-        return {
+        found = {
             name
             for name, shape in self._shapes.items()
             if probed.get(name) != shape or _unnumbered(name) in series
         }
+        # A user's class that reads columns by their places may do so without growing.
+        by_name = role == "categorical" and not any(
+            isinstance(one, ColumnEmbedding) for one in self._module.modules()
+        )
+        return all_layers if is_custom and not (found or by_name) else found
 
     def _write_reshaped(self, path: Path) -> None:
         """Only a checkpoint can give the shards an optimizer's state, so this writes one."""
@@ -167,10 +187,15 @@ def _rearranged(values: Floats, old: Axes, new: Axes) -> Floats:
     return np.ascontiguousarray(values)
 
 
-def _roles(schema: Schema) -> list[tuple[str, str]]:
-    labels = schema.labels if schema.more_labels else ()  # One label is the same by any name.
-    roles = {"categorical": schema.categorical, "numeric": schema.numeric, "label": labels}
-    return [(name, role) for role, names in roles.items() for name in names]
+def _roles(schema: Schema) -> dict[str, str]:
+    return {name: role for name, role in schema.describe() if name not in schema.ignored}
+
+
+def _blank_batch(schema: Schema) -> Batch:
+    columns, rows = len(schema.categorical), TRIAL_ROWS
+    weights = [np.ones(rows, np.float32) if schema.weighted else None] * columns
+    numeric = np.zeros((rows, len(schema.numeric)), np.float32)
+    return Batch(None, numeric, [np.arange(rows)] * columns, [None] * columns, weights)
 
 
 def _unnumbered(name: str) -> str:

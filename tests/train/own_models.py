@@ -18,12 +18,12 @@ class Towers(nn.Module):
         if not self.training:
             print("scoring")
         both = self.users(*inputs["user"]), self.items(*inputs["item"])
-        return self.top(torch.cat(both, 1))
+        return self.top(torch.cat(both, 1)).squeeze()
 
 
 class Transposed(Towers):
     def forward(self, inputs):
-        return super().forward(inputs).T
+        return super().forward(inputs)[None]
 
 
 class ReturnsPair(Towers):
@@ -53,3 +53,27 @@ class OwnTable(nn.Module):
 
     def forward(self, inputs):
         return self.table(*inputs["user"])
+
+
+class PartOfTowers(nn.Module):
+    def __init__(self, setup):
+        super().__init__()
+        self.users = setup.table("users", 4)
+
+    def forward(self, inputs):
+        return self.users(*inputs["user"]).sum(1)
+
+
+class FixedWidth(nn.Module):
+    def __init__(self, setup):
+        super().__init__()
+        self.embedding, self.top = setup.embedding(), nn.Linear(2 * setup.dim, 2)
+
+    def forward(self, inputs):
+        return self.top(self.embedding(inputs).flatten(1)).squeeze()
+
+
+class Lazy(Towers):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.top = nn.LazyLinear(1)

@@ -143,6 +143,32 @@ def test_a_users_layer_begins_afresh_when_one_column_takes_anothers_place(cluste
     assert "heads.1.weight" in WarmStart(tmp_path, config, swapped).report()["afresh"]
 
 
+def test_a_layer_of_a_fixed_width_begins_afresh_too(cluster, tmp_path):
+    write_shop(path := tmp_path / "log.csv", 100, 0, "click,buy,user,shop")
+    data = Dataset.open([path], ReadOptions("click,buy"))
+    config = ModelConfig(model="tests.train.own_models:FixedWidth")
+    with cluster.connect(namespace="fixed") as client:
+        saved_model(tmp_path, client, config, data)
+    for change in ({"categorical": ("area", "user")}, {"label": "buy", "more_labels": ("click",)}):
+        assert WarmStart(tmp_path, config, replace(data.schema, **change)).kept == ["embedding"]
+    report = WarmStart(tmp_path, config, replace(data.schema, multi=("shop",))).report()
+    assert report["changed_columns"] == ["shop"] and not report["afresh"]
+
+
+def test_ftrl_keeps_its_weights_at_a_new_rate_on_a_running_cluster(cluster, tmp_path):
+    write_shop(path := tmp_path / "log.csv", 2000, 0, "click,user")
+    words = "train", path, "--test", path, *FLAGS, "--address", cluster.address
+    with cluster.connect() as client:
+        client.create_table("unrelated", 1, optimizer=None)
+        first = shardwell(*words, "--model", "lr", "--lr", 0.5, "--out", tmp_path / "a").json
+        words += "--init-from", tmp_path / "a", "--lr", 0.001
+        second = shardwell(*words, "--out", tmp_path / "b").json
+        assert second["logloss"] == pytest.approx(first["logloss"], abs=0.002)
+        assert first["logloss"] < 0.5 and "unrelated" in client.parameters()
+    refused = shardwell(*words, "--out", tmp_path / "c")
+    assert refused.code == 2 and "would replace the cluster's model" in refused.err
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -15,10 +15,13 @@ TOWERS = "--model", f"{MODULE}:Towers"
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """The words of a command, and the folder and the result that it has in two epochs."""
+    """The words of a command, and the folder and the result that it has in two epochs.
+
+    The last batch of an epoch has one row.
+    """
     folder = tmp_path_factory.mktemp("own")
     for seed, name in enumerate(("train.csv", "test.csv")):
-        write_shop(folder / name, 2000, seed, "click,user,item")
+        write_shop(folder / name, 2001, seed, "click,user,item")
     words = "train", folder / "train.csv", "--test", folder / "test.csv", "--label", "click"
     words += *TOWERS, "--batch-size", 50, "--json"
     return words, folder, shardwell(*words, "--epochs", 2, "--out", folder / "model").json
@@ -55,12 +58,14 @@ def test_a_saved_model_never_imports_code_by_itself(run, tmp_path, monkeypatch):
         done = shardwell(*words)
         assert done.code == 2 and "--model unnamed_module:Towers" in done.err
     moved = shardwell("predict", model, folder / "test.csv", *TOWERS)
-    assert len(scores_in(moved.out)["probability"]) == 2000
+    assert len(scores_in(moved.out)["probability"]) == 2001
     assert shardwell("export", model, tmp_path / "export").code == 0
     assert "unnamed_module" not in sys.modules
 
 
-@pytest.mark.parametrize("other", [f"{MODULE}:OwnTable", "examples.two_tasks:Experts", "deepfm"])
+@pytest.mark.parametrize(
+    "other", [f"{MODULE}:PartOfTowers", "examples.two_tasks:Experts", "deepfm"]
+)
 def test_predict_refuses_another_model(run, other):
     done = shardwell("predict", run[1] / "model", run[1] / "test.csv", "--model", other)
     assert done.code == 2 and not done.out
@@ -74,6 +79,7 @@ def test_predict_refuses_another_model(run, other):
         (f"{MODULE}.Towers", "package.module:Class"),
         ("json:JSONDecoder", "not a subclass of torch.nn.Module"),
         (f"{MODULE}:NoArgument", "NoArgument(setup) failed: TypeError"),
+        (f"{MODULE}:Lazy", "lazy"),
         (f"{MODULE}:Transposed", "of shape (1, 37) for 37 rows"),
         (f"{MODULE}:ReturnsPair", "returned a tuple"),
         (f"{MODULE}:WrongColumn", "no categorical column 'customer', only 'item', 'user'"),
