@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss
 
 from tests.cluster.support import wait_until
 from tests.deploy.hosts import Network
@@ -56,8 +56,8 @@ def test_a_users_two_task_model_trains_across_hosts():
         scores = scores_in(others[0].ssh(predict).stdout)
         for name, figures in result["labels"].items():
             own = scores[f"probability_{name}"]
-            auc = roc_auc_score(cells[name], own, sample_weight=cells["weight"])
-            assert auc == pytest.approx(figures["auc"], abs=1e-6) and auc > 0.8
+            loss = log_loss(cells[name], own, sample_weight=cells["weight"])
+            assert loss == pytest.approx(figures["logloss"], abs=1e-6) and figures["auc"] > 0.8
 
         again = json.loads(train("test.csv --init-from model --out next").stdout)
         assert "embedding" in again["init_from"]["kept"] and not again["init_from"]["afresh"]
