@@ -104,7 +104,7 @@ def test_workers_are_where_the_restored_model_is(monkeypatch):
     [
         (["no-such-program"], "no-such-program is not a program"),
         (["--workers", "0", "true"], "--workers must be from 1 to 2,048"),
-        (["--mode", "synch", "true"], "--mode must be one of 'async', 'sync'"),
+        (["--mode", "synch", "true"], "--mode must be one of 'async', 'warmup', 'sync'"),
         (["--mode", "sync", "--max-staleness", "1", "true"], "is for --mode async"),
         (["--env", "SURELY_NOT_SET", "true"], "a variable that is set"),
         (["--restore", "a", "--namespace", "b", "true"], "--restore fills the default namespace"),

@@ -40,7 +40,10 @@ def test_every_kind_of_message_arrives_as_it_was_sent(ends, tls, tmp_path):
             inherited=None,
             variables={"A": "1"},
         ),
-        messages.WorkerEvents([output, messages.WorkerExit(1, 137)]),
+        messages.WorkerInput("AAE="),
+        messages.WorkerEvents(
+            [output, messages.WorkerMessage(1, "AAE="), messages.WorkerExit(1, 137)]
+        ),
         messages.WorkersFinished(137),
     ]
     assert {*map(type, sent), messages.Failure} == set(get_args(messages.Message))

@@ -128,6 +128,7 @@ def test_no_push_is_lost_with_a_host_killed_or_cut_off(site):
     assert [host.strays() for host in site.hosts] == [0, 0, 0]
 
 
+@pytest.mark.long
 def test_gpus_are_reserved_and_failures_leave_a_joined_ray_as_it_was():
     """Ray is told of two GPUs that do not exist, which is enough to see what is asked of it."""
     with Network(1) as network:

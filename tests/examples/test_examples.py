@@ -8,6 +8,7 @@ import pytest
 
 from tests.local import LocalCluster
 from tests.shared import ROOT
+from tests.train.support import shardwell, write_shop
 
 EXAMPLES = ROOT / "examples"
 
@@ -60,6 +61,16 @@ def test_the_ddp_hybrid_under_torchrun():
         held = client.status()["parameters"]
     assert {name: each["step"] for name, each in held.items()} == {"history": 101}
     assert len(found[100]) == 2 and max(found[100]) < 0.1
+
+
+def test_two_tasks(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    write_shop(tmp_path / "log.csv", 4000, columns="click,buy,user,item")
+    path = EXAMPLES / "two_tasks.py"
+    model = f"{path.parent.name}.{path.stem}:Experts"
+    words = "--test", tmp_path / "log.csv", "--label", "click,buy", "--model", model, "--json"
+    labels = shardwell("train", tmp_path / "log.csv", *words).json["labels"]
+    assert min(labels["click"]["auc"], labels["buy"]["auc"]) > 0.8
 
 
 def test_every_example_is_run_above():

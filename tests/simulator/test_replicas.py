@@ -59,7 +59,7 @@ def without_the_wait_for_a_backup(patch):
     ("switch_off", "first"),
     [
         (without_the_lease, 327),
-        (without_the_coordinators_version_check, 5),
+        (without_the_coordinators_version_check, 154),
         (without_the_backups_term_check, 582),
         (without_the_wait_for_a_backup, 10),
     ],

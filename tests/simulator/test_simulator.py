@@ -75,17 +75,20 @@ def test_it_fails_with_a_safeguard_switched_off(monkeypatch, owner, method):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "stand_in", "sign"),
+    ("owner", "method", "stand_in", "sign", "first"),
     [
-        (Inventory, "set_recycling", lambda *_: None, "holds a deleted row"),
-        (Snapshot, "_deleted", lambda *_: iter(()), "may only hold"),
+        (Inventory, "set_recycling", lambda *_: None, "holds a deleted row", 203),
+        (Snapshot, "_deleted", lambda *_: iter(()), "may only hold", 1),
     ],
     ids=["new files for erasing", "deletions in increments"],
 )
-def test_it_fails_with_a_part_of_an_edit_left_out(monkeypatch, owner, method, stand_in, sign):
+def test_it_fails_with_a_part_of_an_edit_left_out(
+    monkeypatch, owner, method, stand_in, sign, first
+):
+    """The search begins at the seed that was last found to show it, which only saves time."""
     monkeypatch.setattr(owner, method, stand_in)
     with pytest.raises(AssertionError, match=sign):
-        for seed in range(1, 300, 2):
+        for seed in range(first, first + 600, 2):
             simulate(seed)
 
 

@@ -92,6 +92,7 @@ def test_a_wrong_class_stops_the_run_before_training(run, words, message):
     assert done.code == 2 and message in done.err and "Starting" not in done.err
 
 
+@pytest.mark.long
 def test_a_missing_gpu_stops_the_run_before_training(run, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done = shardwell(*run[0], "--gpus-per-worker", 1)

@@ -104,7 +104,7 @@ def test_a_refusal_leaves_the_output_file_alone(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data | {"version": 2}, "version 2"),
+        (lambda data: data | {"version": 3}, "version 3"),
         (lambda data: data | {"recipe": {"model": "svm"}}, "damaged"),
         (lambda data: data | {"progress": {"train_rows": 1, "checkpoint": "../x"}}, "damaged"),
         (lambda data: [], "damaged"),

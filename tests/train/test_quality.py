@@ -80,10 +80,10 @@ def test_deepfm_on_movielens_watch(mode, workers, bar, seed):
 
 @pytest.mark.parametrize(
     "optimizer",
-    ["sgd", "storm"]
+    ["sgd"]
     + [
         pytest.param(name, marks=pytest.mark.long)
-        for name in ("rowwise-adagrad", "ftrl", "adam", "decay-adagrad")
+        for name in ("storm", "rowwise-adagrad", "ftrl", "adam", "decay-adagrad")
     ],
 )
 def test_every_optimizer_learns_embeddings_at_its_default_rate(optimizer):

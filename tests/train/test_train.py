@@ -125,6 +125,7 @@ def test_synchronous_workers_share_the_batch(logs, tmp_path):
 SYNC = "--mode", "sync", "--workers", 2
 
 
+@pytest.mark.long
 def test_pooling_on_the_shards_changes_only_the_rounding(tmp_path):
     random = np.random.default_rng(0)
     cells = ("|".join(map(str, random.integers(5000, size=40))) for _ in range(320))

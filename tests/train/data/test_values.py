@@ -127,7 +127,7 @@ def test_a_stored_schema_still_loads():
 
 
 @pytest.mark.parametrize(
-    ("data", "cause"), [({"version": 2}, "upgrade"), ({"version": 1}, "damaged"), ([], "damaged")]
+    ("data", "cause"), [({"version": 3}, "upgrade"), ({"version": 1}, "damaged"), ([], "damaged")]
 )
 def test_a_newer_or_damaged_schema_is_refused(data, cause):
     with pytest.raises(StorageError, match=cause):
