@@ -56,9 +56,10 @@ class Runner:
 
     def send(self, data: str) -> None:
         """Gives every worker a message. The exit of one that has gone is reported by `read`."""
+        message = base64.b64decode(data)
         for connection in self._connections.values():
             with contextlib.suppress(ConnectionError):
-                connection.send_bytes(base64.b64decode(data))
+                connection.send_bytes(message)
 
     def read(self) -> list[WorkerEvent]:
         """Returns the next events, or an empty list if none comes within a second."""

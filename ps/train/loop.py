@@ -98,12 +98,6 @@ class TrainingLoop:
         shares = self.workers.call("score", name, checkpoint, buffers)
         return measure([part for share in shares for part in share], self.state.schema.labels)
 
-    def save_to(self, path: Path) -> None:
-        if self._is_custom:  # It may have state that only the workers hold.
-            self.workers.call("save", str(path))
-        else:
-            self.client.save(path)
-
     def _run_epoch(self) -> None:
         progress, options = self._progress, self.options
         self._epoch = _LossWindow(since=progress.seconds)
@@ -202,7 +196,11 @@ class TrainingLoop:
     def _save(self, best: bool) -> None:
         assert self.folder is not None
         progress = self._progress
-        self.save_to(self.folder / progress.next_checkpoint)
+        path = self.folder / progress.next_checkpoint
+        if self._is_custom:  # It may have state that only the workers hold.
+            self.workers.call("save", str(path))
+        else:
+            self.client.save(path)
         progress.checkpoint = progress.next_checkpoint
         progress.updates = updates_of(self.client, self.names)
         if best or self.options.patience is None:

@@ -57,7 +57,9 @@ class WarmStart:
         saved = {name: tuple(record.spec.shape) for name, record in self._records.items()}
         saved |= {k: tuple(getattr(v, "shape", ())) for k, v in local_entries(self.path).items()}
         self._module = module = build(model_config, schema)
-        self._shapes = shapes = Outline.of(module).shapes
+        outline = Outline.of(module)
+        self._shapes = shapes = outline.shapes
+        self._layers = shapes.keys() - outline.tables.keys()
         relabelled = self._depending_on("more_labels")
         moved = relabelled | self._depending_on("categorical") | self._depending_on("numeric")
         self.kept = [n for n in shapes if shapes[n] == saved.get(n) and n not in moved]
@@ -136,13 +138,12 @@ class WarmStart:
             return set()
         more: dict[str, Any] = {role: (*getattr(new, role), _PROBE)}
         schema, is_custom = replace(new, **more), self._model_config.is_custom
-        all_layers = self._shapes.keys() - Outline.of(self._module).tables.keys()
         try:
             model = Model(self._model_config, schema)
             probed = Outline.of(model.module).shapes
             try_out(model, _blank_batch(schema))
         except InvalidError:  # The user's class takes only so many columns.
-            return all_layers
+            return self._layers
         series = {_unnumbered(name) for name in probed.keys() - self._shapes.keys()}
         found = {
             name
@@ -153,7 +154,7 @@ class WarmStart:
         by_name = role == "categorical" and not any(
             isinstance(one, ColumnEmbedding) for one in self._module.modules()
         )
-        return all_layers if is_custom and not (found or by_name) else found
+        return self._layers if is_custom and not (found or by_name) else found
 
     def _write_reshaped(self, path: Path) -> None:
         """Only a checkpoint can give the shards an optimizer's state, so this writes one."""

@@ -70,6 +70,7 @@ class Worker:
             self._device = prepare_host(config)
             self._model = self._new_model(self._parallelism.pool)
         self._batches: Iterator[Inputs] = iter(())
+        self._mean_weight = self._data.mean_weight()
         self._epoch = 0
         self._left = 0  # This many rows of the epoch are left, over all workers.
         self._scorer: Client | None = None
@@ -139,7 +140,7 @@ class Worker:
         if upcoming is not None:
             self._model.prefetch(upcoming, with_step=not self._parallelism.prefetch)
         self._optimizer.zero_grad()
-        loss = summed_loss(self._model(inputs), inputs, self._data.mean_weight())
+        loss = summed_loss(self._model(inputs), inputs, self._mean_weight)
         if not math.isfinite(total := loss.item()):
             raise Error("training diverged: the loss is no longer finite. Use a lower --lr")
         divisor: float = len(inputs)
