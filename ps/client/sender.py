@@ -86,7 +86,7 @@ class PushSender:
                 self._wait_for_others(deadline)
             except Error as error:
                 raise type(error)(f"the push was applied, but then: {error}") from None
-        if pull is None:
+        if pull is None or (self.warmup and self.warmup.active):  # Turns may just have begun.
             return {}
         return {s: a for s, a in answers.items() if s in pull.shards and not a.reply.message}
 

@@ -108,8 +108,9 @@ class Session:
             raise
         self.warmup: Warmup | None = None
         if options.mode == "warmup" and options.workers > 1 and not self.directory.read_only:
-            warmup = Warmup(client, options.workers, self._caller, self.directory, clock)
-            self.warmup = self._sender.warmup = warmup
+            self.warmup = self._sender.warmup = Warmup(
+                client, options.rank, options.workers, self._caller, self.directory, clock
+            )
 
     def deadline(self) -> Deadline:
         """Returns the deadline of a call that begins now."""

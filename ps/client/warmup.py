@@ -1,6 +1,7 @@
 """A worker's side of the warm-up, in which it computes only when it has a turn."""
 
 import contextlib
+import math
 import statistics
 import warnings
 from collections.abc import Iterable
@@ -24,11 +25,16 @@ class Warmup:
     """A turn begins with a pull and ends with a push. One thread at a time may call the methods."""
 
     def __init__(
-        self, client: str, workers: int, caller: Caller, directory: ViewSource, clock: Clock
+        self,
+        client: str,
+        rank: int,
+        workers: int,
+        caller: Caller,
+        directory: ViewSource,
+        clock: Clock,
     ) -> None:
-        self._client, self._workers = client, workers
+        self._client, self._rank, self._workers = client, rank, workers
         self._caller, self._directory, self._clock = caller, directory, clock
-        self.active = True  # The model may be too young for all the workers.
         self.turns = 0  # How many this worker has had.
         self._number = self._step = 0
         self._began: float | None = None  # This is when the turn that it has now began.
@@ -36,6 +42,22 @@ class Warmup:
         self._durations: list[float] = []
         self._unreported = False  # The leader has yet to hear that a push has ended the turn.
         self._has_given_up = False
+        self._steps_left = math.inf
+        self._alone = 0
+
+    def expect(self, steps: int, alone: int) -> None:
+        """Says that the worker will pause after so many steps, and take the last `alone` alone.
+
+        Stale gradients leave the weights swinging about their path. A few fresh ones settle them.
+        """
+        self._steps_left, self._alone = steps, alone
+
+    @property
+    def active(self) -> bool:
+        """Whether the next step takes a turn."""
+        if self._steps_left <= 0 or self._has_given_up:
+            return False
+        return self._steps_left <= self._alone or workers_at(self._step) < self._workers
 
     @property
     def needs_turn(self) -> bool:
@@ -54,7 +76,7 @@ class Warmup:
             self._note_duration(self._clock.monotonic() - self._began)
             self._began, self._unreported = None, True
         self._step = min((reply.step for reply, _ in answers if reply.step), default=self._step)
-        self.active = workers_at(self._step) < self._workers and not self._has_given_up
+        self._steps_left -= 1
 
     def pass_turn(self) -> None:
         """Lets the next worker begin. `await_turn` does that too, in the same message."""
@@ -78,6 +100,7 @@ class Warmup:
     def _ask(self, seconds: float, deadline: Deadline) -> None:
         self._number += 1
         turn = Turn(client=self._client, number=self._number, seconds=seconds, step=self._step)
+        turn.rank, turn.alone = self._rank, self._steps_left <= self._alone
         turn.pushed, self._unreported = self._unreported, False
         messages = {LEADER: Message(Request(turn=turn).SerializeToString())}
         while True:

@@ -12,4 +12,4 @@ def workers_at(step: int) -> int:
     The harm of a stale gradient grows with how far the weights have moved meanwhile. Under Adagrad
     and its kin a step shrinks with the root of the count, so this holds that distance level.
     """
-    return 1 + math.isqrt(step) // 4
+    return 1 + math.isqrt(step) // 5

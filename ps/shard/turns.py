@@ -17,7 +17,7 @@ from ps.protocol.warmup import LONGEST_TURN, workers_at
 
 class _Waiting(NamedTuple):
     number: int
-    seconds: float
+    request: Turn
     granted: threading.Event
 
 
@@ -25,10 +25,11 @@ class _Held(NamedTuple):
     number: int
     since: float
     until: float
+    alone: bool
 
 
 class Turns:
-    """The turns of one namespace, which go to its clients in order. Any thread may use it."""
+    """The turns of one namespace, which go round its ranks. Any thread may use it."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -36,6 +37,7 @@ class Turns:
         self._waiting: dict[str, _Waiting] = {}
         self._held: dict[str, _Held] = {}
         self._step = 0
+        self._rank = -1  # This one got the latest turn.
         self._pushed_at = clock.monotonic()
         # Until the next push there is one more turn for each that has lapsed. Workers that all stop
         # with a turn in hand, as at a barrier, are then let through in ever larger batches.
@@ -76,13 +78,20 @@ class Turns:
         self._held.pop(client, None)
         self._waiting.pop(client, None)
         if request.seconds:
-            self._waiting[client] = _Waiting(request.number, request.seconds, threading.Event())
+            self._waiting[client] = _Waiting(request.number, request, threading.Event())
 
     def _advance(self, now: float) -> None:
         for client in [client for client, held in self._held.items() if held.until <= now]:
             self._extra += self._held.pop(client).since >= self._pushed_at
         while self._waiting and len(self._held) < workers_at(self._step) + self._extra:
-            client = next(iter(self._waiting))
-            number, seconds, granted = self._waiting.pop(client)
-            self._held[client] = _Held(number, now, now + seconds)
+            number, request, granted = min(self._waiting.values(), key=self._place_in_line)
+            if any(request.alone or held.alone for held in self._held.values()):
+                return
+            del self._waiting[request.client]
+            self._held[request.client] = _Held(number, now, now + request.seconds, request.alone)
+            self._rank = request.rank
             granted.set()
+
+    def _place_in_line(self, waiting: _Waiting) -> tuple[bool, bool, int]:
+        request = waiting.request
+        return request.alone, request.rank <= self._rank, request.rank

@@ -124,6 +124,8 @@ class TrainingLoop:
         left = -(-(progress.train_rows - progress.row) // options.parallelism.step_rows)
         periods = filter(None, (_SEGMENT_STEPS, options.valid_every, options.save_every))
         steps = min(left, *(period - progress.steps % period for period in periods))
+        if options.parallelism.mode == "warmup" and options.parallelism.workers > 1:
+            self._timed("line_up", steps)
         self._timed("train", steps)
         progress.steps += steps
 

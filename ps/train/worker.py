@@ -32,6 +32,7 @@ from ps.train.options import REPORT_STEPS, WorkerConfig
 from ps.train.outline import encode_buffers, load_buffers
 
 _REPORT_SECONDS = 0.25
+_COOL_DOWN = 16  # In a warm-up, so many last batches of an epoch are taken one at a time.
 
 
 def preload_first(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -103,10 +104,26 @@ class Worker:
             workers=self._parallelism.workers,
             seed=self._config.model_config.seed * 1_000_003 + epoch,
             skip=row // self._parallelism.step_rows,
+            # Otherwise an epoch would end with a whole update from each worker's few last rows.
+            whole_batches=self._parallelism.mode != "sync",
         )
         # The first batch can take long, and no round's deadline should run meanwhile.
         self._batches = map(self._model.inputs, preload_first(batches))
         self._epoch, self._left = epoch, self._data.count() - row
+
+    def line_up(self, steps: int) -> None:
+        """Prepares the warm-up for a `train` of so many steps.
+
+        The first worker gets the first turn. A young model then sees the batches in the order of a
+        run with one worker, and so comes out much the same.
+        """
+        session, parallelism = self._client._session, self._parallelism
+        assert session.warmup
+        batches = -(-self._left // parallelism.batch_size)
+        own = range(self._rank, batches, parallelism.workers)[:steps]
+        session.warmup.expect(len(own), sum(batch >= batches - _COOL_DOWN for batch in own))
+        if not self._rank:
+            session.warmup.await_turn(session.deadline())
 
     def train(self, steps: int) -> None:
         """Takes that many steps, and reports its progress along the way.

@@ -79,15 +79,15 @@ def test_the_first_steps_of_a_warm_up_are_taken_one_at_a_time(cluster, transport
             client._session.warmup._note_duration = lambda _: None  # No turn gets any shorter.
             client._session.warmup._seconds = 10.0
             barrier.wait()
-            for _ in range(50):
+            for _ in range(60):
                 seen.append(client.pull(name, [1]).item())
                 client.push(training.ones([1], name))
             return client._session.warmup.active
 
     with ThreadPoolExecutor(4) as pool:
         active = list(pool.map(work, range(4)))
-    assert seen[:16] == list(range(16)) and not all(active)
-    assert other.pull(name, [1]).item() == 200
+    assert seen[:25] == list(range(25)) and not all(active)
+    assert other.pull(name, [1]).item() == 240
 
 
 def test_a_warm_up_needs_the_number_of_workers(cluster):

@@ -58,12 +58,12 @@ def test_workers_come_in_with_the_root_of_the_step_count_and_share_the_work():
         job, steps = Job(world, 4), {}
 
         def work(client):
-            while job.pushed < 200:
-                job.step(client, world.random.uniform(0.02, 0.04))
+            while job.pushed < 280:
+                job.step(client, world.random.uniform(0.2, 0.4))
                 steps[client.rank] = steps.get(client.rank, 0) + 1
 
         job.run(work)
-        for first, last, late in ((0, 15, 0), (20, 60, 1), (70, 140, 2), (150, 195, 3)):
+        for first, last, late in ((0, 24, 0), (30, 95, 1), (105, 220, 2), (230, 275, 3)):
             found = mean(one for seen, one in job.lateness if first <= seen < last)
             assert found == pytest.approx(late, rel=0.1)
         assert max(steps.values()) - min(steps.values()) <= 5 and job.count() == job.pushed
@@ -74,9 +74,50 @@ def test_workers_come_in_with_the_root_of_the_step_count_and_share_the_work():
 def test_a_model_that_has_had_its_steps_needs_no_second_warm_up():
     def run(world):
         job = Job(world, 3)
-        for _ in range(64):
+        for _ in range(100):
             job.step(job.client, 0.0)
         assert job.run(lambda client: [job.step(client, 0.1) for _ in range(10)]) < 1.3
+
+    simulate(run)
+
+
+def test_turns_go_round_by_rank_whatever_the_order_of_arrival():
+    def run(world):
+        job, order = Job(world, 5), []
+
+        def work(client):
+            world.scheduler.sleep([0.0, 0.09, 0.05, 0.11, 0.07][client.rank])
+            for _ in range(3):
+                client.pull("count", [1])
+                order.append(client.rank)
+                world.scheduler.sleep(0.2)
+                client.push_pull(training.ones([1]), {"count": [1]})
+
+        job.run(work)
+        assert order == [0, 1, 2, 3, 4] * 3
+
+    simulate(run)
+
+
+@pytest.mark.parametrize("age", [30, 110])  # At 110 steps the warm-up of three workers is over.
+def test_the_steps_of_a_cool_down_come_last_and_are_fresh(age):
+    def run(world):
+        job, read = Job(world, 3), []
+        for _ in range(age):
+            job.step(job.client, 0.0)
+
+        def work(client):
+            client._session.warmup.expect(6, alone=2)
+            rows = client.pull_many({"count": [1]})
+            for _ in range(6):
+                read.append(rows["count"].item())
+                world.scheduler.sleep(0.1)
+                rows = client.push_pull(training.ones([1]), {"count": [1]})
+
+        seconds = job.run(work)
+        assert read[:12] != list(range(age, age + 12))
+        assert read[-4:] == list(range(age + 14, age + 18))
+        assert seconds < 1.5  # Nobody keeps a turn after its last step.
 
     simulate(run)
 

@@ -76,6 +76,7 @@ def test_train_kill_resume_export_predict_and_serve(tmp_path):
 def test_deepfm_on_movielens_watch(mode, workers, bar, seed):
     result = shardwell(*watch("--mode", mode, "--workers", workers, "--seed", seed)).json
     assert result["auc"] >= bar and result["examples"] == 2 * 161_604
+    assert mode == "sync" or result["staleness"]["count"] == 2 * 632  # One worker takes as many.
 
 
 @pytest.mark.parametrize(

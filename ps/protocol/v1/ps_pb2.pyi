@@ -542,18 +542,22 @@ class Push(_message.Message):
     def __init__(self, action: _Optional[_Union[Push.Action, str]] = ..., client: _Optional[str] = ..., number: _Optional[int] = ..., parts: _Optional[_Union[Parts, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, str]] = ..., lr: _Optional[_Mapping[str, float]] = ..., square_sums: _Optional[_Mapping[str, float]] = ..., acknowledged: _Optional[int] = ..., checked: bool = ..., resumed: _Optional[_Iterable[str]] = ..., dense_rows: _Optional[_Iterable[str]] = ..., round: _Optional[int] = ..., then_pull: _Optional[_Union[Pull, _Mapping]] = ..., assigning: bool = ..., deleting: bool = ..., reset_state: bool = ..., read_at: _Optional[int] = ..., report_step: bool = ...) -> None: ...
 
 class Turn(_message.Message):
-    __slots__ = ("client", "number", "seconds", "step", "pushed")
+    __slots__ = ("client", "number", "seconds", "step", "pushed", "rank", "alone")
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     PUSHED_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ALONE_FIELD_NUMBER: _ClassVar[int]
     client: str
     number: int
     seconds: float
     step: int
     pushed: bool
-    def __init__(self, client: _Optional[str] = ..., number: _Optional[int] = ..., seconds: _Optional[float] = ..., step: _Optional[int] = ..., pushed: bool = ...) -> None: ...
+    rank: int
+    alone: bool
+    def __init__(self, client: _Optional[str] = ..., number: _Optional[int] = ..., seconds: _Optional[float] = ..., step: _Optional[int] = ..., pushed: bool = ..., rank: _Optional[int] = ..., alone: bool = ...) -> None: ...
 
 class Attend(_message.Message):
     __slots__ = ("action", "client", "rank", "workers", "max_staleness", "pushes", "number", "round")

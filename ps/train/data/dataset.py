@@ -145,12 +145,14 @@ class Dataset:
         seed: int | None = None,
         skip: int = 0,
         keep: Sequence[str] = (),
+        whole_batches: bool = False,
     ) -> Iterator[Batch]:
         """One worker's batches of one epoch, after the first `skip`; in file order with no seed.
 
         The workers' n-th batches together are the n-th batch of one worker with `workers` times
         the batch size. No batch is empty, so some workers may have one batch fewer than others.
-        `keep` names columns to return as text too.
+        The rows are dealt out one by one. With `whole_batches`, the workers take a single worker's
+        batches in turn, so only one batch is short. `keep` names columns to return as text too.
         """
         if batch_size < 1 or skip < 0 or not 0 <= rank < workers:
             raise InvalidError(
@@ -164,7 +166,8 @@ class Dataset:
         if self._selection.labels and not self._need_label:
             self.count()  # Counting finds out whether every row has a good label.
         selection = replace(self._selection, keep=tuple(keep))
-        share = Share(skip * batch_size * workers + rank, workers)
+        run = batch_size if whole_batches else 1
+        share = Share(skip * batch_size * workers + rank * run, workers, run)
         if seed is None:
             parts = self._in_order(selection, share)
         else:

@@ -2,7 +2,7 @@
 
 Rows form blocks, and blocks form windows that fit in memory. Each window draws one block from each
 of up to 256 equal stretches of the data, so it is a fair sample even of a sorted file. Then its
-rows are permuted. The row at place p of the whole order goes to worker p % workers.
+rows are permuted. The whole order is dealt out to the workers, row by row or batch by batch.
 """
 
 from collections.abc import Iterator
@@ -21,15 +21,16 @@ def rows_per_block(shuffle_rows: int) -> int:
 
 @dataclass(frozen=True)
 class Share:
-    """A worker's part of the order: every `workers`-th place from `first` on."""
+    """A worker's part of the order: every `workers`-th run of `run` places, from `first` on."""
 
     first: int
     workers: int
+    run: int = 1
 
     def within(self, start: int, count: int) -> Ints:
         """Which of the `count` places from `start` on are this worker's."""
-        ahead = self.first - start
-        return np.arange(ahead if ahead >= 0 else ahead % self.workers, count, self.workers)
+        after = np.arange(start - self.first, start - self.first + count)
+        return np.flatnonzero((after >= 0) & (after // self.run % self.workers == 0))
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,9 @@ def test_workers_together_are_one_worker_with_a_larger_batch(
         how = {"rank": rank, "workers": workers, "seed": seed}
         assert numbers(dataset, batch_size, **how) == expected
         assert numbers(dataset, batch_size, skip=skip, **how) == expected[skip:]
+        whole = [step[rank * batch_size :][:batch_size] for step in steps[skip:]]
+        dealt = numbers(dataset, batch_size, skip=skip, whole_batches=True, **how)
+        assert dealt == [batch for batch in whole if batch]
 
 
 @given(
