@@ -9,7 +9,7 @@ from ps.coordinator.state import ClusterState
 from ps.errors import UnavailableError
 from ps.layout import Layout
 from ps.protocol.catalog import Entry
-from ps.protocol.control import FetchBatch, Fetched
+from ps.protocol.moves import FetchBatch, Fetched
 
 
 class Copier:

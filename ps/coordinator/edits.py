@@ -20,9 +20,10 @@ from ps.errors import ConflictError, Error, InvalidError
 from ps.optim.data import optimizer_from_json
 from ps.protocol.altering import altered, differences
 from ps.protocol.catalog import Entry, replaced_name
-from ps.protocol.control import GetStatus, StoreEdit
+from ps.protocol.control import GetStatus
 from ps.protocol.dropped import with_names
 from ps.protocol.messages import Retry, error_from, from_payload, status_of
+from ps.protocol.moves import StoreEdit
 from ps.protocol.spec import Spec
 from ps.protocol.v1.ps_pb2 import Alter, Drop, Reply, Restore
 

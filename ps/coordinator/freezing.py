@@ -8,7 +8,7 @@ from ps.coordinator.move import FreezePoint
 from ps.coordinator.push_summary import PushSummary
 from ps.coordinator.shard_caller import ShardCaller
 from ps.coordinator.state import ClusterState
-from ps.protocol.control import Drain, Freeze, Frozen
+from ps.protocol.moves import Drain, Freeze, Frozen
 from ps.protocol.view import LEADER
 
 # A push that has reached only some shards gets this long to reach the others, so that an edit of

@@ -10,7 +10,7 @@ from ps.coordinator.push_summary import PushSummary
 from ps.layout import Layout
 from ps.protocol.catalog import Entry, Progress, StoreRecord
 from ps.protocol.codec import Omittable, from_data, to_data
-from ps.protocol.control import StoreEdit
+from ps.protocol.moves import StoreEdit
 
 
 class MovePhase(StrEnum):

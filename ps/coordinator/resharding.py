@@ -22,20 +22,19 @@ from ps.coordinator.state import ClusterState, EditOutcome
 from ps.coordinator.state_file import StateFile
 from ps.errors import Error, LimitError, StorageError
 from ps.protocol.clock import Clock
-from ps.protocol.control import (
+from ps.protocol.control import DropStore, GetStatus
+from ps.protocol.dropped import with_names
+from ps.protocol.moves import (
     AwaitPurge,
     AwaitSnapshots,
     BeginPrecopy,
     CommitMove,
-    DropStore,
-    GetStatus,
     PrepareEdits,
     PrepareMove,
     RemoveShard,
     SetMemoryShare,
     Thaw,
 )
-from ps.protocol.dropped import with_names
 
 _SNAPSHOT_WAITS = 4  # An edit looks so often for a moment when no shard is writing a snapshot.
 _AT_ONCE = 0.1  # Shards that answer within so many seconds had none to wait for.

@@ -22,7 +22,8 @@ from ps.errors import ConflictError, Error, InvalidError, LimitError
 from ps.kernels.index.sizing import BYTES_PER_ROW
 from ps.layout import BUCKETS, Layout
 from ps.protocol.catalog import ChunkEntry, StoreRecord
-from ps.protocol.control import CreateStore, DropStore, GetStatus, LoadChunk, StoreEdit
+from ps.protocol.control import CreateStore, DropStore, GetStatus, LoadChunk
+from ps.protocol.moves import StoreEdit
 from ps.protocol.namespaces import STAGING
 from ps.protocol.spec import Spec
 from ps.protocol.v1.ps_pb2 import Restore

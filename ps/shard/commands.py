@@ -1,4 +1,4 @@
-"""The commands: every change that can be made to a shard's state.
+"""The commands: every change that can be made to a shard's state, with those in `move_commands.py`.
 
 A command is built from a request that has passed validation, or from a record of the log. Building
 it changes nothing, and does all the work that can fail, such as merging duplicates and allocating.
@@ -13,71 +13,27 @@ To add a kind of write:
    there, or its repeat would be applied again.
 """
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
-from types import MappingProxyType
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from ps.arrays import NO_BYTES, NO_FLOATS, Bytes, Floats, Ints, aligned_bytes
 from ps.errors import StorageError
-from ps.protocol import control
+from ps.protocol import control, moves
 from ps.protocol.catalog import Entry
 from ps.protocol.codec import from_data, to_data
 from ps.protocol.control import ControlMessage, RawRows
 from ps.protocol.namespaces import STAGING
 from ps.protocol.payloads import unpack_rows
 from ps.protocol.v1.ps_pb2 import Decision, Push, Request
-from ps.shard.move import ChunkBatch, Move, StreamPosition, Transfer, unpack_chunk
+from ps.shard import move_commands
+from ps.shard.command import Command, ControlCommand, StateView
+from ps.shard.move import unpack_chunk
 from ps.shard.requests import plan_of, read_deletion, read_push
 from ps.shard.sync.group import Membership
-from ps.shard.sync.staging import Staged, Staging
+from ps.shard.sync.staging import Staged
 from ps.tables.batch import Batch, BatchPlan
-from ps.tables.embedding_table import EmbeddingTable
-from ps.tables.parameter_store import NewRows, ParameterStore
 from ps.tables.prepare import prepare, unpacked_bytes, without_bags
 from ps.tables.store import Store
-
-_SMALL_RECORD = 256 << 10  # A record with a larger payload is never essential.
-
-
-class StateView(Protocol):
-    """The parts of a shard's state that building a command reads."""
-
-    parameters: ParameterStore
-    stagings: dict[str, Staging]
-    move: Move | None
-
-
-class Command:
-    """One change to a shard's state, with its record for the log."""
-
-    header: bytes  # The record is a serialised `Request` and its payload.
-    payload: Bytes = NO_BYTES
-    # With `durability="checkpoint"`, gradients, assignments and rounds are not logged. Everything
-    # else is, since a shard must never forget a table, a deletion, a move or a decision.
-    may_go_unlogged = False
-    # Saving, or finishing what is under way, depends on this small record. It may therefore use
-    # the room that the log keeps for a full disk.
-    essential = False
-    new_rows: NewRows = MappingProxyType({})  # The most rows that it adds to each table.
-    # The rows that other workers' staged pushes will add in the same round.
-    staged_rows: NewRows = MappingProxyType({})
-    budgeted = True  # The memory limit may refuse its new rows.
-    unpacked_bytes = 0  # The size of the rows that its bags stand for, which a replay must update.
-    is_local = False  # It is about this copy's own files, so no backup gets it.
-
-    @property
-    def may_wait(self) -> bool:
-        """Whether it may bring or change rows, and so have to wait for a snapshot to catch up."""
-        return self.may_go_unlogged or not self.essential
-
-    @property
-    def commutes(self) -> bool:
-        """Whether it can share a sync with the commuting commands of other clients.
-
-        Those are all validated before any is applied, so none may make another invalid.
-        """
-        return False
 
 
 class PushCommand(Command):
@@ -175,13 +131,6 @@ class ApplyRound(Command):
         self.namespace, self.decision = request.namespace, request.apply.decision
         mean.square_sums = self.square_sums = dict(request.apply.square_sums)
         self.work, self.new_rows = prepare(state.parameters, mean)
-
-
-class ControlCommand(Command):
-    """A command whose record is a control message."""
-
-    def __init__(self, message: ControlMessage[Any]) -> None:
-        self.header, self.payload, _ = message.encode()
 
 
 class AddStore(ControlCommand):
@@ -334,146 +283,6 @@ class StartGeneration(ControlCommand):
         self.checkpoint_generation = message.checkpoint_generation
 
 
-class StartPrecopy(ControlCommand):
-    """Begins the transfer of a scaling, and gives a new shard its tables."""
-
-    def __init__(self, message: control.BeginPrecopy, state: StateView) -> None:
-        super().__init__(message)
-        self.transfer = Transfer.of(message.attempt, message.target, message.entries)
-        held, context = state.parameters.stores, state.parameters.context
-        lacking = (entry for entry in message.entries if entry.spec.qualified_name not in held)
-        self.tables = [EmbeddingTable(context, entry, 0) for entry in lacking]
-
-
-class FreezeWrites(ControlCommand):
-    """Stops taking writes, for a move."""
-
-    essential = True
-
-    def __init__(self, message: control.Freeze) -> None:
-        super().__init__(message)
-        self.attempt = message.attempt
-
-
-class ThawWrites(ControlCommand):
-    """Takes writes again under the same map, because the move was given up."""
-
-    essential = True
-
-    def __init__(self, message: control.Thaw) -> None:
-        super().__init__(message)
-        self.attempt = message.attempt
-
-
-class StartEdits(ControlCommand):
-    """Gets ready to give stores other specs when the move ends."""
-
-    def __init__(self, message: control.PrepareEdits, state: StateView) -> None:
-        super().__init__(message)
-        assert state.move
-        self.essential = len(self.payload) <= _SMALL_RECORD
-        held = state.move.incoming
-        edits = {
-            edit.name: held[edit.name].prepare_edit(edit.spec, edit.reset_state)
-            for edit in message.edits
-            if edit.name in held
-        }
-        self.move = replace(state.move, edits=edits)
-
-
-class StartMove(ControlCommand):
-    """Gets ready to take rows from other shards."""
-
-    def __init__(self, message: control.PrepareMove, state: StateView) -> None:
-        super().__init__(message)
-        self.target, self.entries = message.target, message.entries
-        # An edit of the catalog, such as a drop, may be what is to make room on a full disk.
-        edits = self.target.owners == state.parameters.context.layout.owners
-        self.essential = edits and len(self.payload) <= _SMALL_RECORD
-        self.move = Move.prepare(state.parameters, message.target, message.entries)
-
-
-@dataclass(frozen=True)
-class StreamRecord(ControlMessage[None], action="stream"):
-    """The record of an `OpenStream`."""
-
-    source: int
-    epoch: int
-
-
-class OpenStream(ControlCommand):
-    """Turns to an incarnation of a source. What came from an earlier one is left over."""
-
-    essential = True
-
-    def __init__(self, record: StreamRecord) -> None:
-        super().__init__(record)
-        self.source, self.position = record.source, StreamPosition(record.epoch, 0)
-
-
-@dataclass(frozen=True)
-class BatchRecord(ControlMessage[None], action="batch"):
-    """The record of a `TakeBatch`."""
-
-    source: int
-    epoch: int
-    number: int
-    data: RawRows = field(default_factory=lambda: NO_BYTES)
-
-
-class TakeBatch(ControlCommand):
-    """Stores the chunks that another shard has handed over."""
-
-    budgeted = False  # Validation checks the limit, since it must count the incoming stores too.
-
-    def __init__(self, record: BatchRecord, state: StateView) -> None:
-        super().__init__(record)
-        self.source, self.position = record.source, StreamPosition(record.epoch, record.number + 1)
-        move = state.move
-        stores = move.incoming if move and move.target else state.parameters.stores
-        self.loads = [(stores[one.name], one) for one in ChunkBatch.unpack(record.data).chunks]
-        new_rows: Counter[Store] = Counter()
-        for store, chunk in self.loads:
-            if chunk.kind == "rows":
-                assert isinstance(store, EmbeddingTable)
-                new_rows[store] += int((store.index.find(chunk.tensors["ids"]) < 0).sum())
-        self.new_rows = new_rows
-
-
-@dataclass(frozen=True)
-class _TakeRecord(control.MapStep[None], action="take"):
-    """The record of a `TakeChunk`."""
-
-    data: RawRows = field(default_factory=lambda: NO_BYTES)
-
-
-class TakeChunk(ControlCommand):
-    """Stores one chunk from a frozen shard. Only logs up to version 4 have this."""
-
-    def __init__(self, record: _TakeRecord, state: StateView) -> None:
-        assert state.move
-        super().__init__(record)
-        self.chunk = unpack_chunk(record.data)
-        self.store = state.move.incoming[self.chunk.name]
-        self.new_rows = {self.store: self.chunk.rows}
-
-
-class FinishMove(ControlCommand):
-    """Takes up the new map and the edited specs. The rows that this shard loses are left over."""
-
-    essential = True
-
-    def __init__(self, message: control.CommitMove) -> None:
-        super().__init__(message)
-        self.message = message
-
-
-class Retire(ControlCommand):
-    """Stops answering pulls for good, because the new map lacks this shard."""
-
-    essential = True
-
-
 def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
     """Rebuilds the command that a record stands for, on the state that the earlier ones left."""
     request, parameters = Request.FromString(header), state.parameters
@@ -517,28 +326,28 @@ def decode(header: bytes, payload: Bytes, state: StateView) -> Command:
             return NoteRecovered()
         case _TermRecord():
             return BeginTerm(message.term, message.position)
-        case control.BeginPrecopy():
-            return StartPrecopy(message, state)
+        case moves.BeginPrecopy():
+            return move_commands.StartPrecopy(message, state)
         case control.BeginSave():
             return StartGeneration(message)
-        case control.Freeze():
-            return FreezeWrites(message)
-        case control.Thaw():
-            return ThawWrites(message)
-        case control.PrepareMove():
-            return StartMove(message, state)
-        case control.PrepareEdits():
-            return StartEdits(message, state)
-        case StreamRecord():
-            return OpenStream(message)
-        case BatchRecord():
-            return TakeBatch(message, state)
-        case _TakeRecord():
-            return TakeChunk(message, state)
-        case control.CommitMove():
-            return FinishMove(message)
-        case control.RemoveShard():
-            return Retire(message)
+        case moves.Freeze():
+            return move_commands.FreezeWrites(message)
+        case moves.Thaw():
+            return move_commands.ThawWrites(message)
+        case moves.PrepareMove():
+            return move_commands.StartMove(message, state)
+        case moves.PrepareEdits():
+            return move_commands.StartEdits(message, state)
+        case move_commands.StreamRecord():
+            return move_commands.OpenStream(message)
+        case move_commands.BatchRecord():
+            return move_commands.TakeBatch(message, state)
+        case move_commands.TakeRecord():
+            return move_commands.TakeChunk(message, state)
+        case moves.CommitMove():
+            return move_commands.FinishMove(message)
+        case moves.RemoveShard():
+            return move_commands.Retire(message)
     raise StorageError(f"the log has a record of {message.action!r}, which is not a write")
 
 

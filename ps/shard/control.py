@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ps.protocol import control
+from ps.protocol import control, moves
 from ps.protocol.clock import Clock
 from ps.protocol.control import ProcessFacts, ShardStatus, StoreStatus
 from ps.protocol.messages import Answer
@@ -47,13 +47,13 @@ class ControlHandler:
         state = self._state
         result: Any = None
         match message:
-            case control.ExportBatch():  # It refuses a late repeat, which must get no batch.
+            case moves.ExportBatch():  # It refuses a late repeat, which must get no batch.
                 result = self.migration.export(message)
             case control.MapStep() if message.version != state.parameters.context.layout.version:
                 pass
             case control.GetStatus():
                 result = self._status()
-            case control.SetMemoryShare():
+            case moves.SetMemoryShare():
                 self.budget.accept(message.share)
             case control.HoldRounds():
                 result = self._leaders[message.namespace].hold(message.seconds)
@@ -65,19 +65,19 @@ class ControlHandler:
                 self.saver.cancel(message.id)
             case control.EraseFiles():
                 self.eraser.erase(message)
-            case control.AwaitSnapshots():
+            case moves.AwaitSnapshots():
                 validation.wait_for_snapshots(state)
-            case control.AwaitPurge():
+            case moves.AwaitPurge():
                 validation.wait_for_purge(state)
-            case control.BeginPrecopy():
+            case moves.BeginPrecopy():
                 self.migration.begin_precopy(message)
-            case control.Drain():
+            case moves.Drain():
                 result = self.migration.drain(message)
-            case control.Freeze():
+            case moves.Freeze():
                 result = self.migration.freeze(message)
-            case control.PrepareMove():
+            case moves.PrepareMove():
                 self.migration.prepare(message)
-            case control.Thaw() | control.CommitMove() | control.RemoveShard():
+            case moves.Thaw() | moves.CommitMove() | moves.RemoveShard():
                 self.migration.end(message)
             case control.CreateStore():
                 self._writer.commit(validation.failed_attempt(message, state))

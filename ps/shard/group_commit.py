@@ -10,7 +10,7 @@ from ps.errors import Error, FencedError
 from ps.protocol.messages import Wait
 from ps.protocol.threads import Latch
 from ps.protocol.v1.ps_pb2 import Reply
-from ps.shard.commands import Command
+from ps.shard.command import Command
 from ps.shard.writer import Writer
 from ps.tables.store import Store
 

@@ -6,7 +6,8 @@
 from ps.arrays import Bytes
 from ps.errors import AuthError, LimitError, UnavailableError
 from ps.protocol.clock import Clock
-from ps.protocol.control import (
+from ps.protocol.messages import Message, Retry, Wait
+from ps.protocol.moves import (
     BeginPrecopy,
     CommitMove,
     Drain,
@@ -19,15 +20,14 @@ from ps.protocol.control import (
     RemoveShard,
     Thaw,
 )
-from ps.protocol.messages import Message, Retry, Wait
 from ps.protocol.peer import Peer
 from ps.protocol.transport import Endpoint, Transport
 from ps.protocol.v1.ps_pb2 import Reply, Request
 from ps.shard import validation
-from ps.shard.commands import BatchRecord, FreezeWrites, OpenStream, StreamRecord
 from ps.shard.compaction import Compactor
 from ps.shard.exporting import Exporter
 from ps.shard.move import ChunkBatch
+from ps.shard.move_commands import BatchRecord, FreezeWrites, OpenStream, StreamRecord
 from ps.shard.snapshot_task import SnapshotTask
 from ps.shard.writer import Writer
 

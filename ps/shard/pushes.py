@@ -7,7 +7,7 @@ from ps.protocol.push_history import COORDINATOR
 from ps.protocol.stats import Stats
 from ps.protocol.v1.ps_pb2 import Push, Reply, Request
 from ps.shard import validation
-from ps.shard.commands import Command
+from ps.shard.command import Command
 from ps.shard.gate import RequestGate
 from ps.shard.group_commit import GroupCommit
 from ps.shard.migration import Migration

@@ -16,7 +16,7 @@ import numpy as np
 from ps.arrays import NO_BYTES, Bytes
 from ps.errors import Error, FencedError, InvalidError, LimitError, UnavailableError
 from ps.kernels.backend import Backend
-from ps.protocol import control
+from ps.protocol import control, moves
 from ps.protocol.clock import SYSTEM_CLOCK, Clock
 from ps.protocol.control import MemoryShare, ProcessFacts, ShardAssignment
 from ps.protocol.copies import Incarnation
@@ -65,8 +65,8 @@ _NEED_COPIES = (
     control.CreateStore,
     control.FillStore,
     control.LoadChunk,
-    control.BeginPrecopy,
-    control.AwaitSnapshots,
+    moves.BeginPrecopy,
+    moves.AwaitSnapshots,
 )
 
 _log = logging.getLogger(__name__)
@@ -367,16 +367,16 @@ class Shard:
         message = control.decode(request.control, payload)
         if isinstance(message, _NEED_COPIES):
             self._gate.locked(request, started, self._shortage.hold_back)
-        if isinstance(message, control.PrepareMove | control.CommitMove):
+        if isinstance(message, moves.PrepareMove | moves.CommitMove):
             self._gate.locked(request, started, self._end_rebuilds, message)
         if isinstance(message, control.LoadChunk):
             chunk = read_chunk(self._opener(message.path), message.entry)
             self._gate.locked(request, started, self._control_handler.load, message, chunk)
             return message.answer(int(chunk.tensors.get("start", [0])[0]))
-        if isinstance(message, control.FetchBatch):
+        if isinstance(message, moves.FetchBatch):
             return message.answer(self._fetch(request, started, message))
         answer = self._gate.locked(request, started, self._control_handler.handle, message)
-        if isinstance(message, control.Thaw | control.CommitMove):
+        if isinstance(message, moves.Thaw | moves.CommitMove):
             self._fetcher.close()
         return answer
 
@@ -384,14 +384,12 @@ class Shard:
         if self.replica.primary and message.version == self._context.layout.version:
             self.replica.primary.end_rebuilds()
 
-    def _fetch(
-        self, request: Request, started: float, message: control.FetchBatch
-    ) -> control.Fetched:
+    def _fetch(self, request: Request, started: float, message: moves.FetchBatch) -> moves.Fetched:
         try:
             number = self._gate.locked(request, started, self._migration.next_batch, message)
             data = self._fetcher.fetch(message, number)
         except UnavailableError as error:
-            return control.Fetched(trouble=str(error))
+            return moves.Fetched(trouble=str(error))
         return self._gate.locked(request, started, self._migration.take, message, number, data)
 
     def _refuse(self, error: Exception, kind: str | None) -> Reply:

@@ -10,11 +10,12 @@ from cattrs import override
 from ps.layout import Layout
 from ps.protocol.catalog import StoreRecord
 from ps.protocol.codec import CheckpointGeneration
-from ps.protocol.control import CommitMove
 from ps.protocol.copies import Lineage
+from ps.protocol.moves import CommitMove
 from ps.protocol.push_history import COORDINATOR, PushHistory
 from ps.protocol.view import LEADER
-from ps.shard import commands
+from ps.shard import commands, move_commands
+from ps.shard.command import Command
 from ps.shard.move import Move, StreamPosition, Transfer
 from ps.shard.phase import Phase
 from ps.shard.staleness import Staleness
@@ -85,7 +86,7 @@ class ShardState:
         self.staleness = Staleness(epoch)
         self._rolled_back_epoch = 0  # An incarnation's loss counts once, however often it is noted.
 
-    def apply(self, command: commands.Command) -> None:
+    def apply(self, command: Command) -> None:
         """Carries out a command whose new rows have been reserved. It cannot refuse.
 
         The same commands in the same order give the same bits, whether they come from requests or
@@ -136,39 +137,39 @@ class ShardState:
                 self.lineage.begin(command.term, command.position)
             case commands.StartGeneration():
                 parameters.context.set_checkpoint_generation(command.checkpoint_generation)
-            case commands.StartPrecopy():
+            case move_commands.StartPrecopy():
                 for table in command.tables:
                     parameters.add_store(table)
                 self._set_transfer(command.transfer)
-            case commands.OpenStream():
+            case move_commands.OpenStream():
                 self._advance_stream(command.source, command.position)
-            case commands.TakeBatch():
+            case move_commands.TakeBatch():
                 self._advance_stream(command.source, command.position)
                 for store, chunk in command.loads:
                     store.load(chunk)
-            case commands.FreezeWrites():
+            case move_commands.FreezeWrites():
                 self.frozen_attempt = max(command.attempt, self.frozen_attempt)
                 self._set_move(self.move or Move())
-            case commands.ThawWrites():
+            case move_commands.ThawWrites():
                 self.thawed_attempt = command.attempt
                 self._set_transfer(None)
                 self._set_move(None)
-            case commands.StartMove():
+            case move_commands.StartMove():
                 parameters.purge()  # No row may go between the preparation of an edit and its end.
                 if self.transfer is None:
                     attempt = self.frozen_attempt
                     self._set_transfer(Transfer.of(attempt, command.target, command.entries))
                 self._set_move(command.move)
-            case commands.StartEdits():
+            case move_commands.StartEdits():
                 self._set_move(command.move)
-            case commands.TakeChunk():
+            case move_commands.TakeChunk():
                 assert self.transfer
                 gained = self.transfer.target.owner_array == parameters.context.shard
                 parameters.set_buckets(parameters.context.layout, gained)
                 command.store.load(command.chunk)
-            case commands.FinishMove():
+            case move_commands.FinishMove():
                 self._finish_move(command.message)
-            case commands.Retire():
+            case move_commands.Retire():
                 self._is_retired = True
                 if self.phase is Phase.FROZEN:
                     self.phase = Phase.REMOVED

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 from ps.arrays import Bytes
 from ps.errors import InvalidError, NotFoundError, UnavailableError
-from ps.protocol import control
+from ps.protocol import control, moves
 from ps.protocol.catalog import Entry
 from ps.protocol.messages import Paused, Wait
 from ps.protocol.namespaces import check_namespace
 from ps.protocol.payloads import key_bytes
 from ps.protocol.push_history import COORDINATOR
 from ps.protocol.v1.ps_pb2 import Push, Request
-from ps.shard import commands
-from ps.shard.commands import Command
+from ps.shard import commands, move_commands
+from ps.shard.command import Command
 from ps.shard.move import Move, Transfer, keeps, pack_chunk
 from ps.shard.phase import Phase
 from ps.shard.requests import plan_of, read_deletion, read_keys, read_push
@@ -141,38 +141,40 @@ def validate_control(message: control.ControlMessage[Any], state: ShardState) ->
                 raise NotFoundError("the shard restarted during the save")
             wait_for_purge(state)
             return commands.StartGeneration(message)
-        case control.BeginPrecopy():
+        case moves.BeginPrecopy():
             if message.attempt <= state.thawed_attempt:
                 raise InvalidError("that move has been given up")
-            return None if state.transfer or state.move else commands.StartPrecopy(message, state)
-        case control.Freeze():
+            return (
+                None if state.transfer or state.move else move_commands.StartPrecopy(message, state)
+            )
+        case moves.Freeze():
             if message.attempt <= state.thawed_attempt:
                 raise InvalidError("that move has been given up")
             repeat = state.move and message.attempt <= state.frozen_attempt
-            return None if repeat else commands.FreezeWrites(message)
-        case control.Thaw():
+            return None if repeat else move_commands.FreezeWrites(message)
+        case moves.Thaw():
             begun = state.transfer.attempt if state.transfer else -1
             late = message.attempt < max(begun, state.frozen_attempt, state.thawed_attempt)
-            return None if late else commands.ThawWrites(message)
-        case control.PrepareMove():
+            return None if late else move_commands.ThawWrites(message)
+        case moves.PrepareMove():
             return _validate_prepare(message, state)
-        case control.PrepareEdits():
+        case moves.PrepareEdits():
             return _validate_edits(message, state)
-        case control.CommitMove():
+        case moves.CommitMove():
             wait_for_snapshots(state)
             if not message.abandoned:
                 check_prepared(state)
-            return commands.FinishMove(message)
-        case control.RemoveShard():
-            return None if state.phase is Phase.REMOVED else commands.Retire(message)
+            return move_commands.FinishMove(message)
+        case moves.RemoveShard():
+            return None if state.phase is Phase.REMOVED else move_commands.Retire(message)
     raise InvalidError(f"a shard does not take the control action {message.action!r}")
 
 
-def validate_batch(record: commands.BatchRecord, state: ShardState) -> Command:
+def validate_batch(record: move_commands.BatchRecord, state: ShardState) -> Command:
     """Validates the next batch of a stream, which this shard has fetched from another."""
     wait_for_purge(state)
     _check_snapshots(state, ())
-    command = commands.TakeBatch(record, state)
+    command = move_commands.TakeBatch(record, state)
     if growth := sum(new * store.row_footprint for store, new in command.new_rows.items()):
         state.parameters.check_budget(_incoming_bytes(state) + growth, "moved rows")
     return command
@@ -216,7 +218,7 @@ def check_prepared(state: ShardState) -> Move:
 
 
 def current_transfer(
-    message: control.FetchBatch | control.ExportBatch, state: ShardState
+    message: moves.FetchBatch | moves.ExportBatch, state: ShardState
 ) -> Transfer | None:
     """Returns None for a late message, whose attempt to move is over."""
     transfer = state.transfer
@@ -288,7 +290,7 @@ def _validate_fill(message: control.FillStore, state: ShardState) -> Command | N
     return commands.FillRows(message, state)
 
 
-def _validate_prepare(message: control.PrepareMove, state: ShardState) -> Command | None:
+def _validate_prepare(message: moves.PrepareMove, state: ShardState) -> Command | None:
     if state.move and state.move.target:
         return None
     wait_for_purge(state)
@@ -300,10 +302,10 @@ def _validate_prepare(message: control.PrepareMove, state: ShardState) -> Comman
         if start < stop and (held is None or not keeps(held, entry, message.target)):
             growth += (stop - start) * entry.spec.row_bytes
             parameters.check_budget(growth, f"the moved rows of {entry.spec.name!r}")
-    return commands.StartMove(message, state)
+    return move_commands.StartMove(message, state)
 
 
-def _validate_edits(message: control.PrepareEdits, state: ShardState) -> Command | None:
+def _validate_edits(message: moves.PrepareEdits, state: ShardState) -> Command | None:
     move, growth = check_prepared(state), 0
     if move.edits is not None:
         return None
@@ -314,7 +316,7 @@ def _validate_edits(message: control.PrepareEdits, state: ShardState) -> Command
             growth += more
             what = f"{edit.spec.name!r} with its new state, beside the old"
             state.parameters.check_budget(_incoming_bytes(state) + growth, what)
-    return commands.StartEdits(message, state)
+    return move_commands.StartEdits(message, state)
 
 
 def _incoming_bytes(state: ShardState) -> int:

@@ -11,7 +11,8 @@ from ps.arrays import Bytes
 from ps.errors import FencedError, LimitError
 from ps.protocol.locks import ReadWriteLock
 from ps.protocol.messages import Retry, Wait
-from ps.shard.commands import Command, NoteUnlogged
+from ps.shard.command import Command
+from ps.shard.commands import NoteUnlogged
 from ps.shard.phase import Phase
 from ps.shard.state import ShardState
 from ps.storage.wal.log import WriteAheadLog

@@ -8,7 +8,7 @@ import pytest
 import ps
 from ps.arrays import NO_BYTES
 from ps.layout import Layout
-from ps.protocol import control
+from ps.protocol import control, moves
 from ps.protocol.catalog import Entry, Progress
 from ps.protocol.messages import from_payload, to_payload
 from ps.protocol.spec import Spec
@@ -21,8 +21,8 @@ EVEN = Layout(2, 2, Layout.even(2).owners)
 # Each message with its action, its arguments and its payload as a version 1 log has them.
 VERSION_1 = [
     (control.DropStore(4), "undo", {"serial": 4}, None),
-    (control.Freeze(1), "freeze", {"version": 1}, None),
-    (control.Thaw(1), "thaw", {"version": 1}, None),
+    (moves.Freeze(1), "freeze", {"version": 1}, None),
+    (moves.Thaw(1), "thaw", {"version": 1}, None),
     (
         control.BeginSave("a", 3, "/saved"),
         "save",
@@ -36,13 +36,13 @@ VERSION_1 = [
         None,
     ),
     (
-        control.PrepareMove(1, EVEN, [Entry(SPEC, -1)]),
+        moves.PrepareMove(1, EVEN, [Entry(SPEC, -1)]),
         "prepare",
         {"version": 1, "target": LAYOUT},
         [{"spec": SPEC.to_json(), "home": -1}],
     ),
     (
-        control.CommitMove(1, EVEN, False, 3, 7, progress={"t": Progress(5, None, True)}),
+        moves.CommitMove(1, EVEN, False, 3, 7, progress={"t": Progress(5, None, True)}),
         "commit",
         {"version": 1, "layout": LAYOUT, "abandoned": False, "era": 3, "round": 7},
         {"t": {"step": 5, "sum": None, "sparse": True}},

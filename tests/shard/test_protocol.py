@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import ps
 from ps.arrays import aligned_bytes
-from ps.protocol.control import Freeze
+from ps.protocol.moves import Freeze
 from ps.protocol.payloads import pack_rows
 from ps.protocol.v1.ps_pb2 import Apply, Bags, Create, Decision, Parts, Pull, Push, Reply, Request
 from tests import training

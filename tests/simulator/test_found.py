@@ -8,9 +8,9 @@ import ps
 from ps.errors import UnavailableError
 from ps.layout import Layout
 from ps.protocol.caller import Caller
-from ps.protocol.control import ExportBatch
 from ps.protocol.deadline import Deadline
 from ps.protocol.messages import Message
+from ps.protocol.moves import ExportBatch
 from ps.protocol.peer import Peer
 from tests.simulator.cluster import Cluster
 from tests.simulator.world import World

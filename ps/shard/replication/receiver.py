@@ -8,7 +8,8 @@ from ps.protocol.clock import Clock
 from ps.protocol.messages import Retry, Wait
 from ps.protocol.replication import ReadLog, unpack_records
 from ps.protocol.v1.ps_pb2 import BackupState, Records, Reply
-from ps.shard import commands
+from ps.shard import commands, move_commands
+from ps.shard.command import Command
 from ps.shard.compaction import Compactor
 from ps.shard.phase import Phase
 from ps.shard.replication.promise import Promise
@@ -19,7 +20,7 @@ from ps.shard.writer import Writer
 _HOLD_SECONDS = 1.0
 _RECHECK_SECONDS = 0.25
 _ROOM_SECONDS = 0.1
-_SNAPSHOT_AFTER = commands.StartPrecopy, commands.StartGeneration
+_SNAPSHOT_AFTER = move_commands.StartPrecopy, commands.StartGeneration
 
 
 class Receiver:
@@ -111,17 +112,17 @@ class Receiver:
         finally:
             self._writer.flush_followed()
 
-    def _command(self, header: bytes, payload: Bytes) -> commands.Command:
+    def _command(self, header: bytes, payload: Bytes) -> Command:
         """The primary has waited for its own snapshots, and this copy's come at other times."""
         parameters = self._state.parameters
         command = commands.decode(header, payload, self._state)
         for snapshot in parameters.snapshots:
             if command.may_wait and snapshot.blocks(parameters.stores.values()):
                 raise Wait("a snapshot is catching up", snapshot.progress)
-        if isinstance(command, commands.TakeBatch):
+        if isinstance(command, move_commands.TakeBatch):
             wait_for_purge(self._state)
-        elif isinstance(command, commands.FreezeWrites):
+        elif isinstance(command, move_commands.FreezeWrites):
             self._compactor.await_durable()
-        elif isinstance(command, commands.StartMove | commands.FinishMove):
+        elif isinstance(command, move_commands.StartMove | move_commands.FinishMove):
             self._compactor.make_way()
         return command
