@@ -95,7 +95,7 @@ def train(
         int, _cluster_option("Processes that train.", min=1, max=limits.WORKERS)
     ] = 1,
     mode: Annotated[
-        str, _cluster_option("warmup, which turns into async; async; or sync.")
+        str, _cluster_option("warmup (async, with turns while the model is young), async or sync.")
     ] = "warmup",
     gpus_per_worker: Annotated[
         int, _cluster_option("GPUs for each worker, which computes on its first.", min=0)

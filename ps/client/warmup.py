@@ -51,6 +51,8 @@ class Warmup:
         Stale gradients leave the weights swinging about their path. A few fresh ones settle them.
         """
         self._steps_left, self._alone = steps, alone
+        if not self._durations:  # It will not idle in its first turn, which may be slow.
+            self._seconds = LONGEST_TURN
 
     @property
     def active(self) -> bool:

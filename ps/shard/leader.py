@@ -279,8 +279,11 @@ class GroupLeader:
     def _check_lead(self, client: str) -> None:
         members = self._members
         least = members.offsets[client] + self._pushes[client] - (members.max_staleness or 0)
-        if behind := {rank for rank, clock in self._clocks().items() if clock < least}:
-            raise Wait(f"this worker is too far ahead of {_name_ranks(behind)}")
+        clocks = self._clocks()
+        if behind := {rank for rank, clock in clocks.items() if clock < least}:
+            # The others may be taking turns, so each of their pushes counts as progress.
+            message = f"this worker is too far ahead of {_name_ranks(behind)}"
+            raise Wait(message, max(sum(clocks.values()), 0))
 
     def _clocks(self, members: Membership | None = None) -> dict[int, int]:
         """Returns how many pushes each rank counts as having made."""

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ps.train.charts import Charts
 
 _SEGMENT_STEPS = 1000
+_COOL_DOWN = 16  # So many batches are taken one at a time.
 _SAVE_SECONDS = 300.0  # This is the time between checkpoints without --save-every.
 _CURVE_POINTS = 200
 
@@ -124,10 +125,24 @@ class TrainingLoop:
         left = -(-(progress.train_rows - progress.row) // options.parallelism.step_rows)
         periods = filter(None, (_SEGMENT_STEPS, options.valid_every, options.save_every))
         steps = min(left, *(period - progress.steps % period for period in periods))
-        if options.parallelism.mode == "warmup" and options.parallelism.workers > 1:
-            self._timed("line_up", steps)
-        self._timed("train", steps)
         progress.steps += steps
+        if options.parallelism.mode == "warmup" and options.parallelism.workers > 1:
+            self._train_in_turns(steps, cools_down=steps == left or self._due(options.valid_every))
+        else:
+            self._timed("train", steps)
+
+    def _train_in_turns(self, steps: int, cools_down: bool) -> None:
+        """A cool-down settles the model before it is measured. It waits for the slowest worker."""
+        parallelism, progress = self.options.parallelism, self._progress
+        rows = min(steps * parallelism.step_rows, progress.train_rows - progress.row)
+        batches, workers = -(-rows // parallelism.batch_size), parallelism.workers
+        first = max(batches - _COOL_DOWN, 0) // workers if cools_down else steps
+        if first:
+            self._timed("line_up", first * workers, 0)
+            self._timed("train", first)
+        if cools_down:
+            self._timed("line_up", batches - first * workers, _COOL_DOWN)
+            self._timed("train", steps - first)
 
     def _timed(self, method: str, *arguments: int) -> None:
         """Calls a method of every worker, and counts its duration as training time."""

@@ -32,7 +32,6 @@ from ps.train.options import REPORT_STEPS, WorkerConfig
 from ps.train.outline import encode_buffers, load_buffers
 
 _REPORT_SECONDS = 0.25
-_COOL_DOWN = 16  # In a warm-up, so many last batches of an epoch are taken one at a time.
 
 
 def preload_first(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -111,17 +110,16 @@ class Worker:
         self._batches = map(self._model.inputs, preload_first(batches))
         self._epoch, self._left = epoch, self._data.count() - row
 
-    def line_up(self, steps: int) -> None:
-        """Prepares the warm-up for a `train` of so many steps.
+    def line_up(self, batches: int, alone: int) -> None:
+        """Prepares the turns for all workers' next batches, the last `alone` of which go singly.
 
         The first worker gets the first turn. A young model then sees the batches in the order of a
         run with one worker, and so comes out much the same.
         """
-        session, parallelism = self._client._session, self._parallelism
+        session = self._client._session
         assert session.warmup
-        batches = -(-self._left // parallelism.batch_size)
-        own = range(self._rank, batches, parallelism.workers)[:steps]
-        session.warmup.expect(len(own), sum(batch >= batches - _COOL_DOWN for batch in own))
+        own = range(self._rank, batches, self._parallelism.workers)
+        session.warmup.expect(len(own), sum(batch >= batches - alone for batch in own))
         if not self._rank:
             session.warmup.await_turn(session.deadline())
 
@@ -155,7 +153,9 @@ class Worker:
     def _step(self, inputs: Inputs, upcoming: Inputs | None) -> float:
         """Trains on one batch, and returns the sum of its rows' losses."""
         if upcoming is not None:
-            self._model.prefetch(upcoming, with_step=not self._parallelism.prefetch)
+            # Rows that were fetched in this turn would be stale by the next.
+            takes_turns = (warmup := self._client._session.warmup) is not None and warmup.active
+            self._model.prefetch(upcoming, with_step=takes_turns or not self._parallelism.prefetch)
         self._optimizer.zero_grad()
         loss = summed_loss(self._model(inputs), inputs, self._mean_weight)
         if not math.isfinite(total := loss.item()):

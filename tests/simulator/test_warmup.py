@@ -122,6 +122,21 @@ def test_the_steps_of_a_cool_down_come_last_and_are_fresh(age):
     simulate(run)
 
 
+def test_a_bounded_worker_waits_beyond_its_timeout_while_the_others_take_their_turns():
+    def run(world):
+        job = Job(world, 5, max_staleness=0, timeout=5.0)
+
+        def work(client):
+            client._session.warmup.expect(3, alone=0)
+            for _ in range(3):
+                job.step(client, 3.0)
+
+        job.run(work)
+        assert job.count() == 15
+
+    simulate(run)
+
+
 @pytest.mark.parametrize("fate", ["dies", "finishes", "is slow"])
 def test_one_worker_holds_the_others_up_for_one_turn_at_most(fate):
     def run(world):

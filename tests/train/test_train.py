@@ -122,6 +122,14 @@ def test_synchronous_workers_share_the_batch(logs, tmp_path):
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+def test_a_young_model_gets_fresh_rows_and_one_workers_steps(logs):
+    """Of the 51 batches, 16 come before each of three validations, and so go one at a time."""
+    words = "train", logs / "train.csv", "--valid", logs / "valid.csv", "--valid-every", 8
+    result = shardwell(*words, "--batch-size", 128, "--workers", 2, "--prefetch", "--json").json
+    assert result["examples"] == 6401 and result["staleness"]["count"] == 51
+    assert result["staleness"]["p50"] == 0
+
+
 SYNC = "--mode", "sync", "--workers", 2
 
 
