@@ -7,12 +7,14 @@ import typer.main
 import ps
 import ps.caffe2
 import ps.torch
+import ps.train.data
 from ps.cli import app
 from ps.protocol.v1 import ps_pb2
 from tests.shared import ROOT
 
 PINNED = ROOT / "tests/public.txt"
 REFERENCE = ROOT / "docs/commands.md"
+MADE_FOR_USERS = ps.Client, ps.Cluster, ps.ModelServer, ps.train.data.Dataset
 
 
 def signature(function):
@@ -24,19 +26,16 @@ def signature(function):
 
 def python_names():
     torch_modules = ps.torch, ps.torch.accelerate, ps.torch.lightning
-    for module in (ps, *torch_modules, ps.caffe2, ps.schedules):
+    for module in (ps, *torch_modules, ps.caffe2, ps.schedules, ps.train.data):
         for name in sorted(module.__all__):
             full, value = f"{module.__name__}.{name}", getattr(module, name)
             if inspect.isclass(value) and issubclass(value, Exception):
                 yield f"{full} < {', '.join(base.__name__ for base in value.__bases__)}"
-            elif value in (ps.Client, ps.Cluster, ps.ModelServer) or not callable(value):
+            elif value in MADE_FOR_USERS or not callable(value):
                 yield full  # never constructed by users
             else:
                 yield full + signature(value)
-            if (
-                value in (ps.Client, ps.Cluster, ps.ModelServer, ps.SavedModel)
-                or module in torch_modules
-            ):
+            if value in (*MADE_FOR_USERS, ps.SavedModel) or module in torch_modules:
                 for key, member in sorted(vars(value).items()):
                     if not key.startswith("_"):
                         yield f"{full}.{key}{signature(member) if callable(member) else ''}"
