@@ -56,7 +56,7 @@ class Store:
                 respond(*status)
                 return body
         respond("403 Forbidden", [("Content-Type", "application/xml")])
-        return [DENIED]
+        return [] if method == "HEAD" else [DENIED]
 
     @staticmethod
     def length(environ):
