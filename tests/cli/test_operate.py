@@ -81,6 +81,7 @@ def test_from_up_to_down(state, tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_in_the_foreground_with_mutual_tls_a_signal_keeps_even_unlogged_pushes(state, tls):
     config = state.with_name("cluster.yaml")
     files = {"ca": tls.ca, "cert": tls.cert, "key": tls.key, "mutual": True}

@@ -63,6 +63,7 @@ def leaves_nothing():
     assert set(alive(family())) <= before
 
 
+@pytest.mark.long
 def test_more_shards_than_cores_on_loopback_only(leaves_nothing, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:9")
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.top_pad=262144")

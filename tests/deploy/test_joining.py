@@ -96,6 +96,7 @@ def site():
         yield Site(*network.hosts)
 
 
+@pytest.mark.long
 def test_shards_spread_over_the_cards_and_stay_there(site):
     site.shardwell("up", "device: cuda\ngpus_per_shard: 0.25", "--shards 2 --state-dir spread")
     site.ssh("shardwell scale --shards 3 --state-dir spread")

@@ -34,6 +34,7 @@ def test_the_numpy_worker():
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_nearest_neighbours_improve_while_the_model_trains():
     command = [sys.executable, EXAMPLES / "nearest_neighbours.py"]
     printed = subprocess.check_output(command, text=True, timeout=240)

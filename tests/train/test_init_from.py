@@ -155,6 +155,7 @@ def test_a_layer_of_a_fixed_width_begins_afresh_too(cluster, tmp_path):
     assert report["changed_columns"] == ["shop"] and not report["afresh"]
 
 
+@pytest.mark.long
 def test_ftrl_keeps_its_weights_at_a_new_rate_on_a_running_cluster(cluster, tmp_path):
     write_shop(path := tmp_path / "log.csv", 2000, 0, "click,user")
     words = "train", path, "--test", path, *FLAGS, "--address", cluster.address

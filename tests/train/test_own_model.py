@@ -34,6 +34,7 @@ def test_it_learns_and_predict_scores_with_its_buffers(run):
     assert scored["logloss"] == pytest.approx(result["logloss"], rel=1e-6)
 
 
+@pytest.mark.long
 def test_a_resumed_run_has_the_same_buffers_and_dropout(run, tmp_path):
     words, _, result = run
     assert shardwell(*words, "--out", tmp_path).json["logloss"] != result["logloss"]

@@ -79,19 +79,16 @@ def test_deepfm_on_movielens_watch(mode, workers, bar, seed):
     assert mode == "sync" or result["staleness"]["count"] == 2 * 632  # One worker takes as many.
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    "optimizer",
-    ["sgd"]
-    + [
-        pytest.param(name, marks=pytest.mark.long)
-        for name in ("storm", "rowwise-adagrad", "ftrl", "adam", "decay-adagrad")
-    ],
+    "optimizer", ["sgd", "storm", "rowwise-adagrad", "ftrl", "adam", "decay-adagrad"]
 )
 def test_every_optimizer_learns_embeddings_at_its_default_rate(optimizer):
     result = shardwell(*on("watch", "--epochs", 2, "--optimizer", optimizer)).json
     assert result["auc"] >= 0.75  # With frozen embeddings it is 0.572.
 
 
+@pytest.mark.long
 def test_dlrm_finds_the_one_pair_of_columns_that_matters(tmp_path):
     train, test = tmp_path / "train.tsv", tmp_path / "test.tsv"
     write_click_log(train, 150_000, seed=0, format="criteo")
