@@ -70,6 +70,12 @@ def drain_logs(cluster):
             log._writer.allocated = log._writer.used
 
 
+def await_reserves(disk, size):
+    """A shard that has grown sets room aside for its snapshot in the background."""
+    reserves = list(disk.state.glob("shard-*/reserve"))
+    eventually(lambda: all(file.stat().st_size > size for file in reserves))
+
+
 def eventually(condition):
     until = time.monotonic() + 60
     while not (result := condition()):
@@ -96,8 +102,7 @@ def test_shards_get_out_of_a_disk_that_something_else_has_filled(disk, monkeypat
     with LocalCluster(2, state_dir=disk.state) as cluster, cluster.connect() as client:
         counter(client, dim=DIM)
         push(client, ids)
-        reserves = list(disk.state.glob("shard-*/reserve"))
-        eventually(lambda: all(file.stat().st_size > 3 * MB for file in reserves))
+        await_reserves(disk, 3 * MB)
         disk.fill()
         for _ in range(200):  # 40 MB
             push(client)
@@ -113,6 +118,7 @@ def test_saves_and_restarts_need_no_free_byte(disk, tmp_path, durability):
     ):
         counter(client, dim=DIM)
         push(client)
+        await_reserves(disk, MB + (64 << 10))
         for number in range(3):
             drain_logs(cluster)
             disk.fill()
