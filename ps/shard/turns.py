@@ -16,16 +16,14 @@ from ps.protocol.warmup import LONGEST_TURN, workers_at
 
 
 class _Waiting(NamedTuple):
-    number: int
     request: Turn
     granted: threading.Event
 
 
 class _Held(NamedTuple):
-    number: int
+    request: Turn
     since: float
     until: float
-    alone: bool
 
 
 class Turns:
@@ -65,7 +63,7 @@ class Turns:
         """A request with a new number ends the client's last turn. Any other is a repeat."""
         client = request.client
         last = self._held.get(client) or self._waiting.get(client)
-        if last and last.number >= request.number:
+        if last and last.request.number >= request.number:
             return
         if not last and len(self._waiting) >= limits.WORKERS:
             raise LimitError(f"at most {limits.WORKERS:,} workers can wait for a turn")
@@ -78,17 +76,17 @@ class Turns:
         self._held.pop(client, None)
         self._waiting.pop(client, None)
         if request.seconds:
-            self._waiting[client] = _Waiting(request.number, request, threading.Event())
+            self._waiting[client] = _Waiting(request, threading.Event())
 
     def _advance(self, now: float) -> None:
         for client in [client for client, held in self._held.items() if held.until <= now]:
             self._extra += self._held.pop(client).since >= self._pushed_at
         while self._waiting and len(self._held) < workers_at(self._step) + self._extra:
-            number, request, granted = min(self._waiting.values(), key=self._place_in_line)
-            if any(request.alone or held.alone for held in self._held.values()):
+            request, granted = min(self._waiting.values(), key=self._place_in_line)
+            if any(request.alone or held.request.alone for held in self._held.values()):
                 return
             del self._waiting[request.client]
-            self._held[request.client] = _Held(number, now, now + request.seconds, request.alone)
+            self._held[request.client] = _Held(request, now, now + request.seconds)
             self._rank = request.rank
             granted.set()
 
